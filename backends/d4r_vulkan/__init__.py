@@ -1,0 +1,34 @@
+"""The Vulkan backend: SPIR-V, with cooperative matrices where the device has them."""
+
+from collections.abc import Sequence
+
+from d4r.runtime.device import Backend, Device, DeviceInfo, UnavailableError
+from d4r.runtime.hooks import hookimpl
+from d4r.runtime.selection import DRIVER_ADVICE
+from d4r_shaders import Kernel, Target
+from d4r_shaders.spirv import emit_spirv
+
+
+class VulkanBackend(Backend):
+    name = "vulkan"
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        try:
+            from d4r_vulkan.adapters import adapters
+        except OSError as error:  # The binding opens the loader as it is imported.
+            raise UnavailableError(f"the Vulkan loader was not found; {DRIVER_ADVICE}") from error
+        return [adapter.info for adapter in adapters()]
+
+    def open(self, info: DeviceInfo) -> Device:
+        from d4r_vulkan.adapters import adapters
+        from d4r_vulkan.device import VulkanDevice
+
+        return VulkanDevice(adapters()[info.index])
+
+    def compile(self, kernel: Kernel, target: Target) -> bytes:
+        return emit_spirv(kernel)
+
+
+@hookimpl
+def d4r_backends() -> Sequence[Backend]:
+    return [VulkanBackend()]

@@ -1,0 +1,169 @@
+"""The machine's physical devices, and what each can do."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import vulkan as vk
+
+from d4r.runtime.device import DeviceInfo, DeviceKind, UnavailableError
+from d4r.runtime.selection import DRIVER_ADVICE
+from d4r_shaders import MatrixUnits, Target
+from d4r_vulkan.native import Handle
+
+_VULKAN_1_1, _VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 1, 0), vk.VK_MAKE_VERSION(1, 3, 0)
+_KINDS: dict[int, DeviceKind] = {
+    vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
+    vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
+}
+_AMD = 0x1002
+
+
+@dataclass(frozen=True)
+class Adapter:
+    handle: Handle
+    info: DeviceInfo
+    extensions: frozenset[str]
+    queue_family: int
+    tick_seconds: float
+    timestamp_bits: int
+    cache_id: bytes
+    """Changes whenever the driver's compiled pipelines stop being valid."""
+
+
+@cache
+def _instance() -> Handle:
+    """One for the whole process."""
+    portability = "VK_KHR_portability_enumeration"  # MoltenVK stays hidden without it.
+    offered = {each.extensionName for each in vk.vkEnumerateInstanceExtensionProperties(None)}
+    application = vk.VkApplicationInfo(pApplicationName="d4r", apiVersion=_VULKAN_1_3)
+    info = vk.VkInstanceCreateInfo(
+        pApplicationInfo=application,
+        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portability in offered else 0,
+        ppEnabledExtensionNames=list(offered & {portability}),
+    )
+    return vk.vkCreateInstance(info, None)
+
+
+@cache
+def adapters() -> list[Adapter]:
+    found: list[Adapter] = []
+    try:
+        for handle in vk.vkEnumeratePhysicalDevices(_instance()):
+            if adapter := _describe(handle, len(found)):
+                found.append(adapter)
+    except vk.VkError as error:
+        raise UnavailableError(f"no Vulkan driver works ({type(error).__name__}); {DRIVER_ADVICE}") from error
+    if not found:
+        raise UnavailableError(f"no device offers Vulkan 1.1; {DRIVER_ADVICE}")
+    return found
+
+
+def _properties(handle: Handle, wanted: Any) -> Any:
+    vk.vkGetPhysicalDeviceProperties2(handle, vk.VkPhysicalDeviceProperties2(pNext=wanted))
+    return wanted
+
+
+def _features(handle: Handle, wanted: Any) -> Any:
+    vk.vkGetPhysicalDeviceFeatures2(handle, vk.VkPhysicalDeviceFeatures2(pNext=wanted))
+    return wanted
+
+
+def _describe(handle: Handle, index: int) -> Adapter | None:
+    properties = vk.vkGetPhysicalDeviceProperties(handle)
+    families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
+    family = next((at for at, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+    if properties.apiVersion < _VULKAN_1_1 or family is None:
+        return None
+    extensions = frozenset(each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(handle, None))
+    kind, limits = _KINDS.get(properties.deviceType, "integrated"), properties.limits
+    allocation = _properties(handle, vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize
+    rounds_to_half = bool(
+        properties.apiVersion >= _VULKAN_1_3
+        and _features(handle, vk.VkPhysicalDeviceVulkan12Features()).shaderFloat16
+        and _properties(handle, vk.VkPhysicalDeviceVulkan12Properties()).shaderRoundingModeRTEFloat16
+    )
+    has_matrices = rounds_to_half and "VK_KHR_cooperative_matrix" in extensions
+    target = Target(
+        workgroup_memory=limits.maxComputeSharedMemorySize,
+        workgroup_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        binding_size=min(limits.maxStorageBufferRange, allocation),
+        grid_size=min(limits.maxComputeWorkGroupCount),
+        rounds_to_half=rounds_to_half,
+        matrix=_matrix_units(handle, properties.vendorID, extensions) if has_matrices else None,
+        compute_units=_compute_units(handle, extensions),
+        software=kind == "software",
+    )
+    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
+    heaps = [memory.memoryHeaps[at] for at in range(memory.memoryHeapCount)]
+    info = DeviceInfo(
+        index=index,
+        name=properties.deviceName,
+        kind=kind,
+        driver=_driver(handle, extensions),
+        target=target,
+        memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+    )
+    tick_seconds, timestamp_bits = limits.timestampPeriod * 1e-9, families[family].timestampValidBits
+    return Adapter(handle, info, extensions, family, tick_seconds, timestamp_bits, bytes(properties.pipelineCacheUUID))
+
+
+def _driver(handle: Handle, extensions: frozenset[str]) -> str:
+    if "VK_KHR_driver_properties" not in extensions:
+        return "unknown"
+    driver = _properties(handle, vk.VkPhysicalDeviceDriverProperties())
+    return b" ".join(map(vk.ffi.string, (driver.driverName, driver.driverInfo))).decode(errors="replace")
+
+
+def _compute_units(handle: Handle, extensions: frozenset[str]) -> int | None:
+    if "VK_NV_shader_sm_builtins" in extensions:
+        return int(_properties(handle, vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV()).shaderSMCount)
+    if "VK_AMD_shader_core_properties2" in extensions:
+        return int(_properties(handle, vk.VkPhysicalDeviceShaderCoreProperties2AMD()).activeComputeUnitCount)
+    return None
+
+
+def _matrix_shapes(handle: Handle) -> list[tuple[int, int, int]]:
+    """The m, n and k of subgroup matrices that multiply f16, with sums that can be f32 and f16."""
+    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    # The package's wrapper leaves sType unset, so the function is called bare.
+    query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(_instance(), name.encode()))
+    count = vk.ffi.new("uint32_t*")
+    if query(handle, count, vk.ffi.NULL) != vk.VK_SUCCESS:
+        return []
+    blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
+    listed = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
+    if query(handle, count, listed) != vk.VK_SUCCESS:
+        return []
+    f16, f32 = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    with_f16_sums, with_f32_sums = (
+        {
+            (each.MSize, each.NSize, each.KSize)
+            for each in listed
+            if (each.AType, each.BType, each.CType, each.ResultType) == (f16, f16, sums, sums)
+            and each.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        }
+        for sums in (f16, f32)
+    )
+    return [shape for shape in with_f16_sums & with_f32_sums if set(shape) <= {8, 16, 32}]
+
+
+def _matrix_units(handle: Handle, vendor: int, extensions: frozenset[str]) -> MatrixUnits | None:
+    recent = _features(handle, vk.VkPhysicalDeviceVulkan13Features())
+    usable = (
+        _features(handle, vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()).cooperativeMatrix
+        and _features(handle, vk.VkPhysicalDeviceVulkan12Features()).vulkanMemoryModel
+        and recent.subgroupSizeControl
+        and recent.computeFullSubgroups
+    )
+    sizes = _properties(handle, vk.VkPhysicalDeviceVulkan13Properties())
+    shapes = _matrix_shapes(handle) if usable else []
+    if not shapes or not sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
+        return None
+    m, n, k = max(shapes)
+    subgroup_size = max(min(32, sizes.maxSubgroupSize), sizes.minSubgroupSize)
+    # Vulkan does not tell what a tile costs. RDNA3 keeps each operand twice, once in each half of a
+    # wave; RDNA4 does not, and is told apart by its FP8 extension.
+    copies = 2 if vendor == _AMD and "VK_EXT_shader_float8" not in extensions else 1
+    operand_registers = copies * n * k // (2 * subgroup_size)
+    return MatrixUnits(m=m, n=n, k=k, subgroup_size=subgroup_size, operand_registers=operand_registers, registers=255)

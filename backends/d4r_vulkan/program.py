@@ -1,0 +1,58 @@
+"""Compute pipelines, with the driver's compiled form kept on disk."""
+
+import vulkan as vk
+
+from d4r.runtime.cache import CacheEntry
+from d4r.runtime.device import Program
+from d4r_shaders import Kernel
+from d4r_vulkan.native import Handle, Owner
+
+_COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+_REQUIRE_FULL_SUBGROUPS = 0x2  # The package lacks this VkPipelineShaderStageCreateFlagBits value.
+STORAGE_BUFFER = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+
+
+class VulkanProgram(Owner, Program):
+    def __init__(self, device: Handle, cache_id: bytes, kernel: Kernel, code: bytes) -> None:
+        super().__init__(device)
+        with self.making(f"compile {kernel.name}"), Owner(device) as scaffold:
+            bindings = [
+                vk.VkDescriptorSetLayoutBinding(
+                    binding=binding, descriptorType=STORAGE_BUFFER, descriptorCount=1, stageFlags=_COMPUTE
+                )
+                for binding in range(len(kernel.buffers))
+            ]
+            self.set_layout = self.create("DescriptorSetLayout", pBindings=bindings)
+            self.layout = self.create("PipelineLayout", pSetLayouts=[self.set_layout])
+            module = scaffold.create("ShaderModule", codeSize=len(code), pCode=code)
+
+            subgroups = {}
+            if kernel.matrix:
+                size = kernel.matrix.subgroup_size
+                subgroups = {
+                    "pNext": vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=size),
+                    "flags": _REQUIRE_FULL_SUBGROUPS,
+                }
+            # A struct nested by value does not keep its strings alive, so `stage` must outlive the call.
+            stage = vk.VkPipelineShaderStageCreateInfo(stage=_COMPUTE, module=module, pName="main", **subgroups)
+            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
+
+            entry = CacheEntry("vulkan", cache_id, code)
+            compiled = entry.read()
+            first = {"initialDataSize": len(compiled), "pInitialData": vk.ffi.from_buffer(compiled)} if compiled else {}
+            cache = scaffold.create("PipelineCache", **first)
+            pipelines = vk.vkCreateComputePipelines(device, cache, 1, [info], None)
+            self.pipeline = self.own(pipelines[0], vk.vkDestroyPipeline)
+            if compiled is None:
+                entry.write(_cache_data(device, cache))
+
+
+def _cache_data(device: Handle, cache: Handle) -> bytes:
+    """Empty if the driver gives none. The package has no wrapper for this call."""
+    size = vk.ffi.new("size_t*")
+    if vk.lib.vkGetPipelineCacheData(device, cache, size, vk.ffi.NULL) != vk.VK_SUCCESS:
+        return b""
+    data = vk.ffi.new("char[]", size[0])
+    if vk.lib.vkGetPipelineCacheData(device, cache, size, data) != vk.VK_SUCCESS:
+        return b""
+    return bytes(vk.ffi.buffer(data, size[0]))

@@ -1,0 +1,125 @@
+"""A command buffer that is recorded once and submitted for every frame."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import vulkan as vk
+
+from d4r.errors import DeviceError
+from d4r.runtime.device import Command, Download, Launch, Recording, Upload
+from d4r_vulkan.adapters import Adapter
+from d4r_vulkan.memory import VulkanBuffer, VulkanStaging
+from d4r_vulkan.native import Handle, Owner, checked
+from d4r_vulkan.program import STORAGE_BUFFER, VulkanProgram
+
+_COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_WAIT_NANOSECONDS = 200_000_000
+"""Waits are short and repeated, so that Ctrl-C gets through."""
+
+# A pipeline stage, and the accesses made in it.
+_SHADER = (vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT)
+_COPY = (vk.VK_PIPELINE_STAGE_TRANSFER_BIT, vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT)
+_EITHER = (_SHADER[0] | _COPY[0], _SHADER[1] | _COPY[1])
+_HOST = (vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
+
+
+class VulkanRecording(Owner, Recording):
+    def __init__(
+        self, device: Handle, queue: Handle, adapter: Adapter, commands: Sequence[Command], timed: bool
+    ) -> None:
+        super().__init__(device)
+        self._queue, self._adapter = queue, adapter
+        self._is_running = False
+        launches = [command for command in commands if isinstance(command, Launch)]
+        self._timestamps = len(launches) + 1 if timed and launches else 0
+        if self._timestamps and not adapter.timestamp_bits:
+            raise DeviceError(f"{adapter.info.name} has no timestamps")
+        with self.making("record commands"):
+            pool = self.create("CommandPool", queueFamilyIndex=adapter.queue_family)
+            info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
+            self._buffer = vk.vkAllocateCommandBuffers(device, info)[0]
+            self._fences = [self.create("Fence")]
+            self._submission = vk.VkSubmitInfo(pCommandBuffers=[self._buffer])
+            if launches:
+                count = sum(len(launch.bindings) for launch in launches)
+                sizes = [vk.VkDescriptorPoolSize(type=STORAGE_BUFFER, descriptorCount=count)]
+                self._descriptors = self.create("DescriptorPool", maxSets=len(launches), pPoolSizes=sizes)
+            self._record(commands)
+
+    def _record(self, commands: Sequence[Command]) -> None:
+        vk.vkBeginCommandBuffer(self._buffer, vk.VkCommandBufferBeginInfo())
+        if self._timestamps:
+            self._queries = self.create("QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._timestamps)
+            vk.vkCmdResetQueryPool(self._buffer, self._queries, 0, self._timestamps)
+        earlier, launched = _EITHER, 0
+        for command in commands:
+            now = _SHADER if isinstance(command, Launch) else _COPY
+            self._barrier(earlier, now)
+            earlier = now
+            match command:
+                case Upload(staging=VulkanStaging() as staging, buffer=VulkanBuffer() as buffer):
+                    self._copy(staging.handle, buffer.handle, staging.size)
+                case Download(buffer=VulkanBuffer() as buffer, staging=VulkanStaging() as staging):
+                    self._copy(buffer.handle, staging.handle, staging.size)
+                    self._barrier(_COPY, _HOST)
+                case Launch():
+                    if not launched:
+                        self._timestamp(0)
+                    self._launch(command)
+                    launched += 1
+                    self._timestamp(launched)
+        vk.vkEndCommandBuffer(self._buffer)
+
+    def _barrier(self, earlier: tuple[int, int], later: tuple[int, int]) -> None:
+        barrier = vk.VkMemoryBarrier(srcAccessMask=earlier[1], dstAccessMask=later[1])
+        vk.vkCmdPipelineBarrier(self._buffer, earlier[0], later[0], 0, 1, [barrier], 0, None, 0, None)
+
+    def _copy(self, source: Handle, destination: Handle, size: int) -> None:
+        vk.vkCmdCopyBuffer(self._buffer, source, destination, 1, [vk.VkBufferCopy(size=size)])
+
+    def _timestamp(self, query: int) -> None:
+        if self._timestamps:
+            vk.vkCmdWriteTimestamp(self._buffer, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query)
+
+    def _launch(self, launch: Launch) -> None:
+        program = launch.program
+        assert isinstance(program, VulkanProgram)
+        info = vk.VkDescriptorSetAllocateInfo(descriptorPool=self._descriptors, pSetLayouts=[program.set_layout])
+        sets = vk.vkAllocateDescriptorSets(self.device, info)
+        ranges = []
+        for buffer, offset, size in launch.bindings:
+            assert isinstance(buffer, VulkanBuffer)
+            ranges.append(vk.VkDescriptorBufferInfo(buffer=buffer.handle, offset=offset, range=size))
+        # One write runs on through consecutive bindings of the same type.
+        write = vk.VkWriteDescriptorSet(
+            dstSet=sets[0], descriptorType=STORAGE_BUFFER, descriptorCount=len(ranges), pBufferInfo=ranges
+        )
+        vk.vkUpdateDescriptorSets(self.device, 1, [write], 0, None)
+        vk.vkCmdBindPipeline(self._buffer, _COMPUTE, program.pipeline)
+        vk.vkCmdBindDescriptorSets(self._buffer, _COMPUTE, program.layout, 0, 1, sets, 0, None)
+        vk.vkCmdDispatch(self._buffer, *launch.grid)
+
+    def submit(self) -> None:
+        with checked("submit work"):
+            vk.vkResetFences(self.device, 1, self._fences)
+            vk.vkQueueSubmit(self._queue, 1, self._submission, self._fences[0])
+            self._is_running = True
+
+    def wait(self) -> None:
+        with checked("finish its work"):
+            while self._is_running:
+                try:
+                    vk.vkWaitForFences(self.device, 1, self._fences, True, _WAIT_NANOSECONDS)
+                except vk.VkTimeout:
+                    continue
+                self._is_running = False
+
+    def launch_seconds(self) -> list[float]:
+        if not self._timestamps:
+            return []
+        ticks = vk.ffi.new("uint64_t[]", self._timestamps)
+        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        with checked("read timestamps"):
+            vk.vkGetQueryPoolResults(self.device, self._queries, 0, len(ticks), 8 * len(ticks), ticks, 8, flags)
+        wrap = 1 << self._adapter.timestamp_bits
+        return [(end - start) % wrap * self._adapter.tick_seconds for start, end in pairwise(ticks)]

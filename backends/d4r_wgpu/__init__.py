@@ -1,0 +1,40 @@
+"""The wgpu backend: WGSL through Vulkan, Metal or Direct3D 12, with storage buffers only."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from d4r.runtime.device import Backend, Device, DeviceInfo
+from d4r.runtime.hooks import hookimpl
+from d4r_shaders import Kernel, Target
+from d4r_shaders.wgsl import emit_wgsl
+
+
+class WgpuBackend(Backend):
+    """Asks for no more than WebGPU's default limits, apart from larger buffers where a device has them."""
+
+    name = "wgpu"
+
+    def __init__(self, *, large_buffers: bool = True) -> None:
+        self._large_buffers = large_buffers
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        from d4r_wgpu.adapters import adapters
+
+        infos = [info for _, info in adapters()]
+        if self._large_buffers:
+            return infos
+        return [replace(info, target=replace(info.target, binding_size=Target().binding_size)) for info in infos]
+
+    def open(self, info: DeviceInfo) -> Device:
+        from d4r_wgpu.adapters import adapters
+        from d4r_wgpu.device import WgpuDevice
+
+        return WgpuDevice(adapters()[info.index][0], info.target)
+
+    def compile(self, kernel: Kernel, target: Target) -> bytes:
+        return emit_wgsl(kernel).encode()
+
+
+@hookimpl
+def d4r_backends() -> Sequence[Backend]:
+    return [WgpuBackend()]

@@ -1,0 +1,3 @@
+from d4r.cli import main
+
+main()

@@ -1,0 +1,13 @@
+"""The exceptions that users see. Each message names the cause and, where there is one, the remedy."""
+
+
+class Error(Exception):
+    """Anything that d4r refuses or fails to do."""
+
+
+class InputError(Error):
+    """A file, array, option or backend that cannot be used. Commands exit with status 2."""
+
+
+class DeviceError(Error):
+    """A driver failed while working. Commands exit with status 1."""

@@ -1,0 +1,76 @@
+"""Reads files, zips and folders that nobody has vouched for."""
+
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from d4r.errors import InputError
+
+MAX_BYTES = 2 << 30
+ZIP_MAGIC = b"PK\x03\x04"
+DAMAGED = "it is cut off or damaged; download or copy it again"
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"it holds {size} bytes; the limit for a model is {MAX_BYTES >> 30} GiB")
+
+
+def read_file(path: Path) -> bytes:
+    check_size(path.stat().st_size)
+    return path.read_bytes()
+
+
+class Archive(ABC):
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+
+class Folder(Archive):
+    def __init__(self, path: Path) -> None:
+        self._root = path.resolve()
+
+    def read(self, name: str) -> bytes:
+        path = self._root / name
+        if "\0" in name or not path.is_file():
+            raise InputError(f"{name!r:.80} is missing from it")
+        if not path.resolve().is_relative_to(self._root):
+            raise InputError(f"{name!r:.80} lies outside its folder")
+        return read_file(path)
+
+
+@contextmanager
+def _unzipping() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError) as error:
+        raise InputError(f"{DAMAGED} ({error})") from None
+
+
+class Zip(Archive):
+    def __init__(self, path: Path) -> None:
+        with _unzipping():
+            self._zip = zipfile.ZipFile(path)
+        self.names = set(self._zip.namelist())
+        self._total = sum(entry.file_size for entry in self._zip.infolist())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._zip.close()
+
+    def read(self, name: str) -> bytes:
+        if name not in self.names:
+            raise InputError(f"{name!r:.80} is missing from it")
+        check_size(self._total)
+        entry = self._zip.getinfo(name)
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise InputError(f"{name!r:.80} is neither stored nor deflated; zip it again with the usual method")
+        # Asking for the stated size keeps an entry that lies about it from being expanded in full.
+        with _unzipping(), self._zip.open(entry) as file:
+            return file.read(entry.file_size + 1)

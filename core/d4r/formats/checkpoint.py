@@ -1,0 +1,50 @@
+"""Checkpoints hold weights and no graph, so the architecture is recognised from their names and shapes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r.errors import InputError
+from d4r.graph.ops import Floats
+from d4r.model import Model
+from d4r.networks import compact
+
+_ARCHITECTURES = (compact,)
+
+# Where trainers put the network, the likeliest to be wanted first: `params_ema` is the averaged one.
+_WRAPPERS = ("params_ema.", "params.", "state_dict.", "model_state_dict.", "model.", "net.", "generator.", "")
+_PARALLEL = "module."
+
+
+def element_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name).newbyteorder("<")
+
+
+def as_floats(values: NDArray[Any]) -> Floats:
+    with np.errstate(all="ignore"):  # The graph refuses what is not finite, by name.
+        return values.astype(np.float32, order="C")
+
+
+def model_from_weights(name: str, weights: Mapping[str, Floats]) -> Model:
+    for wrapper in _WRAPPERS:
+        inner = {
+            key.removeprefix(wrapper).removeprefix(_PARALLEL): array
+            for key, array in weights.items()
+            if key.startswith(wrapper)
+        }
+        for architecture in _ARCHITECTURES:
+            if graph := architecture.build(inner):
+                return Model(name=name, architecture=architecture.NAME, graph=graph)
+    if not weights:
+        raise InputError("it holds no weights")
+    examples = ", ".join(f"{key!r:.60}" for key in sorted(weights)[:3])
+    known = ", ".join(architecture.NAME for architecture in _ARCHITECTURES)
+    raise InputError(
+        f"its architecture is unknown ({len(weights)} tensors, such as {examples}); d4r recognises {known}"
+    )

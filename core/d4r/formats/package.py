@@ -1,0 +1,126 @@
+"""`.d4r` packages: a zip or a folder with `model.json` and `weights.safetensors`. See docs/packages.md."""
+
+import hashlib
+import json
+import math
+import zipfile
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from d4r.errors import InputError
+from d4r.files import replacing
+from d4r.formats import safetensors
+from d4r.formats.archive import Archive
+from d4r.graph import OPS, Graph, Node
+from d4r.graph.ops import Floats
+from d4r.model import Model
+
+MANIFEST = "model.json"
+FORMAT_VERSION = 1
+_WEIGHTS = "weights.safetensors"
+_MAX_MANIFEST_BYTES = 32 << 20
+
+
+def write(model: Model, path: Path) -> None:
+    """The same model always gives the same bytes."""
+    weights: dict[str, Floats] = {}
+    graph = [_describe_node(node, weights) for node in model.graph.nodes]
+    files = {_WEIGHTS: safetensors.write(weights)}
+    manifest = {
+        "format": "d4r",
+        "version": FORMAT_VERSION,
+        "name": model.name,
+        "architecture": model.architecture,
+        "licence": model.licence,
+        "scale": model.scale,
+        "reach": model.reach,
+        "size": {"minimum": 1, "multiple": 1},
+        "precision": {"safe": model.safe_precision, "f16_psnr": model.f16_psnr},
+        "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        "graph": graph,
+    }
+    files = {MANIFEST: json.dumps(manifest, indent=1).encode(), **files}
+    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        for name, content in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+
+
+def _describe_node(node: Node, weights: dict[str, Floats]) -> dict[str, Any]:
+    """A node as JSON. Its arrays go into `weights`."""
+    tensors = {name: f"{node.name}.{name}" for name in node.op.arrays}
+    weights.update((tensors[name], array) for name, array in node.op.arrays.items())
+    values = {each.name: getattr(node.op, each.name) for each in fields(node.op) if each.name not in tensors}
+    settings = {name: value for name, value in values.items() if value is not None}
+    described = {"name": node.name, "op": node.op.kind, "inputs": node.inputs, "settings": settings, "tensors": tensors}
+    return {key: value for key, value in described.items() if value}
+
+
+def read(archive: Archive) -> Model:
+    manifest = _parse(archive.read(MANIFEST))
+    hashes = _member(manifest, "files", dict)
+    if _WEIGHTS not in hashes:
+        raise InputError(f"{MANIFEST} lists no hash for {_WEIGHTS}")
+    weights: dict[str, Floats] = {}
+    for name, expected in hashes.items():
+        content = archive.read(name)
+        if hashlib.sha256(content).hexdigest() != expected:
+            raise InputError(f"{name!r:.80} fails its SHA-256 check; download or pack the model again")
+        if name == _WEIGHTS:
+            weights = safetensors.read(content)
+    f16_psnr = _member(_member(manifest, "precision", dict), "f16_psnr", float | int | None)
+    if f16_psnr is not None and not -math.inf < f16_psnr < 1000:
+        raise InputError(f"`f16_psnr` in {MANIFEST} is no figure in dB")
+    model = Model(
+        name=_member(manifest, "name", str),
+        architecture=_member(manifest, "architecture", str),
+        graph=Graph(_read_node(entry, weights) for entry in _member(manifest, "graph", list)),
+        licence=_member(manifest, "licence", str | None),
+        f16_psnr=f16_psnr,
+    )
+    for name, inferred in (("scale", model.scale), ("reach", model.reach)):
+        if _member(manifest, name, int) != inferred:
+            raise InputError(f"{MANIFEST} states a {name} that is not its graph's, which is {inferred}")
+    return model
+
+
+def _parse(content: bytes) -> Any:
+    if len(content) > _MAX_MANIFEST_BYTES:
+        raise InputError(f"{MANIFEST} is larger than {_MAX_MANIFEST_BYTES >> 20} MiB")
+    try:
+        manifest = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{MANIFEST} is not valid JSON ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != "d4r":
+        raise InputError(f"its {MANIFEST} is not a d4r package's")
+    version = _member(manifest, "version", int)
+    if version != FORMAT_VERSION:
+        raise InputError(f"it has format version {version}, and this d4r reads {FORMAT_VERSION}; upgrade d4r")
+    return manifest
+
+
+def _member(parent: Any, key: str, kind: Any, default: Any = None) -> Any:
+    value = parent.get(key, default) if isinstance(parent, dict) else default
+    if not isinstance(value, kind):
+        raise InputError(f"`{key}` in {MANIFEST} is missing or has the wrong type")
+    return value
+
+
+def _read_node(entry: Any, weights: dict[str, Floats]) -> Node:
+    name, kind, inputs = _member(entry, "name", str), _member(entry, "op", str), _member(entry, "inputs", list, [])
+    if kind not in OPS:
+        raise InputError(f"layer {name!r:.80} uses the unknown operation {kind!r:.40}; upgrade d4r")
+    settings = dict(_member(entry, "settings", dict, {}))
+    for setting, tensor in _member(entry, "tensors", dict, {}).items():
+        if not isinstance(tensor, str) or tensor not in weights:
+            raise InputError(f"layer {name!r:.80} needs a tensor that {_WEIGHTS} does not hold")
+        settings[setting] = weights[tensor]
+    if not all(isinstance(each, str) for each in inputs):
+        raise InputError(f"layer {name!r:.80} has inputs that are not names")
+    try:
+        return Node(name, OPS[kind](**settings), tuple(inputs))
+    except TypeError:
+        expected = ", ".join(each.name for each in fields(OPS[kind]))
+        raise InputError(f"layer {name!r:.80} has the wrong settings; {kind} takes {expected}") from None

@@ -1,0 +1,44 @@
+"""A network together with what is known about it."""
+
+from dataclasses import dataclass
+
+from d4r.graph import Graph
+
+_LOWEST_SAFE_PSNR = 50.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model:
+    """What `d4r.load` returns and `d4r.Engine` runs."""
+
+    name: str
+    architecture: str
+    graph: Graph
+    licence: str | None = None
+    f16_psnr: float | None = None
+    """The worst agreement of f16 with f32 on generated probes, in dB. Packages record it."""
+
+    @property
+    def scale(self) -> int:
+        """Output size over input size."""
+        return self.graph.scale
+
+    @property
+    def reach(self) -> int:
+        """How many input pixels away a change can still show."""
+        return self.graph.reach
+
+    @property
+    def input_channels(self) -> int:
+        return self.graph.input_channels
+
+    @property
+    def output_channels(self) -> int:
+        return self.graph.output_channels
+
+    @property
+    def safe_precision(self) -> str | None:
+        """The lower precision that still gives the right picture, if probes have been run."""
+        if self.f16_psnr is None:
+            return None
+        return "f16" if self.f16_psnr >= _LOWEST_SAFE_PSNR else "f32"

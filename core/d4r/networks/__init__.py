@@ -1,0 +1,1 @@
+"""Graph builders, one module for each architecture."""

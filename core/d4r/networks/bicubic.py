@@ -1,0 +1,10 @@
+"""Plain bicubic enlargement: the baseline that any network should beat."""
+
+from d4r.graph import GraphBuilder, Resize
+from d4r.model import Model
+
+
+def bicubic(name: str, scale: int) -> Model:
+    builder = GraphBuilder(channels=3)
+    builder.add(Resize(scale, "bicubic"), builder.input, name="bicubic")
+    return Model(name=name, architecture="bicubic", graph=builder.build(), licence="MIT")

@@ -1,0 +1,37 @@
+"""Compiled kernels on disk. The cache only saves time: if it is damaged or cannot be written, work goes on."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from d4r.errors import Error
+from d4r.files import replacing
+
+_DIGEST_BYTES = 32
+
+
+class CacheEntry:
+    """The bytes kept under a key, which must name all that they depend on."""
+
+    def __init__(self, *key: str | bytes) -> None:
+        self._name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+    @property
+    def _path(self) -> Path:
+        return platformdirs.user_cache_path("d4r", appauthor=False) / "kernels" / self._name
+
+    def read(self) -> bytes | None:
+        with suppress(OSError):
+            stored = self._path.read_bytes()
+            # Drivers trust what they are handed, so damage must be caught here.
+            if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+                return stored[_DIGEST_BYTES:]
+        return None
+
+    def write(self, content: bytes) -> None:
+        with suppress(OSError, Error):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as temporary:
+                temporary.write_bytes(hashlib.sha256(content).digest() + content)

@@ -1,0 +1,25 @@
+"""The hooks that a plugin in the `d4r` entry-point group can implement. None runs per frame."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pluggy
+
+from d4r.model import Model
+from d4r.runtime.device import Backend
+
+hookspec = pluggy.HookspecMarker("d4r")
+hookimpl = pluggy.HookimplMarker("d4r")
+
+
+@hookspec
+def d4r_backends() -> Sequence[Backend]:  # type: ignore[empty-body]
+    """The plugin's backends. Called once in a process, for every plugin."""
+
+
+@hookspec(firstresult=True)
+def d4r_load_model(path: Path) -> Model | None:
+    """The model in an existing file or folder, or None if it is not in this plugin's format.
+
+    The first answer wins. Raise `d4r.InputError` for a file that is in the format but cannot be used.
+    """

@@ -1,0 +1,122 @@
+"""A plan on a device: first its programs and weights, then its buffers and recordings for one size."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r.plan import Plan
+from d4r.plan.plan import INPUT_BUFFER, OUTPUT_BUFFER, Stored
+from d4r.runtime.device import (
+    BINDING_ALIGNMENT,
+    Binding,
+    Command,
+    Device,
+    Download,
+    Launch,
+    Program,
+    Recording,
+    Staging,
+    Upload,
+)
+from d4r_kernels.index import round_up
+from d4r_kernels.tensors import Picture
+from d4r_shaders import Kernel
+
+
+def _upload_together(device: Device, blocks: Sequence[bytes], owner: ExitStack) -> list[Binding]:
+    """Put small arrays into one buffer: drivers limit the number of allocations, and each one is slow."""
+    if not blocks:
+        return []
+    padded = [block.ljust(round_up(len(block), BINDING_ALIGNMENT), b"\0") for block in blocks]
+    content = b"".join(padded)
+    buffer = owner.enter_context(device.allocate(len(content)))
+    with device.allocate_staging(len(content), "upload") as staging:
+        with staging.mapped() as memory:
+            memory[:] = content
+        with device.record([Upload(staging, buffer)]) as recording:
+            recording.submit()
+            recording.wait()
+    offsets = np.cumsum([0, *map(len, padded)]).tolist()
+    return [Binding(buffer, offset, len(block)) for offset, block in zip(offsets, padded, strict=False)]
+
+
+class LoadedPlan:
+    """The part that every picture size shares. `owner` releases it."""
+
+    def __init__(self, plan: Plan, device: Device, code: Callable[[Kernel], bytes], owner: ExitStack) -> None:
+        self.plan, self.device = plan, device
+        kernels = {stage.schedule.kernel.key: stage.schedule.kernel for stage in plan.stages}
+        self.programs: dict[str, Program] = {
+            key: owner.enter_context(device.load(kernel, code(kernel))) for key, kernel in kernels.items()
+        }
+        blocks = [block for stage in plan.stages for block in stage.data.values()]
+        bindings = iter(_upload_together(device, blocks, owner))
+        self.data = [{name: next(bindings) for name in stage.data} for stage in plan.stages]
+
+
+class Lane(NamedTuple):
+    """What one frame in flight has to itself."""
+
+    upload: Staging
+    download: Staging
+    recordings: list[Recording]
+
+    def submit(self) -> None:
+        for recording in self.recordings:
+            recording.submit()
+
+    def wait(self) -> None:
+        for recording in self.recordings:
+            recording.wait()
+
+
+class SizedPlan:
+    """The buffers and launches for one picture size. `owner` releases it."""
+
+    def __init__(self, loaded: LoadedPlan, width: int, height: int, owner: ExitStack) -> None:
+        self.plan, self.width, self.height = loaded.plan, width, height
+        self._device, self._owner = loaded.device, owner
+        plan = self.plan
+        self._buffers = [
+            Binding(owner.enter_context(self._device.allocate(size)), 0, size)
+            for size in plan.layout(width, height).buffer_bytes
+        ]
+        sizes = _upload_together(self._device, [stage.sizes(width, height) for stage in plan.stages], owner)
+        self._launches = []
+        for stage, data, stage_sizes in zip(plan.stages, loaded.data, sizes, strict=True):
+            kernel = stage.schedule.kernel
+            tensors = {name: self._buffers[plan.buffers[stored]] for name, stored in stage.tensors.items()}
+            named = {"sizes": stage_sizes, **data, **tensors}
+            bindings = [named[buffer.name] for buffer in kernel.buffers]
+            self._launches.append(Launch(loaded.programs[kernel.key], bindings, stage.grid(width, height)))
+
+    def new_lane(self, submission_flops: float, *, timed: bool = False) -> Lane:
+        """Record a frame, as submissions that each do at most so much work."""
+        device, keep = self._device, self._owner.enter_context
+        source, result = self._buffers[INPUT_BUFFER], self._buffers[OUTPUT_BUFFER]
+        upload = keep(device.allocate_staging(source.size, "upload"))
+        download = keep(device.allocate_staging(result.size, "download"))
+        batches: list[list[Command]] = [[Upload(upload, source.buffer)]]
+        work = 0
+        for stage, launch in zip(self.plan.stages, self._launches, strict=True):
+            flops = stage.flops * self.width * self.height
+            if work and work + flops > submission_flops:
+                batches.append([])
+                work = 0
+            batches[-1].append(launch)
+            work += flops
+        batches[-1].append(Download(result.buffer, download))
+        return Lane(upload, download, [keep(device.record(batch, timed=timed)) for batch in batches])
+
+    @contextmanager
+    def picture(self, staging: Staging, stored: Stored) -> Iterator[NDArray[Any]]:
+        """The input or output picture as it lies in its staging memory."""
+        tensor = stored.tensor
+        assert isinstance(tensor, Picture)
+        width, height = self.width * stored.scale, self.height * stored.scale
+        shape = (height, tensor.pitch(width), tensor.channels)
+        with staging.mapped() as memory:
+            yield np.ndarray(shape, tensor.sample, memory)[:, :width]

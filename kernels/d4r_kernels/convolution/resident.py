@@ -1,0 +1,177 @@
+"""The fastest schedule, for layers whose weights fit in registers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from d4r_kernels.convolution.tile_writers import Corner
+from d4r_kernels.convolution.tiled import Tiled
+from d4r_kernels.index import Index, ceil_div, round_up
+from d4r_kernels.schedule import Grid
+from d4r_kernels.tensors import SIZES
+from d4r_shaders import (
+    Kernel,
+    Shared,
+    Value,
+    Variable,
+    barrier,
+    boolean,
+    kernel,
+    local_index,
+    loop,
+    maximum,
+    minimum,
+    multiply_add,
+    typed,
+    u32,
+    u32x4,
+    when,
+    workgroup_id,
+    zero_tile,
+)
+
+_SHORTEST_SHARE = 8
+"""Rows. Below this, loading the weights costs more than a second workgroup gains."""
+_SHARE_WHEN_UNKNOWN = 48
+"""Rows, on a device that does not say how many multiprocessors it has."""
+
+
+class _Piece(NamedTuple):
+    """One vector of a step's input, which this thread moves if `is_mine`."""
+
+    row: Index
+    x: Index
+    group: Index
+    is_mine: Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resident(Tiled):
+    """Each subgroup loads the weights of its output channels once, and then walks down strips.
+
+    Every input row is read once. It adds to as many output rows as the kernel is high, and finishes the
+    oldest of them. While one half of the staging memory is multiplied, the next rows are on their way
+    to the other. The strips, laid end to end, are shared out evenly among as many workgroups as the
+    device runs at once, so that none waits for a last wave.
+    """
+
+    occupancy: int = 2
+    """Workgroups that a multiprocessor runs at once."""
+    preload: bool = True
+    defer: bool = False
+
+    @property
+    def staged_channels(self) -> int:
+        return round_up(self.convolution.source.channels, self.units.k)
+
+    @property
+    def staged_rows(self) -> int:
+        return 2 * self.rows
+
+    @property
+    def written_rows(self) -> int:
+        return self.rows
+
+    @property
+    def held_tiles(self) -> tuple[int, int]:
+        column = self.convolution.kernel_height * self.channel_tiles
+        return column * self.convolution.kernel_width * self.input_tiles, column
+
+    def grid(self, width: int, height: int) -> Grid:
+        rows = ceil_div(width, self.strip) * height
+        workgroups = ceil_div(rows, _SHARE_WHEN_UNKNOWN)
+        if self.target.compute_units:
+            at_once = max(1, self.target.compute_units * self.occupancy // self.channel_blocks)
+            workgroups = min(at_once, ceil_div(rows, _SHORTEST_SHARE))
+        return min(workgroups, self.target.grid_size), self.channel_blocks, 1
+
+    def trace(self) -> Kernel:
+        convolution = self.convolution
+        kernel_height = convolution.kernel_height
+        depth_steps = list(product(range(convolution.kernel_width), range(self.input_tiles)))
+
+        @kernel(self.target, workgroup_size=self.threads)
+        def convolve_resident() -> None:
+            first_channel = Index(workgroup_id()[1]) * self.block.channels
+            writer = self.writer(convolution.output, self.block, first_channel)
+            staged = Shared("staged", u32x4, self.staged_vectors)
+            x, channels = self.subgroup_place()
+            weights = {
+                (channel, y, dx, k): self.weight_tile(first_channel + channel, y, dx, k)
+                for channel, y, (dx, k) in product(channels, range(kernel_height), depth_steps)
+            }
+            for channel in channels if self.preload else ():
+                writer.preload(channel)
+            pieces = list(self._pieces())
+            staged_half = Variable(typed(0, u32))
+
+            for left, top, bottom in self._my_strips():
+                stop = bottom + (kernel_height - 1)
+                ahead = [Variable(value) for value in self._fetch_step(pieces, left, top, stop)]
+                carried = [{each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)]
+                for first in loop(stop, start=top, step=self.rows):
+                    first_staged = Index(staged_half.value) * self.rows
+                    staged_half.value = 1 - staged_half.value
+                    for piece, held in zip(pieces, ahead, strict=True):
+                        with when(piece.is_mine):
+                            staged[self.staged_at(first_staged + piece.row, piece.x, piece.group)] = held.value
+                    barrier()
+                    for held, value in zip(ahead, self._fetch_step(pieces, left, first + self.rows, stop), strict=True):
+                        held.value = value
+
+                    corner = Corner(left, first - (kernel_height - 1), top, bottom)
+                    unfinished = [{each: held.value for each, held in row.items()} for row in carried]
+                    later = []
+                    for row in range(self.rows):
+                        unfinished.append(dict.fromkeys(channels, zero_tile()))
+                        for dx, k in depth_steps:
+                            pixels = self.pixel_tile(staged, first_staged + row, x + dx, k)
+                            for y, sums in enumerate(reversed(unfinished)):
+                                for each in channels:
+                                    sums[each] = multiply_add(pixels, weights[each, y, dx, k], sums[each])
+                        for channel, finished in unfinished.pop(0).items():
+                            if self.defer:
+                                later.append((finished, corner, row, x, channel))
+                            else:
+                                writer.put(finished, corner, row, x, channel)
+                    for args in later:
+                        writer.put(*args)
+                    for held_row, sums in zip(carried, unfinished, strict=True):
+                        for channel in channels:
+                            held_row[channel].value = sums[channel]
+                    writer.flush(corner)
+
+        return convolve_resident
+
+    def _my_strips(self) -> Iterator[tuple[Index, Value, Value]]:
+        """Loops over this workgroup's share: a strip's left edge, its first row and the row to stop at."""
+        width, height, _ = self.convolution.source.extent()
+        rows, workgroups = (width + (self.strip - 1)) // self.strip * height, SIZES[0][0]
+        share = (rows + workgroups - 1) // workgroups
+        begin = minimum(workgroup_id()[0] * share, rows)
+        end = minimum(begin + share, rows)
+        for strip in loop((end + height - 1) // height, start=begin // height):
+            first = strip * height
+            yield Index(strip) * self.strip, maximum(begin, first) - first, minimum(end - first, height)
+
+    def _pieces(self) -> Iterator[_Piece]:
+        """Share a step's input among the threads.
+
+        The strip and the extra columns beside it are counted apart. A thread's pieces of the strip then
+        mostly differ by a constant row, and their addresses need few registers.
+        """
+        groups = self.staged_groups
+        for first_x, width in ((0, self.strip), (self.strip, self.staged_width - self.strip)):
+            count = self.rows * width * groups
+            for first in range(0, count, self.threads):
+                item = Index(local_index()) + first
+                is_mine = typed(True, boolean) if first + self.threads <= count else item.value < count
+                yield _Piece(item // (width * groups), item % (width * groups) // groups + first_x, item % groups, is_mine)
+
+    def _fetch_step(self, pieces: list[_Piece], left: Index, first: Value, stop: Value) -> list[Value]:
+        rows = [piece.row + first for piece in pieces]
+        return [
+            self.fetch(left + piece.x, y, piece.group, piece.is_mine & (y.value < stop))
+            for piece, y in zip(pieces, rows, strict=True)
+        ]

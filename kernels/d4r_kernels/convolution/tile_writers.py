@@ -1,0 +1,153 @@
+"""Two ways from a convolution's finished tiles to its output."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from d4r_kernels.fields import CONSTANTS, Apply, Field, PerChannel, Site, Sum
+from d4r_kernels.index import Index
+from d4r_kernels.output import Output
+from d4r_kernels.tensors import Features
+from d4r_shaders import (
+    MatrixUnits,
+    Shared,
+    Tile,
+    Value,
+    barrier,
+    f32x4,
+    load_tile,
+    local_index,
+    loop,
+    map_tiles,
+    store_tile,
+    when,
+)
+
+
+class Block(NamedTuple):
+    """The sums that a workgroup finishes between two flushes."""
+
+    units: MatrixUnits
+    threads: int
+    rows: int
+    width: int
+    channels: int
+
+
+class Corner(NamedTuple):
+    """Where a block lies. Only its rows from `top` up to `bottom` are wanted; `y` may have wrapped below 0."""
+
+    x: Index
+    y: Value
+    top: Value
+    bottom: Value
+
+    def wants(self, y: Value) -> Value:
+        return y - self.top < self.bottom - self.top
+
+
+class TileWriter(ABC):
+    def __init__(self, output: Output, block: Block, first_channel: Index) -> None:
+        self.output, self.block, self.first_channel = output, block, first_channel
+        output.read_extents()
+
+    @staticmethod
+    def workgroup_memory(block: Block) -> int:
+        return 0
+
+    def preload(self, channel: Index) -> None:  # noqa: B027
+        """Keep the constants for a tile's channels in registers from here on."""
+
+    @abstractmethod
+    def put(self, sums: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
+        """Take a finished tile. Its row, x and channel count from the block's corner."""
+
+    def flush(self, corner: Corner) -> None:  # noqa: B027
+        """Finish a block. The workgroup must pass a barrier before it puts the next one's tiles."""
+
+
+class RegisterWriter(TileWriter):
+    """Runs the epilogue on the tiles themselves, and stores them straight to the output."""
+
+    def _constants(self, field: PerChannel, channel: Index) -> Tile:
+        assert isinstance(self.output.tensor, Features)
+        last_tile = self.output.tensor.depth - self.block.units.n
+        at = (self.first_channel + channel).at_most(last_tile) // 4 + field.start
+        return load_tile("sum", CONSTANTS, at.value, 0, half=False)
+
+    def preload(self, channel: Index) -> None:
+        for field in self.output.value.walk():
+            if isinstance(field, PerChannel):
+                self._constants(field, channel)
+
+    def put(self, sums: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
+        tensor = self.output.tensor
+        assert isinstance(tensor, Features)
+        site = Site(corner.x + x, Index(corner.y + row), self.first_channel + channel)
+        wanted = corner.wants(site.y.value) & (site.x.value < tensor.extent()[0])
+
+        def address(features: Features) -> Value:
+            return features.address(features.pixel(site.x, site.y), site.channel).value
+
+        with when(wanted & (site.channel.value < tensor.channels)):
+            tiles: dict[Field, Tile] = {Sum(): sums}
+            for field in self.output.value.walk():
+                if isinstance(field, PerChannel):
+                    tiles[field] = self._constants(field, channel)
+                elif isinstance(field, Features):
+                    tiles[field] = load_tile("sum", field.buffer(), address(field), field.pixel_vectors)
+
+            def epilogue(*values: Value) -> Value:
+                return self.output.value.at(site._replace(known=dict(zip(tiles, values, strict=True))))
+
+            result = map_tiles(epilogue, *tiles.values())
+            store_tile(result, tensor.buffer(writable=True), address(tensor), tensor.pixel_vectors, half=True)
+
+
+class SharedWriter(TileWriter):
+    """Passes the sums through workgroup memory, for epilogues that must know where each value lies."""
+
+    def __init__(self, output: Output, block: Block, first_channel: Index) -> None:
+        super().__init__(output, block, first_channel)
+        self._stride = self._pixel_stride(block)
+        self._sums = Shared("sums", f32x4, block.rows * block.width * self._stride)
+
+    @staticmethod
+    def _pixel_stride(block: Block) -> int:
+        return block.channels // 4 | 1
+
+    @staticmethod
+    def workgroup_memory(block: Block) -> int:
+        return block.rows * block.width * SharedWriter._pixel_stride(block) * 16
+
+    def put(self, sums: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
+        at = (x + row * self.block.width) * self._stride + channel // 4
+        store_tile(sums, self._sums, at.value, self._stride, half=False)
+
+    def flush(self, corner: Corner) -> None:
+        output, block = self.output, self.block
+        runs, vectors = block.width // output.run, output.group_sums // 4
+        groups = min(block.channels // output.group_sums, output.groups)
+        width = output.tensor.extent()[0] // output.shuffle
+        barrier()
+        for item in map(Index, loop(block.rows * runs * groups, start=local_index(), step=block.threads)):
+            # Neighbouring threads take what lies side by side in the output.
+            if isinstance(output.tensor, Features):
+                group, x = item % groups, item // groups % runs * output.run
+            else:
+                group, x = item // runs % groups, item % runs * output.run
+            row = item // (runs * groups)
+            x_out, y_out = corner.x + x, corner.y + row.value
+            group_out = group + self.first_channel // output.group_sums
+            with when(corner.wants(y_out) & (x_out.value < width) & (group_out.value < output.groups)):
+                first = (row * block.width + x) * self._stride + group * vectors
+                run = [
+                    [self._sums[(first + pixel * self._stride + part).value] for part in range(vectors)]
+                    for pixel in range(output.run)
+                ]
+                output.write(x_out, Index(y_out), group_out, run)
+
+
+def writer_for(output: Output) -> type[TileWriter]:
+    fields = (output.tensor, *output.value.walk())
+    in_place = all(isinstance(field, Sum | Apply | PerChannel | Features) for field in fields)
+    return RegisterWriter if in_place else SharedWriter

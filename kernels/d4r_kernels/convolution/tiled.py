@@ -1,0 +1,170 @@
+"""What the schedules on matrix tiles share. Pixels are a tile's rows, and output channels its columns."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r_kernels.convolution.base import ConvolutionSchedule
+from d4r_kernels.convolution.tile_writers import Block, SharedWriter, TileWriter, writer_for
+from d4r_kernels.index import Index, ceil_div, round_up
+from d4r_kernels.tensors import GROUP
+from d4r_shaders import (
+    Buffer,
+    MatrixUnits,
+    Shared,
+    Tile,
+    Value,
+    Variable,
+    load_tile,
+    subgroup_index,
+    typed,
+    u32x4,
+    when,
+)
+
+WEIGHTS = Buffer("weights", u32x4)
+"""f16, as [output tile][y][x][input tile][output channel][input channel]."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiled(ConvolutionSchedule):
+    """A workgroup covers a strip `columns` tiles wide, and stages its input as f16 in workgroup memory."""
+
+    rows: int
+    """Rows between barriers."""
+    columns: int
+    """Subgroups side by side."""
+    channel_subgroups: int
+    """Subgroups that share the same pixels."""
+    channel_tiles: int
+    """Tiles of output channels in each subgroup."""
+    via_shared: bool = False
+
+    @property
+    @abstractmethod
+    def staged_channels(self) -> int:
+        """Input channels that are staged at once: whole tiles."""
+
+    @property
+    @abstractmethod
+    def staged_rows(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def written_rows(self) -> int:
+        """Rows of sums that are handed to the writer between flushes."""
+
+    @property
+    @abstractmethod
+    def held_tiles(self) -> tuple[int, int]:
+        """How many weight tiles and sum tiles a subgroup holds at once."""
+
+    @property
+    def units(self) -> MatrixUnits:
+        assert self.target.matrix
+        return self.target.matrix
+
+    @property
+    def threads(self) -> int:
+        return self.columns * self.channel_subgroups * self.units.subgroup_size
+
+    @property
+    def strip(self) -> int:
+        return self.columns * self.units.m
+
+    @property
+    def block(self) -> Block:
+        channels = self.channel_subgroups * self.channel_tiles * self.units.n
+        return Block(self.units, self.threads, self.written_rows, self.strip, channels)
+
+    @property
+    def channel_blocks(self) -> int:
+        return ceil_div(self.convolution.sums, self.block.channels)
+
+    @property
+    def input_tiles(self) -> int:
+        return round_up(self.convolution.source.channels, self.staged_channels) // self.units.k
+
+    @property
+    def staged_groups(self) -> int:
+        return self.staged_channels // GROUP
+
+    @property
+    def staged_width(self) -> int:
+        return self.strip + self.convolution.kernel_width - 1
+
+    @property
+    def pixel_stride(self) -> int:
+        """In vectors. Odd, so that the rows of a tile fall into different banks."""
+        return self.staged_groups | 1
+
+    @property
+    def staged_vectors(self) -> int:
+        return self.staged_rows * self.staged_width * self.pixel_stride
+
+    @property
+    def writer(self) -> type[TileWriter]:
+        return SharedWriter if self.via_shared else writer_for(self.convolution.output)
+
+    @property
+    def workgroup_memory(self) -> int:
+        return self.staged_vectors * 16 + self.writer.workgroup_memory(self.block)
+
+    @property
+    def registers(self) -> int:
+        """An estimate for one lane: the tiles, and room for pixels in flight, addresses and the epilogue."""
+        weights, sums = self.held_tiles
+        units = self.units
+        return weights * units.operand_registers + sums * units.m * units.n // units.subgroup_size + 72
+
+    @property
+    def fits(self) -> bool:
+        whole_groups = self.channel_blocks == 1 or self.block.channels % self.convolution.output.group_sums == 0
+        return (
+            whole_groups
+            and self.threads <= self.target.workgroup_size
+            and self.workgroup_memory <= self.target.workgroup_memory
+            and self.registers <= self.units.registers
+        )
+
+    def pack(self, weight: NDArray[np.float32]) -> NDArray[Any]:
+        n, k = self.units.n, self.units.k
+        ordered = self._ordered(weight, self.channel_blocks * self.block.channels, self.input_tiles * k)
+        tiles = ordered.reshape(-1, n, self.input_tiles, k, *weight.shape[2:])
+        return tiles.transpose(0, 4, 5, 2, 1, 3).astype(np.float16)
+
+    def subgroup_place(self) -> tuple[Index, list[Index]]:
+        """This subgroup's first pixel within the strip, and its first channels within the block."""
+        subgroup = Index(subgroup_index())
+        first = subgroup % self.channel_subgroups * self.channel_tiles
+        x = subgroup // self.channel_subgroups * self.units.m if self.columns > 1 else Index()
+        return x, [(first + tile) * self.units.n for tile in range(self.channel_tiles)]
+
+    def weight_tile(self, channel: Index, y: int, x: Index | int, input_tile: Index | int) -> Tile:
+        convolution, units = self.convolution, self.units
+        tap = (channel // units.n * convolution.kernel_height + y) * convolution.kernel_width + x
+        at = (tap * self.input_tiles + input_tile) * (units.n * units.k // GROUP)
+        return load_tile("right", WEIGHTS, at.value, units.k // GROUP)
+
+    def staged_at(self, row: Index, x: Index, group: Index | int) -> Value:
+        return ((row * self.staged_width + x) * self.pixel_stride + group).value
+
+    def pixel_tile(self, staged: Shared, row: Index, x: Index, input_tile: Index | int) -> Tile:
+        at = self.staged_at(row, x, Index.of(input_tile) * (self.units.k // GROUP))
+        return load_tile("left", staged, at, self.pixel_stride)
+
+    def fetch(self, x: Index, y: Index, group: Index, wanted: Value | None = None) -> Value:
+        """Eight input channels under the top left tap for output (x, y); zeros where there are none."""
+        convolution = self.convolution
+        x, y, exists = convolution.source_pixel(x, y)
+        if convolution.source_groups % self.staged_groups:
+            exists &= group.value < convolution.source_groups
+        fetched = Variable(typed(0, u32x4))
+        with when(exists if wanted is None else exists & wanted):
+            fetched.value = convolution.source.packed_group(
+                x, y, group if convolution.source_groups > 1 else Index()
+            )
+        return fetched.value

@@ -1,0 +1,32 @@
+"""What the planner needs from any way of computing a stage."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+
+from d4r_shaders import Kernel, Target
+
+Grid = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Schedule(ABC):
+    """A stage together with choices that change its speed and never its meaning."""
+
+    target: Target
+
+    @property
+    def kernel(self) -> Kernel:
+        return _traced(self)
+
+    @abstractmethod
+    def trace(self) -> Kernel: ...
+
+    @abstractmethod
+    def grid(self, width: int, height: int) -> Grid:
+        """The workgroups to launch for so many pixels, counted before any fused pixel shuffle."""
+
+
+@lru_cache(maxsize=256)
+def _traced(schedule: Schedule) -> Kernel:
+    return schedule.trace()

@@ -1,0 +1,182 @@
+"""Tensors in device memory. All are channels-last, with no border: kernels test their own bounds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from d4r_kernels.fields import Field, Site
+from d4r_kernels.index import Index, round_up
+from d4r_shaders import (
+    Buffer,
+    Value,
+    clamp,
+    f32,
+    pack_half,
+    round_even,
+    select,
+    u32,
+    u32x4,
+    unpack_half,
+    vector,
+)
+
+SIZES = Buffer("sizes", u32x4)
+"""Entry 0 is the launch's grid. Entry `slot` is that tensor's width, height and row pitch, in pixels."""
+
+GROUP = 8
+"""Features are read and written this many channels at a time."""
+
+Sample = Literal["uint8", "uint16", "float32"]
+_SAMPLE_BITS = {"uint8": 8, "uint16": 16, "float32": 32}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tensor(Field, ABC):
+    channels: int
+    row_multiple: int = 1
+    """Rows are padded to a multiple of this many pixels."""
+    slot: int = 0
+    """Its number within one kernel, from 1."""
+
+    @property
+    @abstractmethod
+    def pixel_bytes(self) -> int: ...
+
+    @property
+    def binding(self) -> str:
+        return f"tensor{self.slot}"
+
+    def pitch(self, width: int) -> int:
+        return round_up(width, self.row_multiple)
+
+    def bytes(self, width: int, height: int) -> int:
+        return round_up(self.pitch(width) * height * self.pixel_bytes, 16)
+
+    def extent(self) -> tuple[Value, Value, Value]:
+        width, height, pitch, _ = SIZES[self.slot]
+        return width, height, pitch
+
+    def pixel(self, x: Index, y: Index) -> Index:
+        return Index(y.value * self.extent()[2] + x.value)
+
+    def _pixel_inside(self, site: Site) -> Index:
+        return self.pixel(site.x.at_most(self.extent()[0] - 1), site.y)
+
+    def group(self, x: Index, y: Index, group: Index) -> list[Value]:
+        """Channels `GROUP · group` onward of a pixel that exists, with zeros past the last one."""
+        channels = [group * GROUP + lane for lane in range(GROUP)]
+        return [zero_past_end(self, Site(x, y, channel), self.channels) for channel in channels]
+
+    def packed_group(self, x: Index, y: Index, group: Index) -> Value:
+        """The same as one vector of f16."""
+        return _pack_halves(self.group(x, y, group))
+
+
+def zero_past_end(field: Field, site: Site, channels: int) -> Value:
+    """The value at a site whose channel lies in a group that exists, or zero if the channel does not."""
+    value = field.at(site)
+    if site.channel.offset % GROUP < (channels % GROUP or GROUP):
+        return value
+    return select(site.channel.value < channels, value, 0.0)
+
+
+def _pack_halves(values: Sequence[Value]) -> Value:
+    return vector(*(pack_half(*values[at : at + 2]) for at in range(0, GROUP, 2)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features(Tensor):
+    """What passes between kernels: f16 or f32, with each pixel padded to `depth` channels.
+
+    Padding that shares a group with real channels is finite, so zero weights cancel it. Other padding
+    may hold anything.
+    """
+
+    depth: int
+    half: bool
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.depth * (2 if self.half else 4)
+
+    @property
+    def pixel_vectors(self) -> int:
+        return self.pixel_bytes // 16
+
+    @property
+    def vector_channels(self) -> int:
+        return 8 if self.half else 4
+
+    def buffer(self, *, writable: bool = False) -> Buffer:
+        return Buffer(self.binding, u32x4, writable=writable)
+
+    def address(self, pixel: Index, channel: Index) -> Index:
+        return pixel * self.pixel_vectors + channel // self.vector_channels
+
+    def _lane(self, words: Value, channel: Index) -> Value:
+        if self.half:
+            return unpack_half(words[(channel // 2 % 4).value])[(channel % 2).value]
+        return words[(channel % 4).value].bits_as(f32)
+
+    def _compute(self, site: Site) -> Value:
+        within = (site.channel // self.vector_channels).at_most(self.pixel_vectors - 1)
+        words = self.buffer()[(self._pixel_inside(site) * self.pixel_vectors + within).value]
+        return self._lane(words, site.channel)
+
+    def group(self, x: Index, y: Index, group: Index) -> list[Value]:
+        pixel = self.pixel(x, y)
+        channels = [group * GROUP + lane for lane in range(GROUP)]
+        return [self._lane(self.buffer()[self.address(pixel, each).value], each) for each in channels]
+
+    def packed_group(self, x: Index, y: Index, group: Index) -> Value:
+        if not self.half:
+            return super().packed_group(x, y, group)
+        return self.buffer()[self.address(self.pixel(x, y), group * GROUP).value]
+
+    def write(self, x: Index, y: Index, group: Index, values: Sequence[Value]) -> None:
+        first = self.address(self.pixel(x, y), group * GROUP)
+        if self.half:
+            vectors = [_pack_halves(values)]
+        else:
+            vectors = [vector(*values[at : at + 4]).bits_as(u32) for at in (0, 4)]
+        for step, words in enumerate(vectors):
+            self.buffer(writable=True)[(first + step).value] = words
+
+
+@dataclass(frozen=True, kw_only=True)
+class Picture(Tensor):
+    """A network's input or output, laid out as the host's array is. Integers stand for 0..1."""
+
+    sample: Sample
+
+    @property
+    def bits(self) -> int:
+        return _SAMPLE_BITS[self.sample]
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.channels * self.bits // 8
+
+    def _compute(self, site: Site) -> Value:
+        per_word, largest = 32 // self.bits, (1 << self.bits) - 1
+        at = self._pixel_inside(site) * self.channels + site.channel.at_most(self.channels - 1)
+        word = Buffer(self.binding, u32)[(at // per_word).value]
+        if self.sample == "float32":
+            return word.bits_as(f32)
+        return ((word >> (at % per_word * self.bits).value) & largest).to(f32) * (1 / largest)
+
+    def write(self, x: Index, y: Index, values: Sequence[Value]) -> None:
+        """Store samples from pixel x onward. They must fill whole words, for WGSL stores nothing smaller."""
+        per_word = 32 // self.bits
+        first = self.pixel(x, y) * self.channels // per_word
+        for step in range(len(values) // per_word):
+            word, *others = map(self._code, values[step * per_word : (step + 1) * per_word])
+            for place, code in enumerate(others, start=1):
+                word |= code << place * self.bits
+            Buffer(self.binding, u32, writable=True)[(first + step).value] = word
+
+    def _code(self, value: Value) -> Value:
+        if self.sample == "float32":
+            return value.bits_as(u32)
+        return round_even(clamp(value, 0.0, 1.0) * float((1 << self.bits) - 1)).to(u32)

@@ -1,0 +1,64 @@
+"""The kernel language: Python functions are traced once, and emitters turn the result into GPU code."""
+
+from d4r_shaders.control import barrier, local_index, loop, subgroup_index, when, workgroup_id
+from d4r_shaders.half import pack_half, unpack_half
+from d4r_shaders.ir import Kernel
+from d4r_shaders.memory import Buffer, Shared, Tile, Variable
+from d4r_shaders.target import MatrixUnits, Target
+from d4r_shaders.tiles import load_tile, map_tiles, multiply_add, store_tile, zero_tile
+from d4r_shaders.tracer import kernel
+from d4r_shaders.types import boolean, f32, f32x4, i32, u32, u32x4
+from d4r_shaders.values import (
+    Value,
+    clamp,
+    exp2,
+    floor,
+    fma,
+    maximum,
+    minimum,
+    round_even,
+    select,
+    typed,
+    vector,
+)
+
+__all__ = [
+    "Buffer",
+    "Kernel",
+    "MatrixUnits",
+    "Shared",
+    "Target",
+    "Tile",
+    "Value",
+    "Variable",
+    "barrier",
+    "boolean",
+    "clamp",
+    "exp2",
+    "f32",
+    "f32x4",
+    "floor",
+    "fma",
+    "i32",
+    "kernel",
+    "load_tile",
+    "local_index",
+    "loop",
+    "map_tiles",
+    "maximum",
+    "minimum",
+    "multiply_add",
+    "pack_half",
+    "round_even",
+    "select",
+    "store_tile",
+    "subgroup_index",
+    "typed",
+    "u32",
+    "u32x4",
+    "unpack_half",
+    "vector",
+    "when",
+    "workgroup_id",
+    "zero_tile",
+]

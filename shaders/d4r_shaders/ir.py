@@ -1,0 +1,103 @@
+"""The structured form that kernels are traced into and that emitters read.
+
+A kernel is a list of instructions, each of which is also the value it yields. `when` and `loop` hold a
+nested list. The operations, with their operands and `detail`:
+
+    constant              detail: the number. Stands in no list; emitters write it in place
+    builtin               detail: workgroup_id, local_index or subgroup_index
+    add sub mul div mod and or shl shr min max lt le eq         a, b
+    neg abs floor round exp2                                    a
+    fma                   a, b, c
+    select                condition, if true, if false
+    convert bitcast       a
+    vector                one operand a lane
+    lane                  vector, index
+    pack_half             f32x2 → u32, rounding to nearest even; only where `Target.rounds_to_half`
+    unpack_half           u32 → f32x2
+    variable              first value
+    get, set              variable; variable, value
+    load, store           index; index, value. detail: the Memory
+    barrier
+    when                  condition
+    loop                  start, stop, step; yields the counter. detail: whether to unroll
+    tile_zero
+    tile_load, tile_store index, stride; index, stride, tile. detail: a TileAccess
+    tile_multiply         left, right, sum
+    tile_length           how many values of a sum tile each lane holds
+    tile_get, tile_set    variable, index; variable, index, value
+"""
+
+import hashlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from d4r_shaders.target import MatrixUnits
+from d4r_shaders.types import TileType, Type
+
+
+@dataclass(frozen=True)
+class Memory:
+    """An array that a kernel indexes: a storage buffer, or workgroup memory if it has a length."""
+
+    name: str
+    element: Type
+    writable: bool
+    length: int | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        return self.length is not None
+
+
+@dataclass(frozen=True)
+class TileAccess:
+    """Where a tile lies, and whether its values are f16 there."""
+
+    memory: Memory
+    half: bool
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    op: str
+    type: Type | TileType | None
+    operands: tuple["Instruction", ...] = ()
+    detail: Any = None
+    body: list["Instruction"] = field(default_factory=list)
+
+
+def walk(body: list[Instruction]) -> Iterator[Instruction]:
+    for instruction in body:
+        yield instruction
+        yield from walk(instruction.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A traced kernel. Workgroups are one-dimensional; the grid of them has three axes."""
+
+    name: str
+    workgroup_size: int
+    buffers: tuple[Memory, ...]
+    """In binding order."""
+    shared: tuple[Memory, ...]
+    body: list[Instruction]
+    matrix: MatrixUnits | None
+    """The units that its tiles were shaped for. It must be loaded at their subgroup size."""
+
+    @property
+    def workgroup_memory(self) -> int:
+        return sum((array.length or 0) * array.element.bytes for array in self.shared)
+
+    @cached_property
+    def key(self) -> str:
+        """A digest that two kernels share only if they compute the same thing in the same way."""
+        numbers: dict[Instruction, int] = {}
+        rows: list[Hashable] = [self.workgroup_size, self.buffers, self.shared, self.matrix]
+        for step in walk(self.body):
+            numbers[step] = len(numbers)
+            operands = tuple(numbers.get(each, (str(each.type), each.detail)) for each in step.operands)
+            rows.append((step.op, str(step.type), operands, step.detail, len(step.body)))
+        return hashlib.sha256(repr(rows).encode()).hexdigest()[:24]

@@ -1,0 +1,73 @@
+"""Places that hold values: storage buffers, workgroup memory and variables."""
+
+from typing import Generic, TypeVar
+
+from d4r_shaders.ir import Instruction, Memory
+from d4r_shaders.tracer import tracer
+from d4r_shaders.types import Type
+from d4r_shaders.values import Operand, Value, index_of, typed
+
+
+class Array:
+    def __init__(self, memory: Memory) -> None:
+        if not (memory.name.isascii() and memory.name.isidentifier()):
+            raise TypeError(f"{memory.name!r} cannot name an array")
+        self._memory = memory
+
+    @property
+    def memory(self) -> Memory:
+        return tracer().use(self._memory)
+
+    def __getitem__(self, index: Value | int) -> Value:
+        memory = self.memory
+        emit = tracer().effect if memory.writable else tracer().pure
+        return Value(emit("load", memory.element, index_of(index), detail=memory))
+
+    def __setitem__(self, index: Value | int, value: Operand) -> None:
+        memory = self.memory
+        if not memory.writable:
+            raise TypeError(f"{memory.name} is read-only")
+        stored = typed(value, memory.element).instruction
+        tracer().effect("store", None, index_of(index), stored, detail=memory)
+
+
+class Buffer(Array):
+    """A storage buffer, which the launch binds by name."""
+
+    def __init__(self, name: str, element: Type, *, writable: bool = False) -> None:
+        super().__init__(Memory(name, element, writable))
+
+
+class Shared(Array):
+    """Workgroup memory. It starts with any content."""
+
+    def __init__(self, name: str, element: Type, length: int) -> None:
+        super().__init__(Memory(name, element, True, length))
+
+
+class Tile:
+    """A matrix tile; see `d4r_shaders.tiles`."""
+
+    def __init__(self, instruction: Instruction) -> None:
+        self.instruction = instruction
+
+
+Held = TypeVar("Held", Value, Tile)
+
+
+class Variable(Generic[Held]):
+    """A value that a loop or branch can change."""
+
+    def __init__(self, first: Held) -> None:
+        self._wrap: type[Held] = type(first)
+        self.instruction = tracer().effect("variable", first.instruction.type, first.instruction)
+
+    @property
+    def value(self) -> Held:
+        return self._wrap(tracer().effect("get", self.instruction.type, self.instruction))
+
+    @value.setter
+    def value(self, new: Held) -> None:
+        if new.instruction.type != self.instruction.type:
+            raise TypeError(f"a {self.instruction.type} variable cannot hold {new.instruction.type}")
+        tracer().effect("set", None, self.instruction, new.instruction)

@@ -1,0 +1,237 @@
+"""Translates a kernel's instructions one by one. Variables stay in memory: drivers promote them."""
+
+from d4r_shaders.ir import Instruction, Kernel, Memory
+from d4r_shaders.spirv import codes
+from d4r_shaders.spirv.codes import BuiltIn, Decoration, Glsl, LoopControl, Op, Scope, Semantics, Storage
+from d4r_shaders.spirv.module import Module
+from d4r_shaders.types import TileType, Type, boolean, f32, u32
+
+# Operation → type of its first operand → the one instruction that does it.
+_ARITHMETIC: dict[str, dict[str, Op | Glsl]] = {
+    "add": {"f32": Op.FAdd, "u32": Op.IAdd, "i32": Op.IAdd},
+    "sub": {"f32": Op.FSub, "u32": Op.ISub, "i32": Op.ISub},
+    "mul": {"f32": Op.FMul, "u32": Op.IMul, "i32": Op.IMul},
+    "div": {"f32": Op.FDiv, "u32": Op.UDiv},
+    "mod": {"u32": Op.UMod},
+    "and": {"u32": Op.BitwiseAnd, "bool": Op.LogicalAnd},
+    "or": {"u32": Op.BitwiseOr, "bool": Op.LogicalOr},
+    "shl": {"u32": Op.ShiftLeftLogical},
+    "shr": {"u32": Op.ShiftRightLogical},
+    "lt": {"f32": Op.FOrdLessThan, "u32": Op.ULessThan, "i32": Op.SLessThan},
+    "le": {"f32": Op.FOrdLessThanEqual, "u32": Op.ULessThanEqual, "i32": Op.SLessThanEqual},
+    "eq": {"f32": Op.FOrdEqual, "u32": Op.IEqual, "i32": Op.IEqual},
+    "min": {"f32": Glsl.FMin, "u32": Glsl.UMin, "i32": Glsl.SMin},
+    "max": {"f32": Glsl.FMax, "u32": Glsl.UMax, "i32": Glsl.SMax},
+    "neg": {"f32": Op.FNegate},
+    "abs": {"f32": Glsl.FAbs},
+    "floor": {"f32": Glsl.Floor},
+    "round": {"f32": Glsl.RoundEven},
+    "exp2": {"f32": Glsl.Exp2},
+    "fma": {"f32": Glsl.Fma},
+    "unpack_half": {"u32": Glsl.UnpackHalf2x16},
+}
+_UNTYPED = {
+    "bitcast": Op.Bitcast,
+    "vector": Op.CompositeConstruct,
+    "get": Op.Load,
+    "tile_multiply": Op.CooperativeMatrixMulAddKHR,
+}
+_CONVERSIONS = {
+    ("f32", "u32"): Op.ConvertFToU,
+    ("f32", "i32"): Op.ConvertFToS,
+    ("u32", "f32"): Op.ConvertUToF,
+    ("i32", "f32"): Op.ConvertSToF,
+    ("u32", "i32"): Op.Bitcast,
+    ("i32", "u32"): Op.Bitcast,
+}
+_BUILTINS = {
+    "workgroup_id": BuiltIn.WorkgroupId,
+    "local_index": BuiltIn.LocalInvocationIndex,
+    "subgroup_index": BuiltIn.SubgroupId,
+}
+_SUM = TileType("sum")
+
+
+def emit_spirv(kernel: Kernel) -> bytes:
+    """A module whose entry point is `main`, with the kernel's buffers bound in order in set 0."""
+    emitter = _Emitter(kernel)
+    emitter.block(kernel.body)
+    return emitter.module.assemble(kernel.workgroup_size)
+
+
+def _plain_type(instruction: Instruction) -> Type:
+    assert isinstance(instruction.type, Type)
+    return instruction.type
+
+
+class _Emitter:
+    """Each operation that is not in a table has a method `_NAME(instruction, *operand ids)`."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.module = module = Module(kernel.matrix)
+        self._ids: dict[Instruction, int] = {}
+        self._arrays: dict[Memory, int] = {}
+        self._builtins: dict[str, int] = {}
+        for binding, buffer in enumerate(kernel.buffers):
+            block = module.buffer_type(buffer.element)
+            variable = module.global_variable(buffer.name, Storage.StorageBuffer, block)
+            module.decorate(variable, Decoration.DescriptorSet, 0)
+            module.decorate(variable, Decoration.Binding, binding)
+            module.decorate(variable, Decoration.Restrict if buffer.writable else Decoration.NonWritable)
+            self._arrays[buffer] = variable
+        for shared in kernel.shared:
+            length = module.constant(u32, shared.length or 0)
+            array = module.declare_type(Op.TypeArray, module.type(shared.element), length)
+            self._arrays[shared] = module.global_variable(shared.name, Storage.Workgroup, array)
+
+    def block(self, body: list[Instruction]) -> None:
+        for step in body:
+            operands = [
+                self._ids.get(each) or self.module.constant(_plain_type(each), each.detail)
+                for each in step.operands
+            ]
+            if step.op in _ARITHMETIC:
+                code = _ARITHMETIC[step.op][_plain_type(step.operands[0]).scalar]
+                self._ids[step] = self._result(step, code, *operands)
+            elif step.op in _UNTYPED:
+                self._ids[step] = self._result(step, _UNTYPED[step.op], *operands)
+            else:
+                self._ids[step] = getattr(self, f"_{step.op}")(step, *operands)
+
+    def _type(self, step: Instruction) -> int:
+        assert step.type
+        return self.module.type(step.type)
+
+    def _result(self, step: Instruction, code: Op | Glsl, *operands: int) -> int:
+        if isinstance(code, Glsl):
+            return self.module.value(Op.ExtInst, self._type(step), self.module.glsl, code, *operands)
+        return self.module.value(code, self._type(step), *operands)
+
+    # Values
+
+    def _builtin(self, step: Instruction) -> int:
+        if step.detail not in self._builtins:
+            variable = self.module.global_variable(step.detail, Storage.Input, self._type(step))
+            self.module.decorate(variable, Decoration.BuiltIn, _BUILTINS[step.detail])
+            self._builtins[step.detail] = variable
+        return self._result(step, Op.Load, self._builtins[step.detail])
+
+    def _convert(self, step: Instruction, value: int) -> int:
+        types = (_plain_type(step.operands[0]).scalar, _plain_type(step).scalar)
+        return self._result(step, _CONVERSIONS[types], value)
+
+    def _select(self, step: Instruction, condition: int, if_true: int, if_false: int) -> int:
+        lanes = _plain_type(step).lanes
+        if lanes > 1:  # Before SPIR-V 1.4 each lane needs its own condition.
+            conditions = self.module.type(Type("bool", lanes))
+            condition = self.module.value(Op.CompositeConstruct, conditions, *[condition] * lanes)
+        return self._result(step, Op.Select, condition, if_true, if_false)
+
+    def _lane(self, step: Instruction, vector: int, index: int) -> int:
+        if step.operands[1].op == "constant":
+            return self._result(step, Op.CompositeExtract, vector, step.operands[1].detail)
+        return self._result(step, Op.VectorExtractDynamic, vector, index)
+
+    def _pack_half(self, step: Instruction, pair: int) -> int:
+        halves = self.module.declare_type(Op.TypeVector, self.module.half_type(), 2)
+        return self._result(step, Op.Bitcast, self.module.value(Op.FConvert, halves, pair))
+
+    # Memory
+
+    def _variable(self, step: Instruction, first: int) -> int:
+        variable = self.module.local_variable(self._type(step))
+        self.module.statement(Op.Store, variable, first)
+        return variable
+
+    def _set(self, step: Instruction, variable: int, value: int) -> None:
+        self.module.statement(Op.Store, variable, value)
+
+    def _element(self, memory: Memory, index: int) -> int:
+        storage = Storage.Workgroup if memory.is_shared else Storage.StorageBuffer
+        path = [index] if memory.is_shared else [self.module.constant(u32, 0), index]
+        pointer = self.module.pointer(storage, self.module.type(memory.element))
+        return self.module.value(Op.AccessChain, pointer, self._arrays[memory], *path)
+
+    def _access(self, memory: Memory) -> list[int]:
+        """Under Vulkan's memory model, barriers order only the accesses that are marked as shared."""
+        return [codes.NON_PRIVATE_POINTER] if memory.is_shared and self.module.matrix else []
+
+    def _load(self, step: Instruction, index: int) -> int:
+        return self._result(step, Op.Load, self._element(step.detail, index), *self._access(step.detail))
+
+    def _store(self, step: Instruction, index: int, value: int) -> None:
+        self.module.statement(Op.Store, self._element(step.detail, index), value, *self._access(step.detail))
+
+    # Control flow
+
+    def _barrier(self, step: Instruction) -> None:
+        semantics = Semantics.AcquireRelease | Semantics.WorkgroupMemory
+        if self.module.matrix:
+            semantics |= Semantics.MakeAvailable | Semantics.MakeVisible
+        scope = self.module.constant(u32, Scope.Workgroup)
+        self.module.statement(Op.ControlBarrier, scope, scope, self.module.constant(u32, semantics))
+
+    def _fall_into(self, label: int) -> None:
+        self.module.statement(Op.Branch, label)
+        self.module.statement(Op.Label, label)
+
+    def _when(self, step: Instruction, condition: int) -> None:
+        inside, after = self.module.new_id(), self.module.new_id()
+        self.module.statement(Op.SelectionMerge, after, 0)
+        self.module.statement(Op.BranchConditional, condition, inside, after)
+        self.module.statement(Op.Label, inside)
+        self.block(step.body)
+        self._fall_into(after)
+
+    def _loop(self, step: Instruction, start: int, stop: int, stride: int) -> None:
+        module = self.module
+        header, test, inside, advance, after = (module.new_id() for _ in range(5))
+        counter = self._variable(step, start)
+        self._fall_into(header)
+        control = LoopControl.Unroll if step.detail else LoopControl.DontUnroll
+        module.statement(Op.LoopMerge, after, advance, control)
+        self._fall_into(test)
+        count = self._ids[step] = self._result(step, Op.Load, counter)
+        goes_on = module.value(Op.ULessThan, module.type(boolean), count, stop)
+        module.statement(Op.BranchConditional, goes_on, inside, after)
+        module.statement(Op.Label, inside)
+        self.block(step.body)
+        self._fall_into(advance)
+        module.statement(Op.Store, counter, self._result(step, Op.IAdd, count, stride))
+        module.statement(Op.Branch, header)
+        module.statement(Op.Label, after)
+
+    # Matrix tiles
+
+    def _tile_zero(self, step: Instruction) -> int:
+        zero = self.module.constant(f32, 0.0)
+        return self.module.declare_constant(Op.ConstantComposite, self._type(step), zero)
+
+    def _tile_load(self, step: Instruction, index: int, stride: int) -> int:
+        assert isinstance(step.type, TileType)
+        module, memory = self.module, step.detail.memory
+        order = module.constant(u32, codes.COLUMN_MAJOR if step.type.role == "right" else codes.ROW_MAJOR)
+        stored_type = module.tile_type(step.type, half=step.detail.half)
+        place = (self._element(memory, index), order, stride, *self._access(memory))
+        tile = module.value(Op.CooperativeMatrixLoadKHR, stored_type, *place)
+        return tile if stored_type == self._type(step) else self._result(step, Op.FConvert, tile)
+
+    def _tile_store(self, step: Instruction, index: int, stride: int, tile: int) -> None:
+        module, memory = self.module, step.detail.memory
+        if step.detail.half:
+            tile = module.value(Op.FConvert, module.tile_type(_SUM, half=True), tile)
+        layout = (module.constant(u32, codes.ROW_MAJOR), stride, *self._access(memory))
+        module.statement(Op.CooperativeMatrixStoreKHR, self._element(memory, index), tile, *layout)
+
+    def _tile_length(self, step: Instruction) -> int:
+        return self._result(step, Op.CooperativeMatrixLengthKHR, self.module.type(_SUM))
+
+    def _tile_value(self, variable: int, index: int) -> int:
+        pointer = self.module.pointer(Storage.Function, self.module.type(f32))
+        return self.module.value(Op.AccessChain, pointer, variable, index)
+
+    def _tile_get(self, step: Instruction, variable: int, index: int) -> int:
+        return self._result(step, Op.Load, self._tile_value(variable, index))
+
+    def _tile_set(self, step: Instruction, variable: int, index: int, value: int) -> None:
+        self.module.statement(Op.Store, self._tile_value(variable, index), value)

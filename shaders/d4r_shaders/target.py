@@ -1,0 +1,37 @@
+"""What a device can do, as far as kernels and their schedules need to know."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixUnits:
+    """Hardware that multiplies an m×k by a k×n tile of f16 and adds the result to m×n f32 sums."""
+
+    m: int
+    n: int
+    k: int
+    subgroup_size: int
+    operand_registers: int
+    """32-bit registers that each lane spends on one k×n tile."""
+    registers: int
+    """32-bit registers that a lane can use before it spills."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A kind of device to build kernels for. The defaults are WebGPU's, which every GPU meets."""
+
+    workgroup_memory: int = 16384
+    """Bytes."""
+    workgroup_size: int = 256
+    binding_size: int = 128 << 20
+    """Bytes."""
+    grid_size: int = 65535
+    """Workgroups along one axis of a launch."""
+    rounds_to_half: bool = False
+    """Whether its own f32 → f16 conversion is sure to round to nearest even."""
+    matrix: MatrixUnits | None = None
+    compute_units: int | None = None
+    """Multiprocessors, where the driver tells. It shapes launches, never a kernel's code."""
+    software: bool = False
+    """A driver that runs on the CPU. These take minutes to compile what a GPU likes unrolled."""

@@ -1,0 +1,65 @@
+"""Matrix tiles: values that a whole subgroup holds and that matrix units multiply.
+
+Every lane of the subgroup must reach each call here with the same arguments. Which lane holds which
+value is the target's secret. Indices and strides count the array's own elements, and rows must start on
+16-byte boundaries.
+"""
+
+from collections.abc import Callable
+
+from d4r_shaders.control import loop
+from d4r_shaders.ir import TileAccess
+from d4r_shaders.memory import Array, Tile, Variable
+from d4r_shaders.tracer import Tracer, tracer
+from d4r_shaders.types import TileRole, TileType, f32, u32
+from d4r_shaders.values import Value, index_of, typed
+
+_SUM = TileType("sum")
+
+
+def _tile_tracer() -> Tracer:
+    if tracer().target.matrix is None:
+        raise TypeError("this target has no matrix units")
+    tracer().uses_tiles = True
+    return tracer()
+
+
+def zero_tile() -> Tile:
+    return Tile(_tile_tracer().pure("tile_zero", _SUM))
+
+
+def load_tile(role: TileRole, array: Array, index: Value | int, stride: int, *, half: bool = True) -> Tile:
+    """Read a tile whose rows lie `stride` apart; for a `right` tile, its columns.
+
+    So both operands have their k values side by side in memory. A stride of 0 repeats one row. Only a
+    `sum` tile can be read from f32 values, with `half=False`.
+    """
+    if role != "sum" and not half:
+        raise TypeError("matrix operands are f16")
+    access = TileAccess(array.memory, half)
+    emit = _tile_tracer().effect if access.memory.writable else _tile_tracer().pure
+    return Tile(emit("tile_load", TileType(role), index_of(index), index_of(stride), detail=access))
+
+
+def store_tile(tile: Tile, array: Array, index: Value | int, stride: int, *, half: bool) -> None:
+    """Write a `sum` tile by rows, as f32 or rounded to the nearest f16."""
+    place = (index_of(index), index_of(stride))
+    _tile_tracer().effect("tile_store", None, *place, tile.instruction, detail=TileAccess(array.memory, half))
+
+
+def multiply_add(left: Tile, right: Tile, sums: Tile) -> Tile:
+    operands = (left.instruction, right.instruction, sums.instruction)
+    if [each.type for each in operands] != [TileType("left"), TileType("right"), _SUM]:
+        raise TypeError("multiply_add takes a left, a right and a sum tile")
+    return Tile(_tile_tracer().effect("tile_multiply", _SUM, *operands))
+
+
+def map_tiles(function: Callable[..., Value], *tiles: Tile) -> Tile:
+    """The `sum` tile of `function(a, b, ...)` over the values that stand at the same place in `tiles`."""
+    emit = _tile_tracer().effect
+    held = [Variable(tile).instruction for tile in tiles]
+    result = Variable(tiles[0])
+    for place in loop(Value(tracer().pure("tile_length", u32)), unroll=True):
+        value = function(*(Value(emit("tile_get", f32, each, place.instruction)) for each in held))
+        emit("tile_set", None, result.instruction, place.instruction, typed(value, f32).instruction)
+    return result.value
