@@ -75,7 +75,9 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
     family = next((at for at, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
     if properties.apiVersion < _VULKAN_1_1 or family is None:
         return None
-    extensions = frozenset(each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(handle, None))
+    extensions = frozenset(
+        each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(handle, None)
+    )
     kind, limits = _KINDS.get(properties.deviceType, "integrated"), properties.limits
     allocation = _properties(handle, vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize
     rounds_to_half = bool(
@@ -105,7 +107,9 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
         memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
     )
     tick_seconds, timestamp_bits = limits.timestampPeriod * 1e-9, families[family].timestampValidBits
-    return Adapter(handle, info, extensions, family, tick_seconds, timestamp_bits, bytes(properties.pipelineCacheUUID))
+    return Adapter(
+        handle, info, extensions, family, tick_seconds, timestamp_bits, bytes(properties.pipelineCacheUUID)
+    )
 
 
 def _driver(handle: Handle, extensions: frozenset[str]) -> str:
@@ -166,4 +170,6 @@ def _matrix_units(handle: Handle, vendor: int, extensions: frozenset[str]) -> Ma
     # wave; RDNA4 does not, and is told apart by its FP8 extension.
     copies = 2 if vendor == _AMD and "VK_EXT_shader_float8" not in extensions else 1
     operand_registers = copies * n * k // (2 * subgroup_size)
-    return MatrixUnits(m=m, n=n, k=k, subgroup_size=subgroup_size, operand_registers=operand_registers, registers=255)
+    return MatrixUnits(
+        m=m, n=n, k=k, subgroup_size=subgroup_size, operand_registers=operand_registers, registers=255
+    )

@@ -29,8 +29,12 @@ class VulkanDevice(Device):
             features = vk.VkPhysicalDeviceVulkan12Features(
                 pNext=features, shaderFloat16=True, vulkanMemoryModel=target.matrix is not None
             )
-        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=adapter.queue_family, pQueuePriorities=[1.0], queueCount=1)
-        info = vk.VkDeviceCreateInfo(pNext=features, pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
+        queue = vk.VkDeviceQueueCreateInfo(
+            queueFamilyIndex=adapter.queue_family, pQueuePriorities=[1.0], queueCount=1
+        )
+        info = vk.VkDeviceCreateInfo(
+            pNext=features, pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions
+        )
         with checked(f"open {adapter.info.name}"):
             self._handle = vk.vkCreateDevice(adapter.handle, info, None)
         self._queue = vk.vkGetDeviceQueue(self._handle, adapter.queue_family, 0)

@@ -43,7 +43,9 @@ class Owner(Resource):
     def create(self, kind: str, **settings: Any) -> Handle:
         """vkCreateKIND with a VkKINDCreateInfo of these settings."""
         info = getattr(vk, f"Vk{kind}CreateInfo")(**settings)
-        return self.own(getattr(vk, f"vkCreate{kind}")(self.device, info, None), getattr(vk, f"vkDestroy{kind}"))
+        return self.own(
+            getattr(vk, f"vkCreate{kind}")(self.device, info, None), getattr(vk, f"vkDestroy{kind}")
+        )
 
     def close(self) -> None:
         self._handles.close()

@@ -30,16 +30,24 @@ class VulkanProgram(Owner, Program):
             if kernel.matrix:
                 size = kernel.matrix.subgroup_size
                 subgroups = {
-                    "pNext": vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=size),
+                    "pNext": vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+                        requiredSubgroupSize=size
+                    ),
                     "flags": _REQUIRE_FULL_SUBGROUPS,
                 }
             # A struct nested by value does not keep its strings alive, so `stage` must outlive the call.
-            stage = vk.VkPipelineShaderStageCreateInfo(stage=_COMPUTE, module=module, pName="main", **subgroups)
+            stage = vk.VkPipelineShaderStageCreateInfo(
+                stage=_COMPUTE, module=module, pName="main", **subgroups
+            )
             info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
 
             entry = CacheEntry("vulkan", cache_id, code)
             compiled = entry.read()
-            first = {"initialDataSize": len(compiled), "pInitialData": vk.ffi.from_buffer(compiled)} if compiled else {}
+            first = (
+                {"initialDataSize": len(compiled), "pInitialData": vk.ffi.from_buffer(compiled)}
+                if compiled
+                else {}
+            )
             cache = scaffold.create("PipelineCache", **first)
             pipelines = vk.vkCreateComputePipelines(device, cache, 1, [info], None)
             self.pipeline = self.own(pipelines[0], vk.vkDestroyPipeline)

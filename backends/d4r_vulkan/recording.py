@@ -17,7 +17,10 @@ _WAIT_NANOSECONDS = 200_000_000
 """Waits are short and repeated, so that Ctrl-C gets through."""
 
 # A pipeline stage, and the accesses made in it.
-_SHADER = (vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT)
+_SHADER = (
+    vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+    vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
+)
 _COPY = (vk.VK_PIPELINE_STAGE_TRANSFER_BIT, vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT)
 _EITHER = (_SHADER[0] | _COPY[0], _SHADER[1] | _COPY[1])
 _HOST = (vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
@@ -49,7 +52,9 @@ class VulkanRecording(Owner, Recording):
     def _record(self, commands: Sequence[Command]) -> None:
         vk.vkBeginCommandBuffer(self._buffer, vk.VkCommandBufferBeginInfo())
         if self._timestamps:
-            self._queries = self.create("QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._timestamps)
+            self._queries = self.create(
+                "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._timestamps
+            )
             vk.vkCmdResetQueryPool(self._buffer, self._queries, 0, self._timestamps)
         earlier, launched = _EITHER, 0
         for command in commands:
@@ -79,12 +84,16 @@ class VulkanRecording(Owner, Recording):
 
     def _timestamp(self, query: int) -> None:
         if self._timestamps:
-            vk.vkCmdWriteTimestamp(self._buffer, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query)
+            vk.vkCmdWriteTimestamp(
+                self._buffer, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, query
+            )
 
     def _launch(self, launch: Launch) -> None:
         program = launch.program
         assert isinstance(program, VulkanProgram)
-        info = vk.VkDescriptorSetAllocateInfo(descriptorPool=self._descriptors, pSetLayouts=[program.set_layout])
+        info = vk.VkDescriptorSetAllocateInfo(
+            descriptorPool=self._descriptors, pSetLayouts=[program.set_layout]
+        )
         sets = vk.vkAllocateDescriptorSets(self.device, info)
         ranges = []
         for buffer, offset, size in launch.bindings:
@@ -120,6 +129,8 @@ class VulkanRecording(Owner, Recording):
         ticks = vk.ffi.new("uint64_t[]", self._timestamps)
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         with checked("read timestamps"):
-            vk.vkGetQueryPoolResults(self.device, self._queries, 0, len(ticks), 8 * len(ticks), ticks, 8, flags)
+            vk.vkGetQueryPoolResults(
+                self.device, self._queries, 0, len(ticks), 8 * len(ticks), ticks, 8, flags
+            )
         wrap = 1 << self._adapter.timestamp_bits
         return [(end - start) % wrap * self._adapter.tick_seconds for start, end in pairwise(ticks)]

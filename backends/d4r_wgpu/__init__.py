@@ -23,7 +23,9 @@ class WgpuBackend(Backend):
         infos = [info for _, info in adapters()]
         if self._large_buffers:
             return infos
-        return [replace(info, target=replace(info.target, binding_size=Target().binding_size)) for info in infos]
+        return [
+            replace(info, target=replace(info.target, binding_size=Target().binding_size)) for info in infos
+        ]
 
     def open(self, info: DeviceInfo) -> Device:
         from d4r_wgpu.adapters import adapters

@@ -69,7 +69,10 @@ class _DownloadStaging(_Buffer, Staging):
 class _Program(Program):
     def __init__(self, device: Any, kernel: Kernel, code: bytes) -> None:
         types = ["storage" if buffer.writable else "read-only-storage" for buffer in kernel.buffers]
-        entries = [{"binding": at, "visibility": "COMPUTE", "buffer": {"type": each}} for at, each in enumerate(types)]
+        entries = [
+            {"binding": at, "visibility": "COMPUTE", "buffer": {"type": each}}
+            for at, each in enumerate(types)
+        ]
         with _checked(f"compile {kernel.name}"):
             self.group_layout = device.create_bind_group_layout(entries=entries)
             self.pipeline = device.create_compute_pipeline(
@@ -100,7 +103,9 @@ class _Recording(Recording):
         entries = []
         for at, (buffer, offset, size) in enumerate(launch.bindings):
             assert isinstance(buffer, _Buffer)
-            entries.append({"binding": at, "resource": {"buffer": buffer.handle, "offset": offset, "size": size}})
+            entries.append(
+                {"binding": at, "resource": {"buffer": buffer.handle, "offset": offset, "size": size}}
+            )
         return self._device.create_bind_group(layout=launch.program.group_layout, entries=entries)
 
     def submit(self) -> None:
@@ -112,7 +117,9 @@ class _Recording(Recording):
                     case Upload(staging=_UploadStaging() as staging, buffer=_Buffer() as buffer):
                         queue.write_buffer(buffer.handle, 0, staging.content)
                     case Download(buffer=_Buffer() as buffer, staging=_DownloadStaging() as staging):
-                        encoder.copy_buffer_to_buffer(buffer.handle, 0, staging.handle, 0, staging.handle.size)
+                        encoder.copy_buffer_to_buffer(
+                            buffer.handle, 0, staging.handle, 0, staging.handle.size
+                        )
                     case Launch(program=_Program() as program, grid=grid):
                         compute = encoder.begin_compute_pass(timestamp_writes=self._timestamps(launched))
                         compute.set_pipeline(program.pipeline)
@@ -139,7 +146,10 @@ class _Recording(Recording):
         if self._queries is None:
             return []
         count, queue = self._queries.count, self._device.queue
-        with _checked("read timestamps"), _Buffer(self._device, 8 * count, "QUERY_RESOLVE|COPY_SRC") as resolved:
+        with (
+            _checked("read timestamps"),
+            _Buffer(self._device, 8 * count, "QUERY_RESOLVE|COPY_SRC") as resolved,
+        ):
             encoder = self._device.create_command_encoder()
             encoder.resolve_query_set(self._queries, 0, count, resolved.handle, 0)
             queue.submit([encoder.finish()])

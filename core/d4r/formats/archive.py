@@ -70,7 +70,9 @@ class Zip(Archive):
         check_size(self._total)
         entry = self._zip.getinfo(name)
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise InputError(f"{name!r:.80} is neither stored nor deflated; zip it again with the usual method")
+            raise InputError(
+                f"{name!r:.80} is neither stored nor deflated; zip it again with the usual method"
+            )
         # Asking for the stated size keeps an entry that lies about it from being expanded in full.
         with _unzipping(), self._zip.open(entry) as file:
             return file.read(entry.file_size + 1)

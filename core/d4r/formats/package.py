@@ -54,7 +54,13 @@ def _describe_node(node: Node, weights: dict[str, Floats]) -> dict[str, Any]:
     weights.update((tensors[name], array) for name, array in node.op.arrays.items())
     values = {each.name: getattr(node.op, each.name) for each in fields(node.op) if each.name not in tensors}
     settings = {name: value for name, value in values.items() if value is not None}
-    described = {"name": node.name, "op": node.op.kind, "inputs": node.inputs, "settings": settings, "tensors": tensors}
+    described = {
+        "name": node.name,
+        "op": node.op.kind,
+        "inputs": node.inputs,
+        "settings": settings,
+        "tensors": tensors,
+    }
     return {key: value for key, value in described.items() if value}
 
 
@@ -109,7 +115,11 @@ def _member(parent: Any, key: str, kind: Any, default: Any = None) -> Any:
 
 
 def _read_node(entry: Any, weights: dict[str, Floats]) -> Node:
-    name, kind, inputs = _member(entry, "name", str), _member(entry, "op", str), _member(entry, "inputs", list, [])
+    name, kind, inputs = (
+        _member(entry, "name", str),
+        _member(entry, "op", str),
+        _member(entry, "inputs", list, []),
+    )
     if kind not in OPS:
         raise InputError(f"layer {name!r:.80} uses the unknown operation {kind!r:.40}; upgrade d4r")
     settings = dict(_member(entry, "settings", dict, {}))

@@ -63,7 +63,9 @@ def _check_array(name: str, array: object, axes: int) -> None:
     if not isinstance(array, np.ndarray) or array.dtype != np.float32 or array.ndim != axes:
         raise InputError(f"its {name} must be a {axes}-dimensional array of floats")
     if not np.isfinite(array).all():
-        raise InputError(f"its {name} holds values that are not finite; the file is damaged or training diverged")
+        raise InputError(
+            f"its {name} holds values that are not finite; the file is damaged or training diverged"
+        )
 
 
 def _check_per_channel(name: str, array: Floats, channels: int) -> None:

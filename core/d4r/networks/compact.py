@@ -13,7 +13,9 @@ NAME = "Compact"
 def _names(convolutions: int) -> set[str]:
     """`body.0`, `body.2`, ... are convolutions, and each odd index between them is a PReLU."""
     last = 2 * (convolutions - 1)
-    return {f"body.{at}.weight" for at in range(last + 1)} | {f"body.{at}.bias" for at in range(0, last + 1, 2)}
+    return {f"body.{at}.weight" for at in range(last + 1)} | {
+        f"body.{at}.bias" for at in range(0, last + 1, 2)
+    }
 
 
 def build(weights: Mapping[str, Floats]) -> Graph | None:
@@ -28,7 +30,9 @@ def build(weights: Mapping[str, Floats]) -> Graph | None:
     channels, outputs = weights["body.0.weight"].shape[1], len(weights[f"body.{last}.weight"])
     scale = math.isqrt(outputs // max(channels, 1))
     if outputs != channels * scale**2:
-        raise InputError(f"it looks like {NAME}, but {outputs} outputs are no enlargement of {channels} channels")
+        raise InputError(
+            f"it looks like {NAME}, but {outputs} outputs are no enlargement of {channels} channels"
+        )
     builder = GraphBuilder(channels)
     features = builder.input
     for at in range(last + 1):

@@ -1,16 +1,20 @@
 """A graph made ready for one target, for pictures of any size."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from d4r_kernels.index import round_up
 from d4r_kernels.schedule import Grid, Schedule
 from d4r_kernels.tensors import Tensor
 
 Precision = Literal["f16", "f32"]
 
 INPUT_BUFFER, OUTPUT_BUFFER = 0, 1
+BINDING_ALIGNMENT = 256
+"""Bindings start at multiples of this many bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +48,6 @@ class Stage:
     @property
     def result(self) -> Stored:
         return next(iter(self.tensors.values()))
-
-    @property
-    def name(self) -> str:
-        ends = self.nodes[:1] + self.nodes[1:][-1:]
-        return " … ".join(ends) or "convert"
 
     def grid(self, width: int, height: int) -> Grid:
         return self.schedule.grid(width * self.scale, height * self.scale)
@@ -86,14 +85,18 @@ class Plan:
     def result(self) -> Stored:
         return self.stages[-1].result
 
+    @cached_property
+    def _data_bytes(self) -> int:
+        blocks = [block for stage in self.stages for block in (*stage.data.values(), stage.sizes(1, 1))]
+        return sum(round_up(len(block), BINDING_ALIGNMENT) for block in blocks)
+
     def layout(self, width: int, height: int) -> Layout:
         buffer_bytes = [0] * (max(self.buffers.values()) + 1)
         for stored, buffer in self.buffers.items():
             buffer_bytes[buffer] = max(buffer_bytes[buffer], stored.bytes(width, height))
-        data_bytes = sum(len(data) for stage in self.stages for data in stage.data.values())
         return Layout(
             buffer_bytes,
-            total_bytes=sum(buffer_bytes) + data_bytes,
+            total_bytes=sum(buffer_bytes) + self._data_bytes,
             longest_grid=max(max(stage.grid(width, height)) for stage in self.stages),
             most_flops=max(stage.flops for stage in self.stages) * width * height,
         )

@@ -15,9 +15,6 @@ from d4r_shaders import Kernel, Target
 DeviceKind = Literal["discrete", "integrated", "software"]
 Direction = Literal["upload", "download"]
 
-BINDING_ALIGNMENT = 256
-"""Bindings start at multiples of this many bytes."""
-
 
 class UnavailableError(InputError):
     """A backend cannot run on this machine. The message says what is missing and how to get it."""
@@ -67,6 +64,7 @@ class Staging(Resource):
 class Binding(NamedTuple):
     buffer: Buffer
     offset: int
+    """A multiple of 256 bytes."""
     size: int
 
 

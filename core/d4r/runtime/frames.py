@@ -10,7 +10,13 @@ from d4r.graph import Graph
 
 MAX_OUTPUT_PIXELS = 1 << 30
 
-_SAMPLES = {"uint8": "uint8", "uint16": "uint16", "float16": "float32", "float32": "float32", "float64": "float32"}
+_SAMPLES = {
+    "uint8": "uint8",
+    "uint16": "uint16",
+    "float16": "float32",
+    "float32": "float32",
+    "float64": "float32",
+}
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -35,7 +41,9 @@ class Frame:
         channels = source.shape[2]
         self._is_grey = channels == 1 and graph.input_channels == graph.output_channels == 3
         if channels != graph.input_channels and not self._is_grey:
-            raise InputError(f"the model takes {graph.input_channels} channels, but the picture has {channels}")
+            raise InputError(
+                f"the model takes {graph.input_channels} channels, but the picture has {channels}"
+            )
         self.source = np.broadcast_to(source, (height, width, graph.input_channels))
 
         size = (height * graph.scale, width * graph.scale)

@@ -133,7 +133,10 @@ class GpuRunner(Runner):
         self._sized_resources.close()
         if plan not in self._loaded:
             self._loaded[plan] = LoadedPlan(
-                plan, self._device, lambda kernel: self._backend.compile(kernel, self._info.target), self._resources
+                plan,
+                self._device,
+                lambda kernel: self._backend.compile(kernel, self._info.target),
+                self._resources,
             )
         self._sized = SizedPlan(self._loaded[plan], width, height, self._sized_resources)
         return self._sized

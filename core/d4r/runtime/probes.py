@@ -28,7 +28,10 @@ def probes(channels: int) -> dict[str, Floats]:
     lines = np.repeat(~is_line[..., None], channels, axis=2)
 
     noise = random.random((_SIZE, _SIZE, channels))
-    return {name: each.astype(np.float32) for name, each in (("text", text), ("line art", lines), ("noise", noise))}
+    return {
+        name: each.astype(np.float32)
+        for name, each in (("text", text), ("line art", lines), ("noise", noise))
+    }
 
 
 def _to_half(values: Floats) -> Floats:
@@ -54,7 +57,10 @@ def worst_f16_psnr(graph: Graph) -> float:
         return _to_half(values) if name in stored else values
 
     scores = [
-        psnr(reference.evaluate(graph, probe).clip(0, 1), reference.evaluate(rounded, _to_half(probe), store).clip(0, 1))
+        psnr(
+            reference.evaluate(graph, probe).clip(0, 1),
+            reference.evaluate(rounded, _to_half(probe), store).clip(0, 1),
+        )
         for probe in probes(graph.input_channels).values()
     ]
     return 0.0 if any(map(math.isnan, scores)) else round(min(*scores, _BEST_PSNR), 1)

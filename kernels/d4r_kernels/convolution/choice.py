@@ -31,7 +31,12 @@ def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> I
     subgroups = _even_share(ceil_div(convolution.sums, units.n), 4)
     for rows in (1,) if target.software else (3, 2, 1):
         schedule = Resident(
-            target, convolution, rows=rows, columns=4 // subgroups, channel_subgroups=subgroups, channel_tiles=1
+            target,
+            convolution,
+            rows=rows,
+            columns=4 // subgroups,
+            channel_subgroups=subgroups,
+            channel_tiles=1,
         )
         if not target.software or schedule.held_tiles[0] <= _SOFTWARE_RESIDENT_TILES:
             yield schedule

@@ -109,15 +109,21 @@ class Resident(Tiled):
             for left, top, bottom in self._my_strips():
                 stop = bottom + (kernel_height - 1)
                 ahead = [Variable(value) for value in self._fetch_step(pieces, left, top, stop)]
-                carried = [{each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)]
+                carried = [
+                    {each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)
+                ]
                 for first in loop(stop, start=top, step=self.rows):
                     first_staged = Index(staged_half.value) * self.rows
                     staged_half.value = 1 - staged_half.value
                     for piece, held in zip(pieces, ahead, strict=True):
                         with when(piece.is_mine):
-                            staged[self.staged_at(first_staged + piece.row, piece.x, piece.group)] = held.value
+                            staged[self.staged_at(first_staged + piece.row, piece.x, piece.group)] = (
+                                held.value
+                            )
                     barrier()
-                    for held, value in zip(ahead, self._fetch_step(pieces, left, first + self.rows, stop), strict=True):
+                    for held, value in zip(
+                        ahead, self._fetch_step(pieces, left, first + self.rows, stop), strict=True
+                    ):
                         held.value = value
 
                     corner = Corner(left, first - (kernel_height - 1), top, bottom)
@@ -167,7 +173,12 @@ class Resident(Tiled):
             for first in range(0, count, self.threads):
                 item = Index(local_index()) + first
                 is_mine = typed(True, boolean) if first + self.threads <= count else item.value < count
-                yield _Piece(item // (width * groups), item % (width * groups) // groups + first_x, item % groups, is_mine)
+                yield _Piece(
+                    item // (width * groups),
+                    item % (width * groups) // groups + first_x,
+                    item % groups,
+                    is_mine,
+                )
 
     def _fetch_step(self, pieces: list[_Piece], left: Index, first: Value, stop: Value) -> list[Value]:
         rows = [piece.row + first for piece in pieces]

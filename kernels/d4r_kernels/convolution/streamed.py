@@ -70,7 +70,9 @@ class Streamed(Tiled):
                 for step in map(Index, loop(convolution.kernel_width * self.staged_tiles)):
                     dx, k = step // self.staged_tiles, step % self.staged_tiles
                     weights = {
-                        (each, y): self.weight_tile(first_channel + each, y, dx, chunk * self.staged_tiles + k)
+                        (each, y): self.weight_tile(
+                            first_channel + each, y, dx, chunk * self.staged_tiles + k
+                        )
                         for each in channels
                         for y in kernel_rows
                     }

@@ -122,7 +122,9 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def fits(self) -> bool:
-        whole_groups = self.channel_blocks == 1 or self.block.channels % self.convolution.output.group_sums == 0
+        whole_groups = (
+            self.channel_blocks == 1 or self.block.channels % self.convolution.output.group_sums == 0
+        )
         return (
             whole_groups
             and self.threads <= self.target.workgroup_size

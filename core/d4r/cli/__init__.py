@@ -1,0 +1,33 @@
+"""The `d4r` command. Results go to standard output, and messages to standard error."""
+
+import sys
+
+import typer
+
+from d4r.cli import bench, devices, inspect, pack, run
+from d4r.cli.common import say
+from d4r.errors import Error, InputError
+
+app = typer.Typer(
+    help="Run neural image networks on any GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (run.run, pack.pack, inspect.inspect, bench.bench, devices.devices):
+    app.command()(command)
+
+
+def main() -> None:
+    """Exits with 0 when done, 1 on a failure, and 2 for bad usage or unusable input."""
+    try:
+        app(prog_name="d4r")
+    except Error as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        say("error: out of host memory; try a smaller picture or a smaller --tile")
+        sys.exit(1)

@@ -1,0 +1,62 @@
+"""`d4r bench`."""
+
+import re
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from d4r.cli import common
+from d4r.errors import InputError
+from d4r.formats import load
+from d4r.runtime.engine import Engine
+from d4r.runtime.timing import measure
+
+
+def bench(
+    model_name: common.ModelArgument,
+    size: Annotated[str, typer.Option(metavar="WxH", help="The input's size.")] = "1280x720",
+    frames: Annotated[int, typer.Option(min=1, max=100_000, help="Frames to take the median of.")] = 30,
+    backend: common.BackendOption = "auto",
+    device: common.DeviceOption = None,
+    precision: common.PrecisionOption = "f16",
+    matrix_units: common.MatrixOption = True,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Time a model: each stage and the frame on the GPU, and the frame from host to host."""
+    lengths = re.fullmatch(r"([0-9]{1,9}) ?[xX×] ?([0-9]{1,9})", size.strip())
+    if not lengths:
+        raise InputError(f"--size must look like 1280x720, not {size!r}")
+    width, height = map(int, lengths.groups())
+    model = load(model_name)
+    with Engine(
+        model, backend, precision, device=common.device_choice(device), matrix_units=matrix_units
+    ) as engine:
+        timing = measure(engine, width, height, frames)
+    setting = {
+        "model": model.name,
+        "size": f"{width}x{height}",
+        "backend": engine.backend,
+        "device": engine.device_name,
+        "precision": engine.precision,
+    }
+    if as_json:
+        common.print_json(setting | asdict(timing))
+        return
+    facts = [
+        *setting.items(),
+        ("tiles", timing.tiles),
+        ("host to host", f"{timing.host_milliseconds:.3f} ms"),
+    ]
+    if timing.gpu_milliseconds is not None and timing.device_bytes is not None:
+        rows = [
+            (each.name, each.kernel, f"{each.milliseconds:.3f}", f"{each.tflops:.3g}")
+            for each in timing.stages
+        ]
+        common.print_table(("stage", "kernel", "ms", "TFLOP/s"), rows)
+        print()
+        facts += [
+            ("GPU time", f"{timing.gpu_milliseconds:.3f} ms"),
+            ("device memory", f"{timing.device_bytes / 1e6:.1f} MB"),
+        ]
+    common.print_table(None, facts)

@@ -1,0 +1,56 @@
+"""Options and output that the commands share."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from d4r.plan import Precision
+
+MODEL_HELP = "A checkpoint (.pth, .safetensors), a .d4r package or a built-in name."
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+BackendOption = Annotated[str, typer.Option("--backend", help="auto, vulkan, wgpu, cpu or a plugin's name.")]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option("--device", metavar="N|NAME", help="Its number in `d4r devices`, or part of its name."),
+]
+PrecisionOption = Annotated[
+    Precision, typer.Option("--precision", help="How tensors are stored between layers.")
+]
+MatrixOption = Annotated[
+    bool, typer.Option("--matrix-units/--no-matrix-units", help="Use tensor cores where the device has them.")
+]
+OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+
+
+def device_choice(text: str | None) -> int | str | None:
+    """Short numbers are places in the list; longer ones, such as 4090, are parts of a name."""
+    return int(text) if text and text.isdecimal() and len(text) <= 2 else text
+
+
+def printable(text: object) -> str:
+    """Names come from files, which must not be able to send codes to the terminal."""
+    return "".join(each if each.isprintable() else "?" for each in str(text))
+
+
+def say(message: str) -> None:
+    print(f"d4r: {printable(message)}", file=sys.stderr)
+
+
+def print_json(report: Any) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*header or (), box=None, show_header=header is not None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)

@@ -1,0 +1,50 @@
+"""`d4r devices`."""
+
+from typing import Any
+
+from d4r.cli import common
+from d4r.errors import Error
+from d4r.runtime.plugins import plugins
+from d4r.runtime.selection import Choice, backends, devices_of
+
+_CPU = {
+    "backend": "cpu",
+    "index": 0,
+    "name": "NumPy",
+    "kind": "software",
+    "driver": "",
+    "memory": None,
+    "matrix": None,
+}
+
+
+def _describe(choice: Choice) -> dict[str, Any]:
+    info, units = choice.info, choice.info.target.matrix
+    return {
+        "backend": choice.backend.name,
+        "index": info.index,
+        "name": info.name,
+        "kind": info.kind,
+        "driver": info.driver,
+        "memory": info.memory,
+        "matrix": units and f"{units.m}x{units.n}x{units.k}",
+    }
+
+
+def devices(as_json: common.JsonOption = False) -> None:
+    """List the devices of every backend, and why a backend has none."""
+    found, unavailable = [], dict(plugins().failures)
+    for backend in backends():
+        try:
+            found += [_describe(choice) for choice in devices_of(backend)]
+        except Error as error:
+            unavailable[backend.name] = str(error)
+    found.append(_CPU)
+    if as_json:
+        common.print_json({"devices": found, "unavailable": unavailable})
+        return
+    shown = [each | {"memory": each["memory"] and f"{each['memory'] / 2**30:.0f} GiB"} for each in found]
+    rows = [["" if value is None else value for value in each.values()] for each in shown]
+    common.print_table(("backend", "device", "name", "kind", "driver", "memory", "matrix tiles"), rows)
+    for name, reason in unavailable.items():
+        print(common.printable(f"{name} is not available: {reason}"))

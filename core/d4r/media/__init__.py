@@ -1,0 +1,1 @@
+"""Pictures in files. The libraries behind this are imported only when it is used."""

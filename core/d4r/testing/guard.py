@@ -1,0 +1,147 @@
+"""Wraps a backend to catch what a right-looking picture can hide.
+
+Every buffer starts poisoned, so a value that was never written shows. Guard bytes lie after it,
+and are checked when it is closed. Whatever is still open when the device closes is a leak.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from d4r.plan.plan import BINDING_ALIGNMENT
+from d4r.runtime.device import (
+    Backend,
+    Binding,
+    Buffer,
+    Command,
+    Device,
+    DeviceInfo,
+    Direction,
+    Download,
+    Launch,
+    Program,
+    Recording,
+    Resource,
+    Staging,
+    Upload,
+)
+from d4r_shaders import Kernel, Target
+
+POISON = b"\xff"
+"""NaN as f16 and as f32."""
+GUARD_BYTES = 16 * BINDING_ALIGNMENT
+
+Held = TypeVar("Held", bound=Resource)
+
+
+class GuardedBackend(Backend):
+    """`target_changes` make the devices claim other capabilities, such as tighter limits."""
+
+    name = "guarded"
+
+    def __init__(self, backend: Backend, **target_changes: Any) -> None:
+        self._backend, self._target_changes = backend, target_changes
+        self.kernels: list[Kernel] = []
+        """Every kernel that was compiled."""
+        self.allocations = self.recordings = self.submissions = 0
+        self.held_bytes = self.peak_bytes = 0
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        return [
+            replace(info, target=replace(info.target, **self._target_changes))
+            for info in self._backend.devices()
+        ]
+
+    def open(self, info: DeviceInfo) -> Device:
+        return _GuardedDevice(self, self._backend.open(self._backend.devices()[info.index]), info.target)
+
+    def compile(self, kernel: Kernel, target: Target) -> bytes:
+        assert kernel.workgroup_memory <= target.workgroup_memory
+        assert kernel.workgroup_size <= target.workgroup_size
+        self.kernels.append(kernel)
+        return self._backend.compile(kernel, target)
+
+
+class _GuardedDevice(Device):
+    def __init__(self, counts: GuardedBackend, device: Device, target: Target) -> None:
+        self._counts, self._device, self._target = counts, device, target
+        self._sizes: dict[Buffer, int] = {}
+        self._open: set[Resource] = set()
+
+    def _track(self, resource: Held) -> Held:
+        close = resource.close
+
+        def check_and_close() -> None:
+            self._open.remove(resource)
+            try:
+                if isinstance(resource, Buffer) and resource in self._sizes:
+                    self._check_guard(resource)
+            finally:
+                close()
+
+        resource.close = check_and_close  # type: ignore[method-assign]
+        self._open.add(resource)
+        return resource
+
+    def _run(self, command: Command) -> None:
+        with self._device.record([command]) as recording:
+            recording.submit()
+            recording.wait()
+
+    def allocate(self, size: int) -> Buffer:
+        assert size > 0 and size % 16 == 0
+        buffer = self._device.allocate(size + GUARD_BYTES)
+        with self._device.allocate_staging(size + GUARD_BYTES, "upload") as staging:
+            with staging.mapped() as memory:
+                memory[:] = POISON * len(memory)
+            self._run(Upload(staging, buffer))
+        self._sizes[buffer] = size
+        self._counts.allocations += 1
+        self._counts.held_bytes += size
+        self._counts.peak_bytes = max(self._counts.peak_bytes, self._counts.held_bytes)
+        return self._track(buffer)
+
+    def _check_guard(self, buffer: Buffer) -> None:
+        size = self._sizes.pop(buffer)
+        self._counts.held_bytes -= size
+        with self._device.allocate_staging(size + GUARD_BYTES, "download") as staging:
+            self._run(Download(buffer, staging))
+            with staging.mapped() as memory:
+                is_intact = bytes(memory[size:]) == POISON * GUARD_BYTES
+        assert is_intact, f"a kernel wrote past the end of a {size}-byte buffer"
+
+    def allocate_staging(self, size: int, direction: Direction) -> Staging:
+        self._counts.allocations += 1
+        return self._track(self._device.allocate_staging(size, direction))
+
+    def load(self, kernel: Kernel, code: bytes) -> Program:
+        return self._track(self._device.load(kernel, code))
+
+    def _with_guard(self, binding: Binding) -> Binding:
+        """A driver may drop a write outside its binding, so the guard has to lie inside."""
+        assert binding.size <= self._target.binding_size and binding.offset % BINDING_ALIGNMENT == 0
+        is_last = binding.offset + binding.size == self._sizes[binding.buffer]
+        return binding._replace(size=binding.size + GUARD_BYTES) if is_last else binding
+
+    def record(self, commands: Sequence[Command], *, timed: bool = False) -> Recording:
+        guarded = []
+        for command in commands:
+            if isinstance(command, Launch):
+                assert 1 <= min(command.grid) <= max(command.grid) <= self._target.grid_size
+                command = command._replace(bindings=[self._with_guard(each) for each in command.bindings])
+            guarded.append(command)
+        self._counts.recordings += 1
+        recording = self._track(self._device.record(guarded, timed=timed))
+        submit = recording.submit
+
+        def count_and_submit() -> None:
+            self._counts.submissions += 1
+            submit()
+
+        recording.submit = count_and_submit  # type: ignore[method-assign]
+        return recording
+
+    def close(self) -> None:
+        leaked = list(self._open)
+        self._device.close()
+        assert not leaked

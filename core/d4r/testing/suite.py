@@ -1,0 +1,155 @@
+"""Holds a backend to the reference."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import pytest
+from numpy.typing import NDArray
+
+from d4r import reference
+from d4r.model import Model
+from d4r.plan import Precision
+from d4r.runtime.agreement import agreement
+from d4r.runtime.device import Backend
+from d4r.runtime.engine import Engine
+from d4r.runtime.selection import select
+from d4r.runtime.timing import measure
+from d4r.testing.cases import CASES
+from d4r.testing.graphs import alone, compact, picture, random_model
+from d4r.testing.guard import GuardedBackend
+
+# Width and height: one pixel, thinner than a kernel, on a tile's edge, and past several.
+_SIZES = [(1, 1), (2, 9), (16, 8), (37, 19), (67, 3)]
+_PRECISIONS = pytest.mark.parametrize("precision", ["f16", "f32"])
+
+
+def assert_same_picture(engine: Engine, image: NDArray[Any]) -> NDArray[Any]:
+    actual = engine.run(image)
+    expected = reference.evaluate(engine.model.graph, reference.to_unit(image))
+    assert (actual.shape, actual.dtype) == (expected.shape, image.dtype)
+    found = agreement(actual, expected, engine.precision)
+    assert found.is_same, f"{found} for a picture of shape {image.shape}"
+    return actual
+
+
+class BackendSuite:
+    """Subclass this as `TestSomething`, and set `backend`. A backend with no device fails."""
+
+    backend: ClassVar[str | Backend]
+    device: ClassVar[int | str | None] = None
+    target_changes: ClassVar[dict[str, Any]] = {}
+    """Capabilities to claim in place of the device's own, to reach the paths that lesser devices take."""
+
+    def guarded(self, **target_changes: Any) -> GuardedBackend:
+        choice = select(self.backend, self.device)
+        assert choice, "the cpu backend is the reference itself"
+        return GuardedBackend(choice.backend, **self.target_changes | target_changes)
+
+    def engine(
+        self,
+        model: Model,
+        precision: Precision = "f16",
+        backend: GuardedBackend | None = None,
+        **options: Any,
+    ) -> Engine:
+        return Engine(model, backend or self.guarded(), precision, device=self.device, **options)
+
+    @_PRECISIONS
+    @pytest.mark.parametrize("case", CASES)
+    def test_operation(self, case: str, precision: Precision) -> None:
+        model = CASES[case]()
+        with self.engine(model, precision) as engine:
+            for size in _SIZES:
+                assert_same_picture(engine, picture(model.graph, *size))
+
+    @pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+    @pytest.mark.parametrize(
+        "case", [name for name in CASES if name.startswith(("compact", "bicubic-3", "conv-wi"))]
+    )
+    def test_integer_pictures(self, case: str, dtype: str) -> None:
+        model = CASES[case]()
+        with self.engine(model) as engine:
+            for size in _SIZES[1:]:
+                assert_same_picture(engine, picture(model.graph, *size, dtype))
+
+    @pytest.mark.parametrize("seed", range(16))
+    def test_random_graph(self, seed: int) -> None:
+        model = random_model(seed)
+        with self.engine(model, "f32" if seed % 4 == 3 else "f16") as engine:
+            dtype = ("float32", "uint8", "uint16")[seed % 3]
+            assert_same_picture(engine, picture(model.graph, 11 + seed, 23 - seed, dtype, seed))
+
+    @pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+    def test_every_code_survives_a_round_trip(self, dtype: str) -> None:
+        codes = np.arange(np.iinfo(dtype).max + 1).astype(dtype).reshape(16, -1)
+        with self.engine(alone(1, lambda net, x: net.resize(x, 1))) as engine:
+            np.testing.assert_array_equal(engine.run(codes), codes)
+
+    def test_floats_are_not_clamped(self) -> None:
+        model = compact()
+        with self.engine(model, "f32") as engine:
+            result = assert_same_picture(engine, picture(model.graph, 9, 9) * 8 - 4)
+        assert result.min() < -1 and result.max() > 2
+
+    def test_f16_is_stored_rounded_to_nearest_even(self) -> None:
+        """Every finite f16, the ties between them, and the floats on either side of each tie."""
+        halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+        ties = (halves[:-1] + halves[1:]) / 2
+        values = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+        values = values[(values == 0) | (values >= 2.0**-14)]  # Devices may flush subnormals.
+        image = np.resize(np.concatenate([values, -values]), (500, 500))
+        # The first resize is stored, because the second reads its neighbours; by 1, both change nothing.
+        model = alone(1, lambda net, x: net.resize(net.resize(x, 1), 1, "bicubic"))
+        with self.engine(model) as engine:
+            np.testing.assert_array_equal(engine.run(image), image.astype(np.float16).astype(np.float32))
+
+    @pytest.mark.parametrize("case", ["compact-x3", "bicubic-of-features"])
+    def test_tiled_equals_untiled(self, case: str) -> None:
+        model = CASES[case]()
+        image = picture(model.graph, 53, 41)
+        with self.engine(model) as whole, self.engine(model, tile=13) as tiled:
+            np.testing.assert_array_equal(tiled.run(image), whole.run(image))
+
+    @pytest.mark.parametrize("limit", [{"binding_size": 40_000}, {"grid_size": 3}], ids=["buffer", "grid"])
+    def test_pictures_past_a_device_limit_are_tiled(self, limit: dict[str, int]) -> None:
+        model = compact()
+        image = picture(model.graph, 110, 45, "uint8")
+        with self.engine(model) as whole, self.engine(model, backend=self.guarded(**limit)) as limited:
+            np.testing.assert_array_equal(limited.run(image), whole.run(image))
+
+    def test_the_memory_budget_is_kept(self) -> None:
+        model, backend = compact(), self.guarded()
+        with self.engine(model, backend=backend, memory=150_000) as engine:
+            assert_same_picture(engine, picture(model.graph, 90, 70, "uint8"))
+        assert 0 < backend.peak_bytes <= 150_000
+
+    def test_a_rerun_is_identical_and_only_replays(self) -> None:
+        model, backend = compact(), self.guarded()
+        image, other = (picture(model.graph, 33, 17, seed=seed) for seed in range(2))
+        with self.engine(model, backend=backend) as engine:
+            first = engine.run(image)
+            before = (backend.allocations, backend.recordings)
+            assert_same_picture(engine, other)
+            np.testing.assert_array_equal(engine.run(image), first)
+            assert (backend.allocations, backend.recordings) == before
+
+    def test_one_kernel_serves_all_sizes_and_equal_layers(self) -> None:
+        model, backend = compact(depth=4), self.guarded()
+        with self.engine(model, backend=backend) as engine:
+            for size in _SIZES:
+                assert_same_picture(engine, picture(model.graph, *size))
+        assert len(backend.kernels) == 3
+
+    def test_stream_gives_what_run_gives(self) -> None:
+        model = compact()
+        sizes = [(20, 9)] * 4 + [(7, 30)] * 3
+        frames = [picture(model.graph, *size, "uint8", seed) for seed, size in enumerate(sizes)]
+        with self.engine(model, tile=16) as engine:
+            for result, frame in zip(list(engine.stream(frames)), frames, strict=True):
+                np.testing.assert_array_equal(result, engine.run(frame))
+
+    def test_every_stage_gets_a_timestamp(self) -> None:
+        with self.engine(compact()) as engine:
+            timing = measure(engine, 40, 30, frames=2)
+        assert len(timing.stages) == 3
+        assert all(stage.milliseconds > 0 for stage in timing.stages)

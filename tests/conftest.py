@@ -1,0 +1,36 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Drivers and layers read these when they are first loaded.
+_cache = tempfile.TemporaryDirectory(prefix="d4r-tests-")
+os.environ["XDG_CACHE_HOME"] = _cache.name
+os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
+os.environ["VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "true"
+os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
+os.environ["VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT"] = "false"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real models and pictures, which a plain clone does not have."""
+    folder = Path(os.environ.get("D4R_TEST_DATA", Path(__file__).parents[2] / "shared"))
+    if not (folder / "models").is_dir():
+        pytest.skip("needs third-party models and pictures; set D4R_TEST_DATA to their folder")
+    return folder
+
+
+@pytest.fixture
+def silent_validation(capfd):
+    """The validation layer prints to standard output."""
+    yield
+    assert capfd.readouterr().out == ""
