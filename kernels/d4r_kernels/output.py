@@ -72,7 +72,7 @@ class Output:
         return order
 
     def write(self, x: Index, y: Index, group: Index, sums: Sequence[Sequence[Value]] = ()) -> None:
-        """Store a group for the run that starts at (x, y). A convolution gives each pixel's sums as vectors."""
+        """Store a group for the run from (x, y) on. A convolution gives each pixel's sums as vectors."""
         sites = []
         for pixel in range(self.run):
             for member in range(self.group_size):

@@ -1,8 +1,11 @@
 """Options and output that the commands share."""
 
 import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -39,6 +42,20 @@ def printable(text: object) -> str:
 
 def say(message: str) -> None:
     print(f"d4r: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def native_messages_hidden() -> Iterator[None]:
+    """libpng prints its errors as well as reporting them, and users should get one message."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def print_json(report: Any) -> None:

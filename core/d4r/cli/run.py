@@ -34,7 +34,8 @@ def run(
 
     started = time.perf_counter()
     model = load(model_name)
-    colour, alpha = read_picture(source, model.scale)
+    with common.native_messages_hidden():
+        colour, alpha = read_picture(source, model.scale)
     height, width = (model.scale * length for length in colour.shape[:2])
     suffix = ".exr" if colour.dtype.kind == "f" else ".png"
     output = output or source.with_name(f"{source.stem}_{Path(model_name).stem}{suffix}")

@@ -23,7 +23,8 @@ def element_type(name: str) -> np.dtype[Any]:
         import ml_dtypes
 
         return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name).newbyteorder("<")
+    native: np.dtype[Any] = np.dtype(name)
+    return native.newbyteorder("<")
 
 
 def as_floats(values: NDArray[Any]) -> Floats:

@@ -30,7 +30,7 @@ def is_safetensors(start: bytes) -> bool:
 
 def read(content: bytes) -> dict[str, Floats]:
     try:
-        tensors = safetensors.deserialize(content)
+        tensors = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise InputError(f"{DAMAGED} ({error})") from None
     weights = {}

@@ -69,7 +69,8 @@ def _record_type() -> type[dict[Any, Any]]:
         def __init__(self, *arguments: Any) -> None:
             # Python 2 passed an OrderedDict its items.
             if arguments and isinstance(arguments[0], list):
-                self.update(pair for pair in arguments[0] if isinstance(pair, list) and len(pair) == 2)
+                pairs = (each for each in arguments[0] if isinstance(each, list) and len(each) == 2)
+                self.update((key, value) for key, value in pairs if isinstance(key, str))
 
         def __setstate__(self, state: Any) -> None:
             pass

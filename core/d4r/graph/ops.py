@@ -1,4 +1,4 @@
-"""The operations. Each checks its own settings and infers its result's shape; `reference` gives its meaning."""
+"""The operations. Each checks its settings and infers its result's shape; `reference` gives its meaning."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection

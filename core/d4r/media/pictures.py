@@ -1,5 +1,6 @@
 """Reads and writes picture files through OpenImageIO."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,31 +44,39 @@ def _first_line(message: str) -> str:
     return next(iter(message.strip().splitlines()), "no reason given")
 
 
+def _unreadable(path: Path, reason: str) -> InputError:
+    cause = f"it is damaged or in an unknown format ({_first_line(reason)})"
+    return InputError(f"cannot read the picture {path}: {cause}")
+
+
+def _upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """Undo an EXIF orientation."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
 def read_picture(path: Path, scale: int = 1) -> Picture:
     """`scale` is how much it will be enlarged, so that a result that is too large is refused unread."""
     if not path.is_file():
         raise InputError(f"cannot read the picture {path}: there is no such file")
-    # Some readers would otherwise fill in what a cut-off file lacks.
-    OpenImageIO.attribute("imageinput:strict", 1)
     wishes = OpenImageIO.ImageSpec()
     wishes["oiio:UnassociatedAlpha"] = 1
-    image = OpenImageIO.ImageBuf(str(path), 0, 0, wishes)
-    spec = image.spec()
-    if not image.has_error:
+    file = OpenImageIO.ImageInput.open(str(path), wishes)
+    if file is None:
+        raise _unreadable(path, OpenImageIO.geterror())
+    with closing(file):
+        spec = file.spec()
         check_output_size(spec.width, spec.height, scale)
         if spec.nchannels > _MAX_CHANNELS or spec.depth > 1 or spec.deep:
-            raise InputError(
-                f"cannot read the picture {path}: it is not plain grey or RGB, with or without alpha"
-            )
-        image.read(force=True)
-    if image.has_error:
-        reason = _first_line(image.geterror())
-        OpenImageIO.geterror()  # The library prints at exit what nobody has collected.
-        raise InputError(f"cannot read the picture {path}: it is damaged or in an unknown format ({reason})")
-    if image.orientation != 1:
-        image = OpenImageIO.ImageBufAlgo.reorient(image)
-    sample = str(spec.format)
-    pixels = image.get_pixels(sample if sample in ("uint8", "uint16") else "float")
+            raise InputError(f"cannot read the picture {path}: it is not grey or RGB, with or without alpha")
+        sample = str(spec.format)
+        pixels = file.read_image(sample if sample in ("uint8", "uint16") else "float")
+        # The JPEG reader fills in what a cut-off file lacks, and only complains. Stray bytes lose nothing.
+        complaints = [line for line in file.geterror().splitlines() if "extraneous bytes" not in line]
+        if pixels is None or complaints:
+            raise _unreadable(path, "\n".join(complaints))
+    pixels = _upright(pixels, spec.get_int_attribute("Orientation", 1))
     if pixels.shape[2] in (2, 4):
         return Picture(pixels[..., :-1], pixels[..., -1:])
     return Picture(pixels)

@@ -36,7 +36,8 @@ def _convolve(op: Conv, source: Floats) -> Floats:
 
 
 def _logistic(x: Floats) -> Floats:
-    return (np.tanh(x / 2) + 1) / 2
+    centred: Floats = np.tanh(x / 2)
+    return (centred + 1) / 2
 
 
 _FUNCTIONS: dict[str, Callable[..., Floats]] = {

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. The cache only saves time: if it is damaged or cannot be written, work goes on."""
+"""Compiled kernels on disk. They only save time: if the cache is damaged or read-only, work goes on."""
 
 import hashlib
 from contextlib import suppress

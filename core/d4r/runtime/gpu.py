@@ -33,7 +33,7 @@ def _default_budget(info: DeviceInfo) -> int:
 
 
 def _submission_flops(info: DeviceInfo) -> float:
-    """Work for well under a second on the slowest card of a kind: desktops reset a GPU that is busy longer."""
+    """About a second's work for the slowest card of a kind: desktops reset a GPU that is busy for two."""
     if info.kind != "discrete":
         return 7e10
     return 2e12 if info.target.matrix else 3e11

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.plan import Plan
-from d4r.plan.plan import INPUT_BUFFER, OUTPUT_BUFFER, Stored
-from d4r.plan.plan import BINDING_ALIGNMENT
+from d4r.plan.plan import BINDING_ALIGNMENT, INPUT_BUFFER, OUTPUT_BUFFER, Stored
 from d4r.runtime.device import (
     Binding,
     Command,

@@ -15,7 +15,7 @@ _SOFTWARE_RESIDENT_TILES = 9
 
 def candidates(convolution: Convolution, target: Target) -> Iterator[ConvolutionSchedule]:
     """The schedules that fit the target, the fastest first. With matrix units, operands are f16."""
-    schedules = [*_direct(convolution, target)]
+    schedules: list[ConvolutionSchedule] = [*_direct(convolution, target)]
     if target.matrix:
         units = target.matrix
         schedules[:0] = [*_resident(convolution, target, units), *_streamed(convolution, target, units)]

@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 
 class Corner(NamedTuple):
-    """Where a block lies. Only its rows from `top` up to `bottom` are wanted; `y` may have wrapped below 0."""
+    """Where a block lies. Only rows from `top` up to `bottom` are wanted; `y` may have wrapped below 0."""
 
     x: Index
     y: Value

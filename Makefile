@@ -1,0 +1,40 @@
+# Every target sets up what it needs inside this folder, without root.
+PYTHON ?= python3
+BIN := .venv/bin
+WITH_TOOLS := . .tools/env &&
+
+.PHONY: run test test-full lint bench clean
+
+run: .venv/installed
+	mkdir -p build
+	$(BIN)/d4r run examples/chelsea.png -o build/chelsea-large.png --overwrite
+
+test: lint .tools/env
+	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+# Adds whole-set scores and large pictures. Meant for a machine with a GPU.
+test-full: lint .tools/env
+	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 -m "" $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/headline.py $(MODEL)
+
+clean:
+	rm -rf .venv .tools build
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.tools/env: scripts/install_tools.py | .venv/installed-dev
+	$(BIN)/python scripts/install_tools.py .tools

@@ -1,0 +1,100 @@
+"""Times a Compact model through d4r and its peers, one after another on the same card.
+
+    python benchmarks/headline.py realesr-animevideov3.pth
+
+The targets are for that model at 1280×720 on an H100. Peers need `torch` with CUDA, and `ncnn`.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import d4r
+import peers
+from d4r.runtime.timing import Timing, measure
+
+FIRST_RESULT = """
+import sys, numpy, d4r
+model = d4r.load(sys.argv[1])
+engine = d4r.Engine(model, "vulkan")
+engine.run(numpy.full((int(sys.argv[3]), int(sys.argv[2]), model.input_channels), 128, "uint8"))
+print(flush=True)
+"""
+
+
+def report(what: str, figure: float, unit: str, target: float | None = None, note: str = "") -> None:
+    if target is not None:
+        note = f"target {target:g}: {'met' if figure <= target else 'MISSED'}"
+    print(f"{what:44}{figure:9.2f} {unit:3} {note}", flush=True)
+
+
+def time_d4r(model: d4r.Model, size: tuple[int, int], frames: int, backend: str, **options: bool) -> Timing:
+    with d4r.Engine(model, backend, **options) as engine:
+        print(f"{backend}: {engine.device_name}", file=sys.stderr)
+        return measure(engine, *size, frames)
+
+
+def seconds_to_first_result(path: str, size: tuple[int, int], cache: str) -> float:
+    """From starting the interpreter. On Linux, `cache` holds the driver's shader cache as well as ours."""
+    command = [sys.executable, "-c", FIRST_RESULT, path, *map(str, size)]
+    started = time.perf_counter()
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": cache}
+    ) as child:
+        if not child.stdout.readline():
+            raise RuntimeError("the process gave no result")
+        return time.perf_counter() - started
+
+
+def report_peer(
+    name: str, ours: float, peer: Callable[..., float], *arguments: object, **options: bool
+) -> None:
+    """Each peer gets a process of its own, so that it has the card to itself."""
+    try:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            milliseconds = process.submit(peer, *arguments, **options).result()
+    except Exception as error:
+        print(f"{name:44}not measured: {error}")
+    else:
+        report(name, milliseconds, "ms", note=f"{milliseconds / ours:.2f}× d4r's time")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("--size", type=int, nargs=2, default=(1280, 720), metavar=("WIDTH", "HEIGHT"))
+    parser.add_argument("--frames", type=int, default=100)
+    arguments = parser.parse_args()
+    model, size, frames = d4r.load(arguments.model), tuple(arguments.size), arguments.frames
+
+    with tempfile.TemporaryDirectory() as cache:
+        cold, *warm = (seconds_to_first_result(arguments.model, size, cache) for _ in range(6))
+    report("start to first result, cold", cold, "s", 5)
+    report("start to first result, caches warm", statistics.median(warm), "s", 1)
+
+    fastest = time_d4r(model, size, frames, "vulkan")
+    report("vulkan, GPU time", fastest.gpu_milliseconds, "ms", 4.1)
+    report("vulkan, host to host", fastest.host_milliseconds, "ms", 15)
+    report("vulkan, device memory", fastest.device_bytes / 1e6, "MB", 400)
+    few = max(1, frames // 5)
+    plain = time_d4r(model, size, few, "vulkan", matrix_units=False)
+    report("vulkan without matrix units, GPU time", plain.gpu_milliseconds, "ms", 45)
+    report("wgpu, GPU time", time_d4r(model, size, few, "wgpu").gpu_milliseconds, "ms", 45)
+
+    ours = fastest.gpu_milliseconds
+    report_peer("PyTorch compiled, GPU time", ours, peers.pytorch, model, *size, frames, compiled=True)
+    report_peer("PyTorch eager, GPU time", ours, peers.pytorch, model, *size, frames, compiled=False)
+    report_peer("ncnn on Vulkan, with its upload", ours, peers.ncnn_on_vulkan, model, *size, few)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""The same Compact network in other runtimes. Each function returns median milliseconds for a frame."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from d4r import Model
+from d4r.graph import Conv
+
+
+def _layers(model: Model) -> list[tuple[Conv, np.ndarray | None]]:
+    """Each convolution, with the slopes of the PReLU after it."""
+    convolutions = [node.op for node in model.graph.nodes if isinstance(node.op, Conv)]
+    slopes = [node.op.constant for node in model.graph.nodes if getattr(node.op, "function", "") == "prelu"]
+    return list(zip(convolutions, [*slopes, None], strict=True))
+
+
+def pytorch(model: Model, width: int, height: int, frames: int, *, compiled: bool) -> float:
+    """GPU time in f16, channels-last. It is spared the conversions from and to 8 bits."""
+    import torch
+    from torch.nn import functional
+
+    def on_gpu(array: np.ndarray) -> torch.Tensor:
+        tensor = torch.tensor(array, dtype=torch.half, device="cuda")
+        return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+    layers = [
+        (on_gpu(conv.weight), on_gpu(conv.bias), None if slope is None else on_gpu(slope))
+        for conv, slope in _layers(model)
+    ]
+    scale = model.scale
+
+    def network(image: torch.Tensor) -> torch.Tensor:
+        x = image
+        for weight, bias, slope in layers:
+            x = functional.conv2d(x, weight, bias, padding=1)
+            x = x if slope is None else functional.prelu(x, slope)
+        return functional.pixel_shuffle(x, scale) + functional.interpolate(image, scale_factor=scale)
+
+    torch.backends.cudnn.benchmark = True
+    run = torch.compile(network, mode="reduce-overhead") if compiled else network
+    image = on_gpu(np.random.default_rng(0).random((1, model.input_channels, height, width)))
+    times = []
+    with torch.inference_mode():
+        for _ in range(2 * frames):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            run(image)
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+    return statistics.median(times[frames:])
+
+
+def _write_ncnn(model: Model, folder: Path) -> None:
+    """The network as .param and .bin files, with its result cropped to 8×8 to spare it the download."""
+    lines, weights, blob = ["Input in 0 1 image", "Split split 1 2 image x base"], [], "x"
+    for at, (conv, slope) in enumerate(_layers(model)):
+        lines.append(
+            f"Convolution c{at} 1 1 {blob} c{at} 0={len(conv.weight)} 1=3 4=1 5=1 6={conv.weight.size}"
+        )
+        weights += [np.zeros(1, np.float32), conv.weight, conv.bias]  # A zero tag marks f32 weights.
+        blob = f"c{at}"
+        if slope is not None:
+            lines.append(f"PReLU p{at} 1 1 {blob} p{at} 0={len(slope)}")
+            weights.append(slope)
+            blob = f"p{at}"
+    lines += [
+        f"PixelShuffle shuffle 1 1 {blob} detail 0={model.scale}",
+        f"Interp enlarge 1 1 base large 0=1 1={model.scale}.0 2={model.scale}.0",
+        "BinaryOp add 2 1 detail large sum",
+        f"Crop crop 1 1 sum result 3=8 4=8 5={model.output_channels}",
+    ]
+    (folder / "net.param").write_text("\n".join(["7767517", f"{len(lines)} {len(lines) + 1}", *lines, ""]))
+    (folder / "net.bin").write_bytes(b"".join(each.tobytes() for each in weights))
+
+
+def ncnn_on_vulkan(model: Model, width: int, height: int, frames: int) -> float:
+    """Wall time with the upload, in f16 and with Winograd off, which is its faster setting."""
+    import ncnn
+
+    if not ncnn.get_gpu_count():
+        raise RuntimeError("ncnn found no Vulkan device")
+    pixels = np.random.default_rng(0).random((model.input_channels, height, width), np.float32)
+    times = []
+    with tempfile.TemporaryDirectory() as folder, ncnn.Net() as net:
+        _write_ncnn(model, Path(folder))
+        net.opt.use_vulkan_compute = True
+        net.opt.use_winograd_convolution = False
+        if net.load_param(f"{folder}/net.param") or net.load_model(f"{folder}/net.bin"):
+            raise RuntimeError("ncnn could not load the network")
+        for _ in range(frames + 3):
+            started = time.perf_counter()
+            with net.create_extractor() as extractor:
+                extractor.input("image", ncnn.Mat(pixels))
+                status, _ = extractor.extract("result")
+            times.append((time.perf_counter() - started) * 1e3)
+            if status:
+                raise RuntimeError(f"ncnn failed with status {status}")
+    return statistics.median(times[3:])

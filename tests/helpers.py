@@ -1,0 +1,53 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from hypothesis import strategies as st
+
+DATA = Path(__file__).parent / "data"
+ROOT = Path(__file__).parents[1]
+NO_DRIVER = {"VK_DRIVER_FILES": "none.json", "VK_ADD_DRIVER_FILES": "none.json"}
+
+
+def d4r_command(*arguments, **environment):
+    """Run the command in a process of its own, as users do."""
+    inherited = {name: value for name, value in os.environ.items() if name != "VK_INSTANCE_LAYERS"}
+    done = subprocess.run(
+        [sys.executable, "-m", "d4r", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=inherited | environment,
+    )
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def unzip(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def write_zip(path, files):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return path
+
+
+def edited_package(path, edit):
+    files = unzip(DATA / "package_v1.d4r")
+    manifest = json.loads(files["model.json"])
+    edit(manifest)
+    return write_zip(path, files | {"model.json": json.dumps(manifest)})
+
+
+@st.composite
+def damaged(draw, content):
+    """`content` with a few bytes changed, and perhaps cut short."""
+    result = bytearray(content)
+    for _ in range(draw(st.integers(1, 4))):
+        result[draw(st.integers(0, len(content) - 1))] = draw(st.integers(0, 255))
+    return bytes(result[: draw(st.none() | st.integers(0, len(content)))])

@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import d4r
+from d4r.graph import Conv
+from d4r.plan import make_plan
+from d4r.plan.tiling import cut
+from d4r.testing.cases import CASES
+from d4r.testing.graphs import Sketch, compact, picture, random_model
+from d4r_shaders import MatrixUnits, Target
+
+UNITS = MatrixUnits(m=16, n=16, k=16, subgroup_size=32, operand_registers=4, registers=255)
+TENSOR_CORES = Target(workgroup_memory=49152, rounds_to_half=True, matrix=UNITS, compute_units=132)
+TARGETS = st.sampled_from([Target(), TENSOR_CORES])
+
+
+def kernel_names(plan):
+    return [stage.schedule.kernel.name for stage in plan.stages]
+
+
+def test_compact_is_one_launch_for_each_convolution():
+    plan = make_plan(compact(features=64, depth=16, scale=4).graph, TENSOR_CORES, "f16", "uint8")
+    assert kernel_names(plan) == ["convolve_resident"] * 18
+    features = 1280 * 720 * 64 * 2
+    assert plan.layout(1280, 720).buffer_bytes == [1280 * 720 * 3, 5120 * 2880 * 3, features, features]
+
+
+def test_weights_are_streamed_where_a_tile_costs_twice_the_registers():
+    target = replace(TENSOR_CORES, matrix=replace(UNITS, operand_registers=8))
+    assert (
+        kernel_names(make_plan(compact(features=64).graph, target, "f16", "uint8"))[1] == "convolve_streamed"
+    )
+
+
+def test_f32_never_uses_f16_matrix_units():
+    assert set(kernel_names(make_plan(compact().graph, TENSOR_CORES, "f32", "uint8"))) == {"convolve_direct"}
+
+
+@pytest.mark.parametrize("case", ["residual", "gate", "shuffle-into-features"])
+def test_epilogues_need_no_launch_of_their_own(case):
+    assert kernel_names(make_plan(CASES[case]().graph, Target(), "f16", "uint8")) == ["convolve_direct"] * 3
+
+
+def test_weights_beyond_f16_are_refused():
+    net = Sketch(1)
+    net.add(Conv(np.full((1, 1, 1, 1), 1e5, np.float32)), net.input)
+    with pytest.raises(d4r.InputError, match="too large for f16; use precision f32"):
+        make_plan(net.model().graph, TENSOR_CORES, "f16", "uint8")
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 100_000), TARGETS, st.integers(1, 300), st.integers(1, 300))
+def test_every_node_runs_once_and_finds_its_inputs_intact(seed, target, width, height):
+    graph = random_model(seed).graph
+    plan = make_plan(graph, target, "f16", "uint8")
+    assert sorted(name for stage in plan.stages for name in stage.nodes) == sorted(
+        node.name for node in graph.nodes[1:]
+    )
+    sizes = plan.layout(width, height).buffer_bytes
+    content = {plan.buffers[plan.source]: plan.source}
+    for stage in plan.stages:
+        result, *inputs = stage.tensors.values()
+        content[plan.buffers[result]] = result
+        assert all(content[plan.buffers[each]] is each for each in inputs)
+        assert result.bytes(width, height) <= sizes[plan.buffers[result]]
+        assert len(stage.tensors) + len(stage.data) + 1 <= 8
+
+
+@given(
+    st.integers(1, 200),
+    st.integers(1, 200),
+    st.integers(0, 9),
+    st.integers(400, 9000),
+    st.none() | st.integers(1, 99),
+)
+def test_tiles_cover_the_picture_once_with_enough_overlap(width, height, reach, most_pixels, tile):
+    window, tiles = cut(width, height, reach, lambda w, h: "the limit" if w * h > most_pixels else None, tile)
+    assert window[0] * window[1] <= most_pixels
+    covered = np.zeros((height, width), int)
+    for rows, columns in tiles:
+        covered[rows.kept, columns.kept] += 1
+        for span, length, size in ((rows, height, window[1]), (columns, width, window[0])):
+            assert span.window.stop - span.window.start == size
+            assert 0 <= span.window.start <= max(span.kept.start - reach, 0)
+            assert min(span.kept.stop + reach, length) <= span.window.stop <= length
+    assert (covered == 1).all()
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 10_000), st.integers(3, 12))
+def test_tiled_equals_untiled_for_any_graph(seed, tile):
+    model = random_model(seed)
+    image = picture(model.graph, 31, 26)
+    with d4r.Engine(model, "cpu") as whole, d4r.Engine(model, "cpu", tile=tile) as tiled:
+        np.testing.assert_allclose(tiled.run(image), whole.run(image), atol=2e-6)
+
+
+def test_what_cannot_be_tiled_to_fit_names_the_limit():
+    model = compact()
+    with (
+        d4r.Engine(model, "cpu", memory=1000) as engine,
+        pytest.raises(d4r.InputError, match="memory budget"),
+    ):
+        engine.run(picture(model.graph, 50, 50))
