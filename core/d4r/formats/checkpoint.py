@@ -22,9 +22,8 @@ def element_type(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
-    native: np.dtype[Any] = np.dtype(name)
-    return native.newbyteorder("<")
+        return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+    return np.dtype(name).newbyteorder("<")
 
 
 def as_floats(values: NDArray[Any]) -> Floats:

@@ -36,8 +36,7 @@ def _convolve(op: Conv, source: Floats) -> Floats:
 
 
 def _logistic(x: Floats) -> Floats:
-    centred: Floats = np.tanh(x / 2)
-    return (centred + 1) / 2
+    return np.asarray((np.tanh(x / 2) + 1) / 2, np.float32)
 
 
 _FUNCTIONS: dict[str, Callable[..., Floats]] = {

@@ -29,7 +29,7 @@ def _even_share(count: int, most: int) -> int:
 
 def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Resident]:
     subgroups = _even_share(ceil_div(convolution.sums, units.n), 4)
-    for rows in (1,) if target.software else (3, 2, 1):
+    for rows in (1,) if target.software else (4, 2, 1):
         schedule = Resident(
             target,
             convolution,
@@ -65,7 +65,7 @@ def _direct(convolution: Convolution, target: Target) -> Iterator[Direct]:
     output = convolution.output
     pixels = 8 if output.group_sums <= 12 else 4
     unroll = not target.software and convolution.kernel_height * convolution.kernel_width <= 9
-    groups = _even_share(output.groups, min(8, target.workgroup_size // 32))
+    groups = _even_share(output.groups, 4)
     for across, rows in ((4, 8), (2, 8), (2, 4), (1, 4), (1, 1)):
         yield Direct(
             target, convolution, pixels=pixels, across=across, rows=rows, groups=groups, unroll_rows=unroll

@@ -56,10 +56,17 @@ class Resident(Tiled):
     device runs at once, so that none waits for a last wave.
     """
 
-    occupancy: int = 2
-    """Workgroups that a multiprocessor runs at once."""
-    preload: bool = True
-    defer: bool = False
+    @property
+    def occupancy(self) -> int:
+        """Workgroups that a multiprocessor has the registers for. Each of its four quarters has twice
+        what one subgroup may use."""
+        subgroups = 4 * (2 * self.units.registers // self.registers)
+        return max(1, subgroups * self.units.subgroup_size // self.threads)
+
+    @property
+    def fits(self) -> bool:
+        """A lone workgroup leaves the matrix units idle at each barrier, so there must be room for two."""
+        return super().fits and 2 * self.workgroup_memory <= self.target.workgroup_memory
 
     @property
     def staged_channels(self) -> int:
@@ -101,8 +108,6 @@ class Resident(Tiled):
                 (channel, y, dx, k): self.weight_tile(first_channel + channel, y, dx, k)
                 for channel, y, (dx, k) in product(channels, range(kernel_height), depth_steps)
             }
-            for channel in channels if self.preload else ():
-                writer.preload(channel)
             pieces = list(self._pieces())
             staged_half = Variable(typed(0, u32))
 
@@ -128,7 +133,6 @@ class Resident(Tiled):
 
                     corner = Corner(left, first - (kernel_height - 1), top, bottom)
                     unfinished = [{each: held.value for each, held in row.items()} for row in carried]
-                    later = []
                     for row in range(self.rows):
                         unfinished.append(dict.fromkeys(channels, zero_tile()))
                         for dx, k in depth_steps:
@@ -137,12 +141,7 @@ class Resident(Tiled):
                                 for each in channels:
                                     sums[each] = multiply_add(pixels, weights[each, y, dx, k], sums[each])
                         for channel, finished in unfinished.pop(0).items():
-                            if self.defer:
-                                later.append((finished, corner, row, x, channel))
-                            else:
-                                writer.put(finished, corner, row, x, channel)
-                    for args in later:
-                        writer.put(*args)
+                            writer.put(finished, corner, row, x, channel)
                     for held_row, sums in zip(carried, unfinished, strict=True):
                         for channel in channels:
                             held_row[channel].value = sums[channel]

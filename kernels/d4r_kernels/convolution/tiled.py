@@ -118,7 +118,7 @@ class Tiled(ConvolutionSchedule):
         """An estimate for one lane: the tiles, and room for pixels in flight, addresses and the epilogue."""
         weights, sums = self.held_tiles
         units = self.units
-        return weights * units.operand_registers + sums * units.m * units.n // units.subgroup_size + 72
+        return weights * units.operand_registers + sums * units.m * units.n // units.subgroup_size + 64
 
     @property
     def fits(self) -> bool:
