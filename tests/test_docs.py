@@ -1,6 +1,7 @@
 import re
 
 import pytest
+
 from helpers import ROOT
 
 EXAMPLES = [
