@@ -54,9 +54,6 @@ class TileWriter(ABC):
     def workgroup_memory(block: Block) -> int:
         return 0
 
-    def preload(self, channel: Index) -> None:  # noqa: B027
-        """Keep the constants for a tile's channels in registers from here on."""
-
     @abstractmethod
     def put(self, sums: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
         """Take a finished tile. Its row, x and channel count from the block's corner."""
@@ -73,11 +70,6 @@ class RegisterWriter(TileWriter):
         last_tile = self.output.tensor.depth - self.block.units.n
         at = (self.first_channel + channel).at_most(last_tile) // 4 + field.start
         return load_tile("sum", CONSTANTS, at.value, 0, half=False)
-
-    def preload(self, channel: Index) -> None:
-        for field in self.output.value.walk():
-            if isinstance(field, PerChannel):
-                self._constants(field, channel)
 
     def put(self, sums: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
         tensor = self.output.tensor

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r_kernels.convolution.base import ConvolutionSchedule
-from d4r_kernels.convolution.tile_writers import Block, SharedWriter, TileWriter, writer_for
+from d4r_kernels.convolution.tile_writers import Block, TileWriter, writer_for
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.tensors import GROUP
 from d4r_shaders import (
@@ -41,7 +41,6 @@ class Tiled(ConvolutionSchedule):
     """Subgroups that share the same pixels."""
     channel_tiles: int
     """Tiles of output channels in each subgroup."""
-    via_shared: bool = False
 
     @property
     @abstractmethod
@@ -107,7 +106,7 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def writer(self) -> type[TileWriter]:
-        return SharedWriter if self.via_shared else writer_for(self.convolution.output)
+        return writer_for(self.convolution.output)
 
     @property
     def workgroup_memory(self) -> int:
