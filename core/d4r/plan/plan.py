@@ -9,6 +9,7 @@ import numpy as np
 from d4r_kernels.index import round_up
 from d4r_kernels.schedule import Grid, Schedule
 from d4r_kernels.tensors import Tensor
+from d4r_shaders import Kernel
 
 Precision = Literal["f16", "f32"]
 
@@ -84,6 +85,11 @@ class Plan:
     @property
     def result(self) -> Stored:
         return self.stages[-1].result
+
+    @cached_property
+    def kernels(self) -> dict[str, Kernel]:
+        """By key. Equal layers share one."""
+        return {stage.schedule.kernel.key: stage.schedule.kernel for stage in self.stages}
 
     @cached_property
     def _data_bytes(self) -> int:

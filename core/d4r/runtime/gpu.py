@@ -57,8 +57,10 @@ class GpuRunner(Runner):
         self._idle: list[Lane] = []
         self._busy: deque[tuple[Lane, Job]] = deque()
         self._resources, self._sized_resources = ExitStack(), ExitStack()
-        self._device = self._resources.enter_context(self._backend.open(self._info))
-        self._copiers = self._resources.enter_context(ThreadPoolExecutor(_COPY_THREADS))
+        self._helpers = self._resources.enter_context(ThreadPoolExecutor(_COPY_THREADS))
+        # A driver takes as long to open a device as we take to plan and compile, so they overlap.
+        self._opening = self._helpers.submit(self._backend.open, self._info)
+        self._resources.callback(self._close_device)
 
     def plan(self, sample: Sample) -> Plan:
         if sample not in self._plans:
@@ -107,6 +109,10 @@ class GpuRunner(Runner):
         with self._resources:
             self._sized_resources.close()
 
+    def _close_device(self) -> None:
+        if self._opening.exception() is None:
+            self._opening.result().close()
+
     def time_stages(self, window: NDArray[Any], frames: int) -> NDArray[np.float64]:
         """Device seconds as [frame][stage], without the copies to and from the host."""
         sized = self._sized_for(window)
@@ -132,12 +138,8 @@ class GpuRunner(Runner):
         self._idle.clear()
         self._sized_resources.close()
         if plan not in self._loaded:
-            self._loaded[plan] = LoadedPlan(
-                plan,
-                self._device,
-                lambda kernel: self._backend.compile(kernel, self._info.target),
-                self._resources,
-            )
+            code = {key: self._backend.compile(each, self._info.target) for key, each in plan.kernels.items()}
+            self._loaded[plan] = LoadedPlan(plan, self._opening.result(), code, self._resources)
         self._sized = SizedPlan(self._loaded[plan], width, height, self._sized_resources)
         return self._sized
 
@@ -147,4 +149,4 @@ class GpuRunner(Runner):
             np.copyto(destination, source)
         else:
             bands = (np.array_split(each, _COPY_THREADS) for each in (destination, source))
-            list(self._copiers.map(np.copyto, *bands))
+            list(self._helpers.map(np.copyto, *bands))

@@ -1,6 +1,6 @@
 """A plan on a device: first its programs and weights, then its buffers and recordings for one size."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -22,7 +22,6 @@ from d4r.runtime.device import (
 )
 from d4r_kernels.index import round_up
 from d4r_kernels.tensors import Picture
-from d4r_shaders import Kernel
 
 
 def _upload_together(device: Device, blocks: Sequence[bytes], owner: ExitStack) -> list[Binding]:
@@ -43,13 +42,12 @@ def _upload_together(device: Device, blocks: Sequence[bytes], owner: ExitStack) 
 
 
 class LoadedPlan:
-    """The part that every picture size shares. `owner` releases it."""
+    """The part that every picture size shares. `code` is by kernel key. `owner` releases it."""
 
-    def __init__(self, plan: Plan, device: Device, code: Callable[[Kernel], bytes], owner: ExitStack) -> None:
+    def __init__(self, plan: Plan, device: Device, code: Mapping[str, bytes], owner: ExitStack) -> None:
         self.plan, self.device = plan, device
-        kernels = {stage.schedule.kernel.key: stage.schedule.kernel for stage in plan.stages}
         self.programs: dict[str, Program] = {
-            key: owner.enter_context(device.load(kernel, code(kernel))) for key, kernel in kernels.items()
+            key: owner.enter_context(device.load(kernel, code[key])) for key, kernel in plan.kernels.items()
         }
         blocks = [block for stage in plan.stages for block in stage.data.values()]
         bindings = iter(_upload_together(device, blocks, owner))
