@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WITH_TOOLS := . .tools/env &&
 
-.PHONY: run test test-full lint bench clean
+.PHONY: run test test-full test-hip lint bench clean
 
 run: .venv/installed
 	mkdir -p build
@@ -14,7 +14,11 @@ test: lint .tools/env
 
 # Adds whole-set scores and large pictures. Meant for a machine with a GPU.
 test-full: lint .tools/env
-	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 -m "" $(ARGS)
+	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 -m "not installed_hip" $(ARGS)
+
+# The equivalence suite on this machine's own HIP runtime and card, in place of the stand-in.
+test-hip: .venv/installed-dev
+	$(BIN)/pytest -m installed_hip tests/test_hip.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,7 +37,7 @@ clean:
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev,hip]"
 	touch $@
 
 .tools/env: scripts/install_tools.py | .venv/installed-dev

@@ -1,9 +1,12 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import hip_stand_in
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -11,13 +14,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Drivers and layers read these when they are first loaded.
-_cache = tempfile.TemporaryDirectory(prefix="d4r-tests-")
-os.environ["XDG_CACHE_HOME"] = _cache.name
 os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
 os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
 os.environ["VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "true"
 os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
 os.environ["VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT"] = "false"
+
+
+def pytest_configure(config):
+    """Workers inherit the environment, and so share the caches and the stand-in HIP runtime."""
+    if hasattr(config, "workerinput"):
+        return
+    scratch = tempfile.TemporaryDirectory(prefix="d4r-tests-")
+    config.add_cleanup(scratch.cleanup)
+    os.environ["XDG_CACHE_HOME"] = scratch.name
+    if config.option.markexpr != "installed_hip" and shutil.which("clang-22"):
+        os.environ["ROCM_PATH"] = f"{scratch.name}/rocm"
+        hip_stand_in.install(Path(os.environ["ROCM_PATH"]))
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Plugs cards into the stand-in HIP runtime, which otherwise has none."""
+    return lambda *architectures: monkeypatch.setenv("STAND_IN_CARDS", ",".join(architectures))
 
 
 @pytest.fixture(scope="session")

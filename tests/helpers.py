@@ -51,3 +51,13 @@ def damaged(draw, content):
     for _ in range(draw(st.integers(1, 4))):
         result[draw(st.integers(0, len(content) - 1))] = draw(st.integers(0, 255))
     return bytes(result[: draw(st.none() | st.integers(0, len(content)))])
+
+
+def install_plugin(site, name, source):
+    """What pip would leave for a plugin of one module. Returns the environment that finds it."""
+    (site / f"plugin_{name}.py").write_text(source)
+    record = site / f"plugin_{name}-1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(f"Name: plugin_{name}\nVersion: 1\n")
+    (record / "entry_points.txt").write_text(f"[d4r]\n{name} = plugin_{name}\n")
+    return {"PYTHONPATH": str(site)}

@@ -1,12 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import d4r
-from d4r.runtime import gpu, plugins, selection
+from d4r.runtime import gpu, selection
 from d4r.runtime.device import Backend, DeviceInfo, UnavailableError
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
@@ -157,12 +156,3 @@ def test_auto_prefers_discrete_then_integrated_then_cpu(monkeypatch, first, seco
     monkeypatch.setattr(selection, "backends", lambda: [Listing("first", *first), Listing("second", *second)])
     choice = selection.select("auto", device)
     assert (choice and (choice.backend.name, choice.info.index)) == expected
-
-
-def test_a_broken_plugin_harms_nothing_else(monkeypatch):
-    broken = SimpleNamespace(name="broken", dist=None, load=lambda: __import__("not_installed_anywhere"))
-    installed = list(plugins.entry_points(group="d4r"))
-    monkeypatch.setattr(plugins, "entry_points", lambda group: [broken, *installed])
-    found = plugins.plugins.__wrapped__()
-    assert {"vulkan", "wgpu"} <= found.backends.keys()
-    assert "not_installed_anywhere" in found.failures["broken"]

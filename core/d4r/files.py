@@ -1,8 +1,8 @@
 """Files that appear whole or not at all."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from d4r.errors import Error, InputError
@@ -33,3 +33,22 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def check_folder(path: Path, *, overwrite: bool) -> None:
+    """Refuse a folder that results cannot go into. It may be absent or empty, or else needs `overwrite`."""
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file; give a folder's name")
+    if not path.absolute().parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not overwrite and path.exists() and any(path.iterdir()):
+        raise InputError(f"{path} is not empty; choose another folder, or pass --overwrite")
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
+    """Nothing appears until all are written. Other files in the folder stay."""
+    with ExitStack() as together:
+        for name, content in files.items():
+            temporary = together.enter_context(replacing(path / name))
+            temporary.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_bytes(content)

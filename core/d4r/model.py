@@ -1,6 +1,7 @@
 """A network together with what is known about it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from d4r.graph import Graph
 
@@ -17,6 +18,8 @@ class Model:
     licence: str | None = None
     f16_psnr: float | None = None
     """The worst agreement of f16 with f32 on generated probes, in dB. Packages record it."""
+    kernels: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """Prebuilt code, by its name in the package."""
 
     @property
     def scale(self) -> int:

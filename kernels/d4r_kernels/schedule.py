@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
 from d4r_shaders import Kernel, Target
 
@@ -25,6 +26,9 @@ class Schedule(ABC):
     @abstractmethod
     def grid(self, width: int, height: int) -> Grid:
         """The workgroups to launch for so many pixels, counted before any fused pixel shuffle."""
+
+
+AnySchedule = TypeVar("AnySchedule", bound=Schedule)
 
 
 @lru_cache(maxsize=256)

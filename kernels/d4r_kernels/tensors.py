@@ -44,6 +44,11 @@ class Tensor(Field, ABC):
     def pixel_bytes(self) -> int: ...
 
     @property
+    @abstractmethod
+    def element(self) -> str:
+        """NumPy's name for the type of its values."""
+
+    @property
     def binding(self) -> str:
         return f"tensor{self.slot}"
 
@@ -101,6 +106,10 @@ class Features(Tensor):
         return self.depth * (2 if self.half else 4)
 
     @property
+    def element(self) -> str:
+        return "float16" if self.half else "float32"
+
+    @property
     def pixel_vectors(self) -> int:
         return self.pixel_bytes // 16
 
@@ -149,6 +158,10 @@ class Picture(Tensor):
     """A network's input or output, laid out as the host's array is. Integers stand for 0..1."""
 
     sample: Sample
+
+    @property
+    def element(self) -> str:
+        return self.sample
 
     @property
     def bits(self) -> int:

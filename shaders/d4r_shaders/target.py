@@ -33,5 +33,7 @@ class Target:
     matrix: MatrixUnits | None = None
     compute_units: int | None = None
     """Multiprocessors, where the driver tells. It shapes launches, never a kernel's code."""
+    architecture: str | None = None
+    """The instruction set, such as gfx1100, for backends that compile to machine code."""
     software: bool = False
     """A driver that runs on the CPU. These take minutes to compile what a GPU likes unrolled."""

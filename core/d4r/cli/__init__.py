@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from d4r.cli import bench, devices, inspect, pack, run
+from d4r.cli import bench, compare, devices, inspect, pack, run, verify
 from d4r.cli.common import say
 from d4r.errors import Error, InputError
 
@@ -14,7 +14,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run.run, pack.pack, inspect.inspect, bench.bench, devices.devices):
+for command in (
+    run.run,
+    pack.pack,
+    inspect.inspect,
+    verify.verify,
+    compare.compare,
+    bench.bench,
+    devices.devices,
+):
     app.command()(command)
 
 

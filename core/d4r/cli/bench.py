@@ -21,6 +21,7 @@ def bench(
     device: common.DeviceOption = None,
     precision: common.PrecisionOption = "f16",
     matrix_units: common.MatrixOption = True,
+    prebuilt: common.PrebuiltOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Time a model: each stage and the frame on the GPU, and the frame from host to host."""
@@ -30,9 +31,16 @@ def bench(
     width, height = map(int, lengths.groups())
     model = load(model_name)
     with Engine(
-        model, backend, precision, device=common.device_choice(device), matrix_units=matrix_units
+        model,
+        backend,
+        precision,
+        device=common.device_choice(device),
+        matrix_units=matrix_units,
+        prebuilt=prebuilt,
     ) as engine:
         timing = measure(engine, width, height, frames)
+        if prebuilt:
+            common.report_unbuilt(engine)
     setting = {
         "model": model.name,
         "size": f"{width}x{height}",

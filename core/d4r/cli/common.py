@@ -6,16 +6,21 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from d4r.plan import Precision
+from d4r.runtime.engine import Engine
+from d4r.runtime.gpu import GpuRunner
+
+if TYPE_CHECKING:
+    from d4r.media.pictures import Picture
 
 MODEL_HELP = "A checkpoint (.pth, .safetensors), a .d4r package or a built-in name."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
-BackendOption = Annotated[str, typer.Option("--backend", help="auto, vulkan, wgpu, cpu or a plugin's name.")]
+BackendOption = Annotated[str, typer.Option("--backend", help="auto, vulkan, hip, wgpu, cpu or a plugin.")]
 DeviceOption = Annotated[
     str | None,
     typer.Option("--device", metavar="N|NAME", help="Its number in `d4r devices`, or part of its name."),
@@ -25,6 +30,9 @@ PrecisionOption = Annotated[
 ]
 MatrixOption = Annotated[
     bool, typer.Option("--matrix-units/--no-matrix-units", help="Use tensor cores where the device has them.")
+]
+PrebuiltOption = Annotated[
+    bool, typer.Option("--prebuilt", help="Use the package's own kernels. They are code: trust their source.")
 ]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
@@ -45,7 +53,7 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def native_messages_hidden() -> Iterator[None]:
+def _native_messages_hidden() -> Iterator[None]:
     """libpng prints its errors as well as reporting them, and users should get one message."""
     sys.stderr.flush()
     saved = os.dup(2)
@@ -58,8 +66,22 @@ def native_messages_hidden() -> Iterator[None]:
         os.close(saved)
 
 
+def report_unbuilt(engine: Engine) -> None:
+    used = engine._runner.code.used if isinstance(engine._runner, GpuRunner) else {}
+    if missing := used.keys() - engine.model.kernels.keys():
+        say(f"{len(missing)} of {len(used)} kernels were not prebuilt for this device, and were compiled")
+
+
+def read_picture(path: Path, scale: int = 1) -> "Picture":
+    from d4r.media import pictures
+
+    with _native_messages_hidden():
+        return pictures.read_picture(path, scale)
+
+
 def print_json(report: Any) -> None:
-    print(json.dumps(report, indent=2))
+    """JSON has no numbers that are not finite, so they become the strings Infinity, -Infinity and NaN."""
+    print(json.dumps(json.loads(json.dumps(report), parse_constant=str), indent=2))
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:

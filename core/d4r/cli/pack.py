@@ -9,6 +9,7 @@ import typer
 from d4r.cli import common
 from d4r.files import check_destination
 from d4r.formats import load, package
+from d4r.runtime.prebuild import prebuild
 from d4r.runtime.probes import worst_f16_psnr
 
 
@@ -18,14 +19,31 @@ def pack(
     licence: Annotated[
         str | None, typer.Option(help="The weights' licence, to record in the package.")
     ] = None,
+    hip: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="gfx1100,...", help="Build code objects for these Radeon architectures into it."
+        ),
+    ] = None,
+    spirv: Annotated[bool, typer.Option("--spirv", help="Build SPIR-V for common cards into it.")] = False,
+    wgsl: Annotated[bool, typer.Option("--wgsl", help="Build WGSL into it.")] = False,
     overwrite: common.OverwriteOption = False,
 ) -> None:
     """Make a .d4r package from a model file."""
     model = load(source)
     check_destination(output, overwrite=overwrite, sources=(Path(source),))
-    model = replace(model, licence=licence or model.licence, f16_psnr=worst_f16_psnr(model.graph))
+    architectures = [name.strip().lower() for names in hip or () for name in names.split(",")]
+    kernels = prebuild(model.graph, architectures, spirv=spirv, wgsl=wgsl)
+    if dropped := model.kernels.keys() - kernels.keys():
+        common.say(
+            f"left out {len(dropped)} of the source's kernels: a package carries only what this run built"
+        )
+    model = replace(
+        model, licence=licence or model.licence, f16_psnr=worst_f16_psnr(model.graph), kernels=kernels
+    )
     package.write(model, output)
     common.say(
         f"wrote {output}: {model.architecture} ×{model.scale}, safe in {model.safe_precision} "
         f"(f16 gives {model.f16_psnr} dB on the hardest probe)"
+        + (f", with {len(kernels)} kernels" if kernels else "")
     )

@@ -27,15 +27,15 @@ def run(
         int | None, typer.Option(min=1, help="The largest tile, in input pixels before the overlap.")
     ] = None,
     matrix_units: common.MatrixOption = True,
+    prebuilt: common.PrebuiltOption = False,
     overwrite: common.OverwriteOption = False,
 ) -> None:
     """Run a model on a picture."""
-    from d4r.media.pictures import Picture, check_writable, read_picture, write_picture
+    from d4r.media.pictures import Picture, check_writable, write_picture
 
     started = time.perf_counter()
     model = load(model_name)
-    with common.native_messages_hidden():
-        colour, alpha = read_picture(source, model.scale)
+    colour, alpha = common.read_picture(source, model.scale)
     height, width = (model.scale * length for length in colour.shape[:2])
     suffix = ".exr" if colour.dtype.kind == "f" else ".png"
     output = output or source.with_name(f"{source.stem}_{Path(model_name).stem}{suffix}")
@@ -43,7 +43,9 @@ def run(
     check_writable(output, width, height, alpha=alpha is not None)
 
     chosen = common.device_choice(device)
-    with Engine(model, backend, precision, device=chosen, tile=tile, matrix_units=matrix_units) as engine:
+    with Engine(
+        model, backend, precision, device=chosen, tile=tile, matrix_units=matrix_units, prebuilt=prebuilt
+    ) as engine:
         if backend == "auto" and engine.backend == "cpu":
             common.say(f"no GPU was found, so this runs on the cpu, slowly. To use one, {DRIVER_ADVICE}")
         if engine.precision == "f16" and model.safe_precision == "f32":
@@ -51,6 +53,8 @@ def run(
                 f"this model loses accuracy in f16 ({model.f16_psnr} dB on hard edges); see --precision f32"
             )
         colour = engine.run(colour)
+        if prebuilt:
+            common.report_unbuilt(engine)
     if alpha is not None:
         with Engine(bicubic("alpha", model.scale, channels=1), "cpu") as alpha_engine:
             alpha = alpha_engine.run(alpha)

@@ -4,7 +4,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from d4r.errors import InputError
+from d4r.errors import Error, InputError
 from d4r.model import Model
 from d4r.networks.bicubic import bicubic
 from d4r.runtime.plugins import plugins
@@ -26,11 +26,24 @@ def load(source: str | os.PathLike[str] = DEFAULT_MODEL) -> Model:
     try:
         if not path.exists():
             raise InputError(f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}")
-        model: Model | None = plugins().manager.hook.d4r_load_model(path=path)
-        if model is None:
-            raise InputError("it is not a .d4r package, a PyTorch checkpoint or a safetensors file")
+        return _through_plugins(path)
     except InputError as error:
         raise InputError(f"cannot load the model {path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot load the model {path}: {error.strerror or error}") from None
-    return model
+
+
+def _through_plugins(path: Path) -> Model:
+    """Each is asked on its own, in pluggy's order, so that one that crashes keeps no other from answering."""
+    reason = "it is not a .d4r package, a PyTorch checkpoint or a safetensors file"
+    for hook in reversed(plugins().manager.hook.d4r_load_model.get_hookimpls()):
+        try:
+            model = hook.function(*(path for _ in hook.argnames))
+        except (Error, OSError, MemoryError):
+            raise
+        except Exception as error:
+            reason = f"the {hook.plugin_name} plugin failed on it ({type(error).__name__}: {error})"
+            continue
+        if isinstance(model, Model):
+            return model
+    raise InputError(reason)

@@ -28,13 +28,14 @@ def element_type(name: str) -> np.dtype[Any]:
 
 def as_floats(values: NDArray[Any]) -> Floats:
     with np.errstate(all="ignore"):  # The graph refuses what is not finite, by name.
-        return values.astype(np.float32, order="C")
+        return values.astype(np.float32, order="C", copy=False)
 
 
-def model_from_weights(name: str, weights: Mapping[str, Floats]) -> Model:
+def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
+    """The model whose architecture has weights of these names, as in PyTorch's `state_dict`."""
     for wrapper in _WRAPPERS:
         inner = {
-            key.removeprefix(wrapper).removeprefix(_PARALLEL): array
+            key.removeprefix(wrapper).removeprefix(_PARALLEL): as_floats(array)
             for key, array in weights.items()
             if key.startswith(wrapper)
         }

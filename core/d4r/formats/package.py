@@ -18,6 +18,7 @@ from d4r.model import Model
 
 MANIFEST = "model.json"
 FORMAT_VERSION = 1
+KERNELS = "kernels/"
 _WEIGHTS = "weights.safetensors"
 _MAX_MANIFEST_BYTES = 32 << 20
 
@@ -26,7 +27,7 @@ def write(model: Model, path: Path) -> None:
     """The same model always gives the same bytes."""
     weights: dict[str, Floats] = {}
     graph = [_describe_node(node, weights) for node in model.graph.nodes]
-    files = {_WEIGHTS: safetensors.write(weights)}
+    files = {_WEIGHTS: safetensors.write(weights), **model.kernels}
     manifest = {
         "format": "d4r",
         "version": FORMAT_VERSION,
@@ -70,12 +71,15 @@ def read(archive: Archive) -> Model:
     if _WEIGHTS not in hashes:
         raise InputError(f"{MANIFEST} lists no hash for {_WEIGHTS}")
     weights: dict[str, Floats] = {}
+    kernels = {}
     for name, expected in hashes.items():
         content = archive.read(name)
         if hashlib.sha256(content).hexdigest() != expected:
             raise InputError(f"{name!r:.80} fails its SHA-256 check; download or pack the model again")
         if name == _WEIGHTS:
             weights = safetensors.read(content)
+        elif name.startswith(KERNELS):
+            kernels[name] = content
     f16_psnr = _member(_member(manifest, "precision", dict), "f16_psnr", float | int | None)
     if f16_psnr is not None and not -math.inf < f16_psnr < 1000:
         raise InputError(f"`f16_psnr` in {MANIFEST} is no figure in dB")
@@ -85,6 +89,7 @@ def read(archive: Archive) -> Model:
         graph=Graph(_read_node(entry, weights) for entry in _member(manifest, "graph", list)),
         licence=_member(manifest, "licence", str | None),
         f16_psnr=f16_psnr,
+        kernels=kernels,
     )
     for name, inferred in (("scale", model.scale), ("reach", model.reach)):
         if _member(manifest, name, int) != inferred:

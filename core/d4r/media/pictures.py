@@ -122,3 +122,9 @@ def write_picture(path: Path, picture: Picture) -> None:
         written = file.open(str(temporary), spec) and file.write_image(pixels)
         if not (file.close() and written):
             raise Error(f"cannot write {path}: {_first_line(file.geterror())}")
+
+
+def write_difference(path: Path, errors: NDArray[np.float32]) -> None:
+    """H×W errors in grey, scaled so that the largest is white, as is any that is not finite."""
+    largest = errors.max(initial=0, where=np.isfinite(errors)) or 1
+    write_picture(path, Picture(np.ceil(np.minimum(errors / largest, 1) * 255).astype(np.uint8)[..., None]))

@@ -1,8 +1,9 @@
 """Turns each fused part of a graph into a stage: its fields, its schedule and its packed weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from math import lcm
+from typing import Protocol
 
 import numpy as np
 
@@ -13,22 +14,30 @@ from d4r.plan.buffers import place
 from d4r.plan.fusion import Part, fuse
 from d4r.plan.plan import Plan, Precision, Stage, Stored
 from d4r_kernels.bicubic import Bicubic
-from d4r_kernels.convolution import Convolution, ConvolutionSchedule, candidates
+from d4r_kernels.convolution import Convolution, candidates
 from d4r_kernels.fields import CONSTANT_PADDING, Apply, Field, Nearest, PerChannel, Shuffled, Sum
 from d4r_kernels.index import round_up
 from d4r_kernels.output import Output
 from d4r_kernels.pointwise import Pointwise
-from d4r_kernels.schedule import Schedule
+from d4r_kernels.schedule import AnySchedule, Schedule
 from d4r_kernels.tensors import GROUP, Features, Picture, Sample, Tensor
 from d4r_shaders import Target
 
-Chooser = Callable[[Convolution, Target], Iterator[ConvolutionSchedule]]
+
+class Picker(Protocol):
+    """Takes one of the schedules that fit, which come fastest first."""
+
+    def __call__(self, schedules: Iterable[AnySchedule], /) -> AnySchedule | None: ...
+
+
+def _first(schedules: Iterable[AnySchedule]) -> AnySchedule | None:
+    return next(iter(schedules), None)
 
 
 def make_plan(
-    graph: Graph, target: Target, precision: Precision, sample: Sample, choose: Chooser = candidates
+    graph: Graph, target: Target, precision: Precision, sample: Sample, pick: Picker = _first
 ) -> Plan:
-    """The plan for pictures of `sample` values. Each convolution takes the first schedule from `choose`."""
+    """The plan for pictures of `sample` values."""
     if precision == "f32":
         target = replace(target, matrix=None)
     source = Stored(graph.input, Picture(channels=graph.input_channels, sample=sample), 1)
@@ -43,7 +52,7 @@ def make_plan(
         else:
             tensor = _features(shape.channels, target, precision)
         result = Stored(part.root, tensor, shape.scale)
-        stages.append(_StageBuilder(graph, part, stored, result).build(target, choose))
+        stages.append(_StageBuilder(graph, part, stored, result).build(target, pick))
         stored[part.root] = result
     return Plan(tuple(stages), place(stages, source))
 
@@ -63,7 +72,7 @@ class _StageBuilder:
         self._fields: dict[str, Field] = {}
         self._result = self._bind(result)
 
-    def build(self, target: Target, choose: Chooser) -> Stage:
+    def build(self, target: Target, pick: Picker) -> Stage:
         part = self._part
         assert isinstance(self._result, Features | Picture)
         output = Output(self._result, self._field(part.root), part.shuffle)
@@ -73,7 +82,7 @@ class _StageBuilder:
             assert isinstance(node.op, Conv)
             weight = node.op.weight
             source = self._bind(self._stored[node.inputs[0]])
-            chosen = next(choose(Convolution(source, weight.shape[2], weight.shape[3], output), target), None)
+            chosen = pick(candidates(Convolution(source, weight.shape[2], weight.shape[3], output), target))
             if chosen is None:
                 raise InputError(
                     f"layer {node.name!r} does not fit the device's {target.workgroup_memory} bytes of "

@@ -140,3 +140,7 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, kernel: Kernel, target: Target) -> bytes:
         """The kernel's code for a target, which needs no device."""
+
+    def spills(self, code: bytes) -> bool:
+        """Whether compiled code ran out of registers, if that shows. d4r then tries a smaller schedule."""
+        return False

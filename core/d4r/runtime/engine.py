@@ -32,6 +32,7 @@ class Engine:
         tile: the largest tile, in input pixels before the overlap. By default as large as fits.
         memory: a budget in bytes, which tiling keeps to.
         matrix_units: False runs convolutions without them.
+        prebuilt: use the kernels that the model's package carries. They are code: trust their source.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Engine:
         tile: int | None = None,
         memory: int | None = None,
         matrix_units: bool = True,
+        prebuilt: bool = False,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError(f"an engine takes a model from d4r.load, not {type(model).__name__}")
@@ -60,7 +62,9 @@ class Engine:
             if not matrix_units:
                 plain = replace(choice.info.target, matrix=None)
                 choice = choice._replace(info=replace(choice.info, target=plain))
-            self._runner = GpuRunner(model.graph, choice, precision, memory)
+            self._runner = GpuRunner(
+                model.graph, choice, precision, memory, model.kernels if prebuilt else {}
+            )
         self.model = model
         self.backend = choice.backend.name if choice else "cpu"
         self.device_name = choice.info.name if choice else "NumPy"

@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any, cast
@@ -12,12 +13,11 @@ from numpy.typing import NDArray
 from d4r.errors import DeviceError
 from d4r.graph import Graph
 from d4r.plan import Plan, Precision, make_plan
-from d4r.plan.planner import Chooser
+from d4r.runtime.code import CodeSource
 from d4r.runtime.device import DeviceInfo
 from d4r.runtime.loaded import Lane, LoadedPlan, SizedPlan
 from d4r.runtime.runner import Job, Runner, over_budget
 from d4r.runtime.selection import Choice
-from d4r_kernels.convolution import candidates
 from d4r_kernels.tensors import Sample
 
 _IN_FLIGHT = 2
@@ -46,10 +46,11 @@ class GpuRunner(Runner):
         choice: Choice,
         precision: Precision,
         memory: int | None,
-        choose: Chooser = candidates,
+        prebuilt: Mapping[str, bytes],
     ) -> None:
-        self._graph, self._precision, self._choose = graph, precision, choose
+        self._graph, self._precision = graph, precision
         self._backend, self._info = choice
+        self.code = CodeSource(self._backend, self._info.target, prebuilt)
         self._budget = memory or _default_budget(self._info)
         self._plans: dict[Sample, Plan] = {}
         self._loaded: dict[Plan, LoadedPlan] = {}
@@ -65,7 +66,7 @@ class GpuRunner(Runner):
     def plan(self, sample: Sample) -> Plan:
         if sample not in self._plans:
             target = self._info.target
-            self._plans[sample] = make_plan(self._graph, target, self._precision, sample, self._choose)
+            self._plans[sample] = make_plan(self._graph, target, self._precision, sample, self.code.pick)
         return self._plans[sample]
 
     def objection(self, sample: Sample, width: int, height: int) -> str | None:
@@ -84,7 +85,7 @@ class GpuRunner(Runner):
         self.finish(leaving=_IN_FLIGHT - 1)
         lane = self._idle.pop() if self._idle else sized.new_lane(_submission_flops(self._info))
         self._busy.append((lane, job))
-        with sized.picture(lane.upload, sized.plan.source) as staged:
+        with sized.view(lane.upload, sized.plan.source) as staged:
             self._copy(staged, job.window)
         lane.submit()
 
@@ -93,7 +94,7 @@ class GpuRunner(Runner):
             assert self._sized
             lane, job = self._busy[0]
             lane.wait()
-            with self._sized.picture(lane.download, self._sized.plan.result) as result:
+            with self._sized.view(lane.download, self._sized.plan.result) as result:
                 self._copy(job.destination, result[job.crop])
             self._idle.append(self._busy.popleft()[0])
 
@@ -118,7 +119,7 @@ class GpuRunner(Runner):
         sized = self._sized_for(window)
         self.finish()
         lane = sized.new_lane(_submission_flops(self._info), timed=True)
-        with sized.picture(lane.upload, sized.plan.source) as staged:
+        with sized.view(lane.upload, sized.plan.source) as staged:
             staged[...] = window
         seconds = []
         for _ in range(frames):
@@ -126,6 +127,12 @@ class GpuRunner(Runner):
             lane.wait()
             seconds.append([each for recording in lane.recordings for each in recording.launch_seconds()])
         return np.array(seconds)
+
+    def stage_results(self, window: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Runs one stage at a time, and yields its name and its H×W×C result."""
+        sized = self._sized_for(window)
+        self.finish()
+        return sized.step_through(window)
 
     def _sized_for(self, window: NDArray[Any]) -> SizedPlan:
         """Only the latest size keeps its buffers. Programs and weights outlive a change of size."""
@@ -138,7 +145,7 @@ class GpuRunner(Runner):
         self._idle.clear()
         self._sized_resources.close()
         if plan not in self._loaded:
-            code = {key: self._backend.compile(each, self._info.target) for key, each in plan.kernels.items()}
+            code = {key: self.code.code(each) for key, each in plan.kernels.items()}
             self._loaded[plan] = LoadedPlan(plan, self._opening.result(), code, self._resources)
         self._sized = SizedPlan(self._loaded[plan], width, height, self._sized_resources)
         return self._sized

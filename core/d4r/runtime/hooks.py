@@ -8,6 +8,9 @@ import pluggy
 from d4r.model import Model
 from d4r.runtime.device import Backend
 
+CONTRACT = 1
+"""The contract's version. It rises when the contract gains something; plugins for earlier ones still work."""
+
 hookspec = pluggy.HookspecMarker("d4r")
 hookimpl = pluggy.HookimplMarker("d4r")
 

@@ -21,7 +21,14 @@ from d4r.runtime.device import (
     Upload,
 )
 from d4r_kernels.index import round_up
-from d4r_kernels.tensors import Picture
+
+
+def run_now(device: Device, *commands: Command) -> None:
+    with device.record(commands) as recording:
+        try:
+            recording.submit()
+        finally:
+            recording.wait()
 
 
 def _upload_together(device: Device, blocks: Sequence[bytes], owner: ExitStack) -> list[Binding]:
@@ -34,9 +41,7 @@ def _upload_together(device: Device, blocks: Sequence[bytes], owner: ExitStack) 
     with device.allocate_staging(len(content), "upload") as staging:
         with staging.mapped() as memory:
             memory[:] = content
-        with device.record([Upload(staging, buffer)]) as recording:
-            recording.submit()
-            recording.wait()
+        run_now(device, Upload(staging, buffer))
     offsets = np.cumsum([0, *map(len, padded)]).tolist()
     return [Binding(buffer, offset, len(block)) for offset, block in zip(offsets, padded, strict=False)]
 
@@ -108,12 +113,26 @@ class SizedPlan:
         batches[-1].append(Download(result.buffer, download))
         return Lane(upload, download, [keep(device.record(batch, timed=timed)) for batch in batches])
 
+    def step_through(self, window: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+        device, source = self._device, self._buffers[INPUT_BUFFER]
+        with device.allocate_staging(source.size, "upload") as staging:
+            with self.view(staging, self.plan.source) as staged:
+                staged[...] = window
+            run_now(device, Upload(staging, source.buffer))
+        for stage, launch in zip(self.plan.stages, self._launches, strict=True):
+            result = stage.result
+            with device.allocate_staging(result.bytes(self.width, self.height), "download") as staging:
+                run_now(device, launch, Download(self._buffers[self.plan.buffers[result]].buffer, staging))
+                with self.view(staging, result) as values:
+                    copy = values.astype(np.float32)
+            yield result.node, copy
+
     @contextmanager
-    def picture(self, staging: Staging, stored: Stored) -> Iterator[NDArray[Any]]:
-        """The input or output picture as it lies in its staging memory."""
+    def view(self, staging: Staging, stored: Stored) -> Iterator[NDArray[Any]]:
+        """A tensor as it lies in staging memory, without its padding."""
         tensor = stored.tensor
-        assert isinstance(tensor, Picture)
         width, height = self.width * stored.scale, self.height * stored.scale
-        shape = (height, tensor.pitch(width), tensor.channels)
+        element = np.dtype(tensor.element)
+        shape = (height, tensor.pitch(width), tensor.pixel_bytes // element.itemsize)
         with staging.mapped() as memory:
-            yield np.ndarray(shape, tensor.sample, memory)[:, :width]
+            yield np.ndarray(shape, element, memory)[:, :width, : tensor.channels]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import chain
 
 import pluggy
 
@@ -18,23 +19,42 @@ class Plugins:
     """Why a plugin could not be loaded, by its entry point's name."""
 
     def add(self, name: str, plugin: object) -> None:
-        others = self.manager.get_plugins()
+        """All of the plugin, or none of it."""
+        needed = getattr(plugin, "D4R_CONTRACT", 1)
+        if needed > hooks.CONTRACT:
+            raise ValueError(
+                f"it needs plugin contract {needed}, and this d4r has {hooks.CONTRACT}; upgrade d4r"
+            )
+        if self.manager.has_plugin(name):
+            raise ValueError(f"the plugin name {name!r} is taken")
+        # A manager of its own tries the plugin, because a failed registration leaves hooks behind.
+        trial = _manager()
+        trial.register(plugin, name)
+        trial.check_pending()
+        backends = dict(self.backends)
+        for backend in chain(*trial.hook.d4r_backends()):
+            if not isinstance(backend, Backend):
+                raise TypeError(f"d4r_backends gave {backend!r}, which is no instance of Backend")
+            if backend.name in ("auto", "cpu", *backends):
+                raise ValueError(f"the backend name {backend.name!r} is taken")
+            backends[backend.name] = backend
         self.manager.register(plugin, name)
-        for backends in self.manager.subset_hook_caller("d4r_backends", others)():
-            for backend in backends:
-                if backend.name in ("auto", "cpu", *self.backends):
-                    raise ValueError(f"the backend name {backend.name!r} is taken")
-                self.backends[backend.name] = backend
+        self.backends = backends
+
+
+def _manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("d4r")
+    manager.add_hookspecs(hooks)
+    return manager
 
 
 @cache
 def plugins() -> Plugins:
-    found = Plugins(pluggy.PluginManager("d4r"))
-    found.manager.add_hookspecs(hooks)
+    found = Plugins(_manager())
     # Our own come first, so that no other plugin can take their names.
     for entry in sorted(entry_points(group="d4r"), key=lambda each: not each.dist or each.dist.name != "d4r"):
         try:
             found.add(entry.name, entry.load())
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             found.failures[entry.name] = f"{type(error).__name__}: {error}"
     return found

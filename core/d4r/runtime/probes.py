@@ -34,6 +34,16 @@ def probes(channels: int) -> dict[str, Floats]:
     }
 
 
+def natural_picture(channels: int, width: int = 96, height: int = 64) -> Floats:
+    """Stands in for a photograph: noise that falls off with frequency as theirs does, in related colours."""
+    random = np.random.default_rng(0)
+    noise = random.normal(size=(height, width, 1)) + 0.4 * random.normal(size=(height, width, channels))
+    frequency = np.hypot(*np.meshgrid(np.fft.fftfreq(width), np.fft.fftfreq(height)))[..., None]
+    shaped = np.fft.ifft2(np.fft.fft2(noise, axes=(0, 1)) / (frequency + 0.02) ** 1.5, axes=(0, 1)).real
+    picture: Floats = (0.5 + 0.18 * (shaped - shaped.mean()) / shaped.std()).clip(0, 1).astype(np.float32)
+    return picture
+
+
 def _to_half(values: Floats) -> Floats:
     with np.errstate(over="ignore"):
         return values.astype(np.float16).astype(np.float32)

@@ -1,6 +1,6 @@
 """Which device to run on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ DRIVER_ADVICE = (
     "NVIDIA's driver; on Windows it comes with the graphics driver)"
 )
 
-_PREFERRED = ("vulkan", "wgpu")
+_PREFERRED = ("vulkan", "hip", "wgpu")
 _KIND_RANK = {"discrete": 0, "integrated": 1, "software": 2}
 
 
@@ -32,11 +32,14 @@ def backends() -> list[Backend]:
 def devices_of(backend: Backend) -> list[Choice]:
     """A backend's devices. Whatever goes wrong in a plugin comes out as one of our errors."""
     try:
-        return [Choice(backend, info) for info in backend.devices()]
+        choices = [Choice(backend, info) for info in backend.devices()]
     except Error:
         raise
     except Exception as error:
         raise UnavailableError(f"it failed to list its devices ({type(error).__name__}: {error})") from error
+    if not choices:
+        raise UnavailableError("it has no device")
+    return choices
 
 
 def select(backend: str | Backend, device: int | str | None) -> Choice | None:
@@ -47,17 +50,30 @@ def select(backend: str | Backend, device: int | str | None) -> Choice | None:
         return None
     if backend == "auto":
         return _automatic() if device is None else _matching(_all_devices(), device)
-    named = _named(backend) if isinstance(backend, str) else backend
-    try:
-        choices = devices_of(named)
-    except Error as error:
-        raise UnavailableError(f"the {named.name} backend is not available: {error}") from error
+    choices = _devices_or_reason(named(backend) if isinstance(backend, str) else backend)
     if device is None:
         return min(choices, key=lambda choice: _KIND_RANK[choice.info.kind])
-    return _matching(iter(choices), device)
+    return _matching(choices, device)
 
 
-def _named(name: str) -> Backend:
+def every_match(backend: str, device: int | str | None) -> list[Choice]:
+    """Every device that the options allow, software ones too."""
+    if backend == "cpu":
+        return []
+    choices = list(_all_devices()) if backend == "auto" else _devices_or_reason(named(backend))
+    if device is None:
+        return choices
+    return [choice for choice in choices if _matches(choice.info, device)] or [_matching(choices, device)]
+
+
+def _devices_or_reason(backend: Backend) -> list[Choice]:
+    try:
+        return devices_of(backend)
+    except Error as error:
+        raise UnavailableError(f"the {backend.name} backend is not available: {error}") from error
+
+
+def named(name: str) -> Backend:
     found = plugins()
     if name in found.backends:
         return found.backends[name]
@@ -84,9 +100,12 @@ def _automatic() -> Choice | None:
     return integrated
 
 
-def _matching(choices: Iterator[Choice], device: int | str) -> Choice:
+def _matches(info: DeviceInfo, device: int | str) -> bool:
+    return device == info.index or (isinstance(device, str) and device.lower() in info.name.lower())
+
+
+def _matching(choices: Iterable[Choice], device: int | str) -> Choice:
     for choice in choices:
-        info = choice.info
-        if device == info.index or (isinstance(device, str) and device.lower() in info.name.lower()):
+        if _matches(choice.info, device):
             return choice
     raise InputError(f"no device matches {device!r}; `d4r devices` lists them")

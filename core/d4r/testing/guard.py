@@ -25,6 +25,7 @@ from d4r.runtime.device import (
     Staging,
     Upload,
 )
+from d4r.runtime.loaded import run_now
 from d4r_shaders import Kernel, Target
 
 POISON = b"\xff"
@@ -42,7 +43,7 @@ class GuardedBackend(Backend):
     def __init__(self, backend: Backend, **target_changes: Any) -> None:
         self._backend, self._target_changes = backend, target_changes
         self.kernels: list[Kernel] = []
-        """Every kernel that was compiled."""
+        """Every kernel that was loaded."""
         self.allocations = self.recordings = self.submissions = 0
         self.held_bytes = self.peak_bytes = 0
 
@@ -58,8 +59,10 @@ class GuardedBackend(Backend):
     def compile(self, kernel: Kernel, target: Target) -> bytes:
         assert kernel.workgroup_memory <= target.workgroup_memory
         assert kernel.workgroup_size <= target.workgroup_size
-        self.kernels.append(kernel)
         return self._backend.compile(kernel, target)
+
+    def spills(self, code: bytes) -> bool:
+        return self._backend.spills(code)
 
 
 class _GuardedDevice(Device):
@@ -83,18 +86,13 @@ class _GuardedDevice(Device):
         self._open.add(resource)
         return resource
 
-    def _run(self, command: Command) -> None:
-        with self._device.record([command]) as recording:
-            recording.submit()
-            recording.wait()
-
     def allocate(self, size: int) -> Buffer:
         assert size > 0 and size % 16 == 0
         buffer = self._device.allocate(size + GUARD_BYTES)
         with self._device.allocate_staging(size + GUARD_BYTES, "upload") as staging:
             with staging.mapped() as memory:
                 memory[:] = POISON * len(memory)
-            self._run(Upload(staging, buffer))
+            run_now(self._device, Upload(staging, buffer))
         self._sizes[buffer] = size
         self._counts.allocations += 1
         self._counts.held_bytes += size
@@ -105,7 +103,7 @@ class _GuardedDevice(Device):
         size = self._sizes.pop(buffer)
         self._counts.held_bytes -= size
         with self._device.allocate_staging(size + GUARD_BYTES, "download") as staging:
-            self._run(Download(buffer, staging))
+            run_now(self._device, Download(buffer, staging))
             with staging.mapped() as memory:
                 is_intact = bytes(memory[size:]) == POISON * GUARD_BYTES
         assert is_intact, f"a kernel wrote past the end of a {size}-byte buffer"
@@ -115,6 +113,8 @@ class _GuardedDevice(Device):
         return self._track(self._device.allocate_staging(size, direction))
 
     def load(self, kernel: Kernel, code: bytes) -> Program:
+        assert not self._counts.spills(code), f"{kernel.name} spills registers"
+        self._counts.kernels.append(kernel)
         return self._track(self._device.load(kernel, code))
 
     def _with_guard(self, binding: Binding) -> Binding:

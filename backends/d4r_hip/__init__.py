@@ -1,0 +1,40 @@
+"""The HIP backend: native code objects for Radeon cards, with WMMA on RDNA3 and RDNA4."""
+
+from collections.abc import Sequence
+
+from d4r.formats.code_object import read_code_object
+from d4r.runtime.device import Backend, Device, DeviceInfo, UnavailableError
+from d4r.runtime.hooks import hookimpl
+from d4r_shaders import Kernel, Target
+
+
+class HipBackend(Backend):
+    name = "hip"
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        try:
+            from d4r_hip.adapters import adapters
+        except ImportError as error:
+            raise UnavailableError("hip-python is not installed; run pip install 'd4r[hip]'") from error
+        return [adapter.info for adapter in adapters()]
+
+    def open(self, info: DeviceInfo) -> Device:
+        from d4r_hip.adapters import adapters
+        from d4r_hip.device import HipDevice
+
+        return HipDevice(adapters()[info.index].ordinal)
+
+    def compile(self, kernel: Kernel, target: Target) -> bytes:
+        from d4r_hip.compilers import compile_kernel
+
+        assert target.architecture
+        return compile_kernel(kernel, target.architecture)
+
+    def spills(self, code: bytes) -> bool:
+        found = read_code_object(code)
+        return bool(found.spills or found.scratch_bytes)
+
+
+@hookimpl
+def d4r_backends() -> Sequence[Backend]:
+    return [HipBackend()]

@@ -1,0 +1,130 @@
+"""`d4r verify`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from d4r.cli import common
+from d4r.errors import Error, InputError
+from d4r.files import check_destination
+from d4r.formats import load
+from d4r.graph.ops import Floats
+from d4r.model import Model
+from d4r.reference import to_unit
+from d4r.runtime.engine import Engine
+from d4r.runtime.frames import Frame
+from d4r.runtime.probes import natural_picture
+from d4r.runtime.selection import DRIVER_ADVICE, Choice, every_match
+from d4r.runtime.verify import Expected, Verdict, judge
+
+_COLUMNS = ("backend", "device", "precision", "largest error", "PSNR", "probes", "ms", "result")
+
+
+def verify(
+    model_name: common.ModelArgument,
+    source: Annotated[
+        Path | None, typer.Argument(metavar="[INPUT]", help="A picture. By default a generated one.")
+    ] = None,
+    backend: Annotated[str, typer.Option(help="Only this backend's devices.")] = "auto",
+    device: common.DeviceOption = None,
+    precision: common.PrecisionOption = "f16",
+    matrix_units: common.MatrixOption = True,
+    prebuilt: common.PrebuiltOption = False,
+    difference: Annotated[
+        Path | None,
+        typer.Option(metavar="PICTURE", help="On a mismatch, write where the first wrong stage differs."),
+    ] = None,
+    overwrite: common.OverwriteOption = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Run a model on every device and hold each to the reference. Exits with 1 if any differs."""
+    from d4r.media.pictures import check_writable, write_difference
+
+    model = load(model_name)
+    if difference:
+        inputs = (Path(model_name), *([source] if source else []))
+        check_destination(difference, overwrite=overwrite, sources=inputs)
+        check_writable(difference)
+    choices = every_match(backend, common.device_choice(device))
+    if not choices:
+        raise InputError(
+            f"there is no device to hold against the cpu backend, which is the reference; {DRIVER_ADVICE}"
+        )
+    expected = Expected(model, _picture(model, source))
+
+    outcomes: list[Verdict | Error] = []
+    for choice in choices:
+        options: dict[str, Any] = {
+            "device": choice.info.index,
+            "matrix_units": matrix_units,
+            "prebuilt": prebuilt,
+        }
+        try:
+            with Engine(model, choice.backend, precision, **options) as engine:
+                outcomes.append(judge(engine, expected))
+        except Error as error:
+            outcomes.append(error)
+    rows = [_describe(choice, precision, outcome) for choice, outcome in zip(choices, outcomes, strict=True)]
+    if as_json:
+        common.print_json({"model": model.name, "devices": rows})
+    else:
+        common.print_table(_COLUMNS, map(_cells, rows))
+    for row in rows:
+        if advice := _advice(row):
+            common.say(f"{row['backend']} on {row['device']}: {advice}")
+
+    differing = [each for each in outcomes if isinstance(each, Verdict) and not each.found.is_same]
+    if difference and differing:
+        write_difference(difference, (differing[0].first_stage or differing[0]).difference)
+        common.say(f"wrote {difference}")
+    if any(row["result"] != "same" for row in rows):
+        raise typer.Exit(1)
+
+
+def _picture(model: Model, source: Path | None) -> Floats:
+    if source is None:
+        return natural_picture(model.input_channels)
+    image = Frame(model.graph, to_unit(common.read_picture(source, model.scale).colour)).source
+    if not np.isfinite(image).all():
+        raise InputError(f"{source} has values that are not finite, so no result for it can be judged")
+    return image
+
+
+def _describe(choice: Choice, precision: str, outcome: Verdict | Error) -> dict[str, Any]:
+    info = choice.info
+    row = {"backend": choice.backend.name, "device": info.name, "driver": info.driver, "precision": precision}
+    if isinstance(outcome, Error):
+        return row | {"result": "failed", "error": str(outcome)}
+    stage = outcome.first_stage
+    return {
+        **row,
+        "result": "same" if outcome.found.is_same else "differs",
+        "largest_error": outcome.found.largest_error,
+        "psnr": outcome.found.psnr,
+        "probe_psnr": outcome.probe_psnr,
+        "milliseconds": outcome.milliseconds,
+        "first_stage": stage and stage.stage,
+        "stage_error": stage and stage.relative_error,
+    }
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    figures = [""] * 4
+    if row["result"] != "failed":
+        decibels = (f"{row[key]:.1f} dB" for key in ("psnr", "probe_psnr"))
+        figures = [f"{row['largest_error']:.2e}", *decibels, f"{row['milliseconds']:.2f}"]
+    return [row["backend"], row["device"], row["precision"], *figures, row["result"]]
+
+
+def _advice(row: dict[str, Any]) -> str | None:
+    if row["result"] == "failed":
+        return str(row["error"])
+    if row["first_stage"]:
+        stage, error = row["first_stage"], row["stage_error"]
+        return f"the first stage that differs is {stage}, by {error:.2g} of its largest value"
+    if row["result"] == "differs":
+        remedy = "; try --precision f32" if row["precision"] == "f16" else ""
+        return f"no single stage differs by more than rounding, which this network amplifies{remedy}"
+    return None

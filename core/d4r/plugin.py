@@ -1,0 +1,51 @@
+"""All that a plugin may import, besides `d4r` and `d4r.testing`. docs/plugins.md describes the contract."""
+
+from d4r.formats.checkpoint import model_from_weights
+from d4r.runtime.device import (
+    Backend,
+    Binding,
+    Buffer,
+    Command,
+    Device,
+    DeviceInfo,
+    Direction,
+    Download,
+    Launch,
+    Program,
+    Recording,
+    Staging,
+    UnavailableError,
+    Upload,
+)
+from d4r.runtime.hooks import CONTRACT, hookimpl
+from d4r_shaders import Kernel, MatrixUnits, Target
+from d4r_shaders.hip import emit_hip, entry_point
+from d4r_shaders.spirv import emit_spirv
+from d4r_shaders.wgsl import emit_wgsl
+
+__all__ = [
+    "CONTRACT",
+    "Backend",
+    "Binding",
+    "Buffer",
+    "Command",
+    "Device",
+    "DeviceInfo",
+    "Direction",
+    "Download",
+    "Kernel",
+    "Launch",
+    "MatrixUnits",
+    "Program",
+    "Recording",
+    "Staging",
+    "Target",
+    "UnavailableError",
+    "Upload",
+    "emit_hip",
+    "emit_spirv",
+    "emit_wgsl",
+    "entry_point",
+    "hookimpl",
+    "model_from_weights",
+]

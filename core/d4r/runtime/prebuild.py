@@ -1,0 +1,69 @@
+"""A model's kernels for devices that are not at hand: to carry in a package, or to read."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from os import cpu_count
+from typing import get_args
+
+from d4r.errors import InputError
+from d4r.graph import Graph
+from d4r.plan import Precision, make_plan
+from d4r.runtime.code import CodeSource
+from d4r.runtime.selection import named
+from d4r_kernels.tensors import Sample
+from d4r_shaders import Kernel, Target
+from d4r_shaders.hip import emit_hip
+from d4r_shaders.known_targets import AMD, AMD_SUMMARY, VULKAN, WEBGPU
+from d4r_shaders.spirv import emit_spirv
+from d4r_shaders.wgsl import emit_wgsl
+
+_EMITTED: list[tuple[str, Target, str, Callable[[Kernel], str | bytes]]] = [
+    ("wgsl", WEBGPU, ".wgsl", emit_wgsl),
+    *((f"spirv-{name}", VULKAN[name], ".spv", emit_spirv) for name in ("tensor-cores", "plain")),
+    *((f"hip-{name}", AMD[name], ".hip", emit_hip) for name in ("gfx1030", "gfx1100", "gfx1201")),
+]
+
+
+def _targets(hip: Iterable[str], spirv: bool, wgsl: bool) -> Iterator[tuple[str, Target]]:
+    for architecture in hip:
+        if architecture not in AMD:
+            raise InputError(f"there are no HIP kernels for {architecture!r:.40}; choose from {AMD_SUMMARY}")
+        yield "hip", AMD[architecture]
+    if spirv:
+        yield from product(["vulkan"], VULKAN.values())
+    if wgsl:
+        yield "wgpu", WEBGPU
+
+
+def prebuild(
+    graph: Graph, hip: Sequence[str] = (), *, spirv: bool = False, wgsl: bool = False
+) -> dict[str, bytes]:
+    """Code for every precision and sample type, by its name in a package."""
+
+    def build(source: CodeSource, target: Target) -> dict[str, bytes]:
+        for precision, sample in product(get_args(Precision), get_args(Sample)):
+            for kernel in make_plan(graph, target, precision, sample, source.pick).kernels.values():
+                source.code(kernel)
+        return source.used
+
+    wanted = [
+        (CodeSource(named(backend), target, {}), target) for backend, target in _targets(hip, spirv, wgsl)
+    ]
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        built = list(pool.map(lambda each: build(*each), wanted))
+    return dict(sorted(item for files in built for item in files.items()))
+
+
+def emit(graph: Graph) -> dict[str, bytes]:
+    """The kernels for 8-bit pictures in f16 in each language, by file name, and which stage runs which."""
+    files, index = {}, {}
+    for folder, target, suffix, emitter in _EMITTED:
+        plan = make_plan(graph, target, "f16", "uint8")
+        names = {key: f"{folder}/{kernel.name}_{key}{suffix}" for key, kernel in plan.kernels.items()}
+        for key, kernel in plan.kernels.items():
+            code = emitter(kernel)
+            files[names[key]] = code.encode() if isinstance(code, str) else code
+        index[folder] = {stage.result.node: names[stage.schedule.kernel.key] for stage in plan.stages}
+    return files | {"stages.json": json.dumps(index, indent=1).encode()}

@@ -1,0 +1,5 @@
+from d4r.testing import BackendSuite
+
+
+class TestExample(BackendSuite):
+    backend = "example"

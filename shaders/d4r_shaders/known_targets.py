@@ -1,0 +1,43 @@
+"""Targets that kernels can be built for with no device at hand."""
+
+from dataclasses import replace
+
+from d4r_shaders.target import MatrixUnits, Target
+
+
+def _with_tiles(target: Target, operand_registers: int) -> Target:
+    units = MatrixUnits(
+        m=16, n=16, k=16, subgroup_size=32, operand_registers=operand_registers, registers=255
+    )
+    return replace(target, matrix=units)
+
+
+WEBGPU = Target()
+
+_RDNA2 = Target(workgroup_memory=64 << 10, workgroup_size=1024, binding_size=1 << 31, rounds_to_half=True)
+_RDNA3 = _with_tiles(_RDNA2, 8)  # It keeps each operand twice, once in each half of a wave.
+_RDNA4 = _with_tiles(_RDNA2, 4)
+
+AMD = {
+    f"gfx{number}": replace(family, architecture=f"gfx{number}")
+    for family, numbers in (
+        (_RDNA2, range(1030, 1037)),
+        (_RDNA3, (*range(1100, 1104), 1150, 1151)),
+        (_RDNA4, (1200, 1201)),
+    )
+    for number in numbers
+}
+AMD_SUMMARY = (
+    "RDNA2 (gfx1030-gfx1036), RDNA3 (gfx1100-gfx1103, gfx1150, gfx1151) and RDNA4 (gfx1200, gfx1201)"
+)
+
+_NVIDIA = replace(_RDNA2, workgroup_memory=48 << 10)
+
+VULKAN = {
+    "tensor-cores": _with_tiles(_NVIDIA, 4),
+    "rdna4": _RDNA4,
+    "rdna3": _RDNA3,
+    "f16": _NVIDIA,
+    "plain": replace(_NVIDIA, rounds_to_half=False),
+}
+"""What common cards report through Vulkan."""
