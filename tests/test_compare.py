@@ -27,7 +27,13 @@ def compare(folder, a, b, *options):
 def test_figures_match_scikit_images(folder):
     """Its SSIM with gaussian_weights=True and use_sample_covariance=False, and its rgb2ycbcr."""
     _, found = compare(folder, PHOTO, PHOTO // 16 * 16, "--shave", 4)
-    expected = {"psnr": 29.236139, "ssim": 0.895536, "luma_psnr": 31.291120, "luma_ssim": 0.959672, "largest_error": 15 / 255}
+    expected = {
+        "psnr": 29.236139,
+        "ssim": 0.895536,
+        "luma_psnr": 31.291120,
+        "luma_ssim": 0.959672,
+        "largest_error": 15 / 255,
+    }
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-5)
 
 

@@ -1,4 +1,4 @@
-"""A d4r plugin with a backend and a model format. The backend is simple and not fast: it waits at each step."""
+"""A d4r plugin with a backend and a model format. The backend is slow: it waits at each step."""
 
 import time
 from collections.abc import Sequence

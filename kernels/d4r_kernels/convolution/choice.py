@@ -64,9 +64,16 @@ def _streamed(convolution: Convolution, target: Target, units: MatrixUnits) -> I
 def _direct(convolution: Convolution, target: Target) -> Iterator[Direct]:
     output = convolution.output
     pixels = 8 if output.group_sums <= 12 else 4
-    unroll = not target.software and convolution.kernel_height * convolution.kernel_width <= 9
+    can_unroll = not target.software and convolution.kernel_height * convolution.kernel_width <= 9
     groups = _even_share(output.groups, 4)
-    for across, rows in ((4, 8), (2, 8), (2, 4), (1, 4), (1, 1)):
-        yield Direct(
-            target, convolution, pixels=pixels, across=across, rows=rows, groups=groups, unroll_rows=unroll
-        )
+    for unroll in (True, False) if can_unroll else (False,):
+        for across, rows in ((4, 8), (2, 8), (2, 4), (1, 4), (1, 1)):
+            yield Direct(
+                target,
+                convolution,
+                pixels=pixels,
+                across=across,
+                rows=rows,
+                groups=groups,
+                unroll_rows=unroll,
+            )
