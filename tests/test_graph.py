@@ -54,7 +54,7 @@ def test_unused_nodes_are_dropped():
         (Resize(2, "lanczos"), "unknown mode"),
         (Elementwise("add"), "takes 2 inputs"),
         (Elementwise("relu", np.ones(3, np.float32)), "takes no constant"),
-        (Input(3), "has only one"),
+        (Input(3), "takes 0 inputs"),
     ],
 )
 def test_a_senseless_layer_is_refused_by_name(op, message):

@@ -1,18 +1,21 @@
 """A graph of operations, checked as it is made."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from d4r.errors import InputError
-from d4r.graph.ops import MAX_SCALE, Conv, Input, Op, Shape
+from d4r.graph.ops import MAX_SCALE, Conv, Input, Op, Previous
+from d4r.graph.shapes import Shape
 
 MAX_NODES = 50_000
+_MAX_TEMPORAL_NODES = 256
 
 
 @dataclass(frozen=True)
 class Node:
-    """An operation, and the tensor of the same name that it yields."""
+    """An operation. Its first result has the node's name, and any other is called NODE.RESULT."""
 
     name: str
     op: Op
@@ -20,9 +23,10 @@ class Node:
 
 
 class Graph:
-    """Nodes in running order: the first is the input and the last the output.
+    """Nodes in running order: the first is the input and the last gives the output.
 
-    Nodes that the output does not depend on are dropped.
+    A temporal graph has further inputs, and state. Nodes that the output does not depend on, in this frame
+    or a later one, are dropped.
     """
 
     def __init__(self, nodes: Iterable[Node]) -> None:
@@ -30,35 +34,68 @@ class Graph:
         if not 2 <= len(listed) <= MAX_NODES:
             raise InputError(f"a graph has 2 to {MAX_NODES} nodes, not {len(listed)}")
         self.shapes: dict[str, Shape] = {}
+        self.results: dict[str, tuple[str, ...]] = {}
+        """Each node's tensors."""
         for node in listed:
-            try:
-                self.shapes[node.name] = self._infer(node)
-            except InputError as error:
-                raise InputError(f"layer {node.name!r:.80}: {error}") from None
-        needed = {listed[-1].name}
-        for node in reversed(listed):
-            if node.name in needed:
-                needed.update(node.inputs)
-        self.nodes = tuple(node for node in listed if node.name in needed)
+            with _blaming(node):
+                shapes = self._infer(node)
+            self.shapes |= shapes
+            self.results[node.name] = tuple(shapes)
+        if self.is_temporal and len(listed) > _MAX_TEMPORAL_NODES:
+            raise InputError(f"a temporal graph has up to {_MAX_TEMPORAL_NODES} nodes, not {len(listed)}")
+        for node in listed:
+            with _blaming(node):
+                self._check_state(node, listed)
+        self.nodes = _needed(listed, self.results)
+        self.inputs = tuple(node.name for node in self.nodes if type(node.op) is Input)
+        self.state = {node.name: node.op.source for node in self.nodes if isinstance(node.op, Previous)}
+        """What each tensor of the previous frame is called in its own."""
+        if not self.inputs or isinstance(listed[-1].op, Input):
+            raise InputError("a graph's output must be computed from an input")
 
-    def _infer(self, node: Node) -> Shape:
-        if node.name in self.shapes:
-            raise InputError("another layer has the same name")
-        if isinstance(node.op, Input) == bool(self.shapes):
-            raise InputError("a graph starts with its input, and has only one")
+    def _infer(self, node: Node) -> dict[str, Shape]:
         if len(node.inputs) != node.op.arity:
             raise InputError(f"it takes {node.op.arity} inputs, not {len(node.inputs)}")
         for name in node.inputs:
             if name not in self.shapes:
                 raise InputError(f"no earlier layer is called {name!r:.80}")
-        shape = node.op.infer(*(self.shapes[name] for name in node.inputs))
+        results = node.op.results(*(self.shapes[name] for name in node.inputs))
+        shapes = {f"{node.name}.{name}" if name else node.name: shape for name, shape in results.items()}
+        if any(name in self.shapes for name in shapes):
+            raise InputError("another layer has the same name")
+        shape, first = results[""], next(iter(self.shapes.values()), None)
+        if isinstance(node.op, Input) and first and not (first.own_grid and shape.own_grid):
+            raise InputError("a picture network starts with its input, and has only one")
         if shape.scale > MAX_SCALE:
             raise InputError(f"it enlarges the input {shape.scale} times; the limit is {MAX_SCALE}")
-        return shape
+        return shapes
+
+    def _check_state(self, node: Node, listed: list[Node]) -> None:
+        if not isinstance(node.op, Previous):
+            return
+        source = node.op.source
+        if not isinstance(source, str) or self.shapes.get(source) != self.shapes[node.name]:
+            raise InputError("its source must be a tensor of the same channels, grid and storage")
+        inputs = [each for each in listed if isinstance(each.op, Input) and each is not node]
+        taken = [name for each in inputs for name in (each.name, getattr(each.op, "source", None))]
+        if source in (node.name, listed[-1].name, *taken) or not self.is_temporal:
+            raise InputError(
+                "its source must be computed, in a temporal graph, and be no other state or output"
+            )
+
+    @property
+    def is_temporal(self) -> bool:
+        """Whether its output's size is free, and its frames have values. It is then never tiled."""
+        return next(iter(self.shapes.values())).own_grid is not None
+
+    @property
+    def steps(self) -> list[Node]:
+        """The nodes that compute."""
+        return [node for node in self.nodes if not isinstance(node.op, Input)]
 
     @property
     def input(self) -> str:
-        return self.nodes[0].name
+        return self.inputs[0]
 
     @property
     def output(self) -> str:
@@ -74,7 +111,8 @@ class Graph:
 
     @property
     def scale(self) -> int:
-        return self.shapes[self.output].scale
+        """For a temporal graph, what it does when no output size is asked for."""
+        return 2 if self.is_temporal else self.shapes[self.output].scale
 
     @property
     def reach(self) -> int:
@@ -87,6 +125,26 @@ class Graph:
     def flops(self, node: Node) -> int:
         """Floating-point operations in a node's convolution, for each pixel of the graph's input."""
         return 2 * node.op.weight.size * self.shapes[node.name].scale ** 2 if isinstance(node.op, Conv) else 0
+
+
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"layer {node.name!r:.80}: {error}") from None
+
+
+def _needed(nodes: list[Node], results: dict[str, tuple[str, ...]]) -> tuple[Node, ...]:
+    maker = {name: node for node in nodes for name in results[node.name]}
+    needed, waiting = set(), [nodes[-1]]
+    while waiting:
+        node = waiting.pop()
+        if node.name not in needed:
+            needed.add(node.name)
+            reads = [node.op.source] if isinstance(node.op, Previous) else node.inputs
+            waiting += [maker[name] for name in reads]
+    return tuple(node for node in nodes if node.name in needed)
 
 
 class GraphBuilder:

@@ -1,15 +1,16 @@
 """The operations. Each checks its settings and infers its result's shape; `reference` gives its meaning."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
-from typing import ClassVar
+from typing import ClassVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from d4r.errors import InputError
+from d4r.graph.checks import check_array, check_choice, check_count
+from d4r.graph.shapes import GRIDS, Shape, Storage
 
 Floats = NDArray[np.float32]
 
@@ -18,16 +19,6 @@ MAX_KERNEL_SIZE = 15
 MAX_SCALE = 16
 
 FUNCTION_ARITY = {"add": 2, "sub": 2, "mul": 2, "prelu": 2, "relu": 1, "sigmoid": 1, "silu": 1}
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A tensor's form relative to the graph's input, whose size is left open."""
-
-    channels: int
-    scale: int = 1
-    reach: Fraction = Fraction(0)
-    """How far in from a cut edge its values differ from the whole picture's, in input pixels."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +31,8 @@ class Op(ABC):
         return 1
 
     @abstractmethod
-    def infer(self, *inputs: Shape) -> Shape:
-        """The result's shape. Raises InputError if the settings or the inputs make no sense."""
+    def results(self, *inputs: Shape) -> dict[str, Shape]:
+        """Its results' shapes, the first unnamed. Raises InputError if settings or inputs make no sense."""
 
     @property
     def arrays(self) -> dict[str, Floats]:
@@ -49,27 +40,8 @@ class Op(ABC):
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
-def _check_count(name: str, count: object, most: int) -> None:
-    if type(count) is not int or not 1 <= count <= most:
-        raise InputError(f"{name} must be a whole number from 1 to {most}, not {count!r:.40}")
-
-
-def _check_choice(name: str, choice: object, choices: Collection[str]) -> None:
-    if not isinstance(choice, str) or choice not in choices:
-        raise InputError(f"unknown {name} {choice!r:.40}; known are {', '.join(choices)}")
-
-
-def _check_array(name: str, array: object, axes: int) -> None:
-    if not isinstance(array, np.ndarray) or array.dtype != np.float32 or array.ndim != axes:
-        raise InputError(f"its {name} must be a {axes}-dimensional array of floats")
-    if not np.isfinite(array).all():
-        raise InputError(
-            f"its {name} holds values that are not finite; the file is damaged or training diverged"
-        )
-
-
 def _check_per_channel(name: str, array: Floats, channels: int) -> None:
-    _check_array(name, array, 1)
+    check_array(name, array, 1)
     if len(array) != channels:
         raise InputError(f"its {name} has {len(array)} values for {channels} channels")
 
@@ -78,18 +50,47 @@ def _check_per_channel(name: str, array: Floats, channels: int) -> None:
 class Input(Op):
     kind = "input"
     channels: int
+    grid: str | None = None
+    """In a temporal graph: one of GRIDS."""
+    storage: Storage | None = None
 
     @property
     def arity(self) -> int:
         return 0
 
-    def infer(self, *inputs: Shape) -> Shape:
-        _check_count("channels", self.channels, MAX_CHANNELS)
-        return Shape(self.channels)
+    def results(self, *inputs: Shape) -> dict[str, Shape]:
+        check_count("channels", self.channels, MAX_CHANNELS)
+        if self.grid is None and self.storage is None:
+            return {"": Shape(self.channels)}
+        check_choice("grid", self.grid, GRIDS)
+        if self.storage is not None:
+            check_choice("storage", self.storage, get_args(Storage))
+        return {"": Shape(self.channels, own_grid=GRIDS[str(self.grid)], storage=self.storage)}
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(Op):
+class Previous(Input):
+    """State: the tensor `source` as the frame before left it."""
+
+    kind = "previous"
+    source: str = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class PictureOp(Op):
+    """An operation of a picture network. It has one result, works on any part of a picture, and can fuse."""
+
+    @abstractmethod
+    def infer(self, *inputs: Shape) -> Shape: ...
+
+    def results(self, *inputs: Shape) -> dict[str, Shape]:
+        if any(each.own_grid for each in inputs):
+            raise InputError("it cannot take a temporal graph's tensors")
+        return {"": self.infer(*inputs)}
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(PictureOp):
     """Stride 1, with zero padding that keeps the size."""
 
     kind = "conv"
@@ -99,9 +100,9 @@ class Conv(Op):
 
     def infer(self, *inputs: Shape) -> Shape:
         (source,) = inputs
-        _check_array("weight", self.weight, 4)
+        check_array("weight", self.weight, 4)
         outputs, channels, height, width = self.weight.shape
-        _check_count("channels", outputs, MAX_CHANNELS)
+        check_count("channels", outputs, MAX_CHANNELS)
         if channels != source.channels:
             raise InputError(f"its weight takes {channels} channels, but it is given {source.channels}")
         if height % 2 == 0 or width % 2 == 0 or max(height, width) > MAX_KERNEL_SIZE:
@@ -112,7 +113,7 @@ class Conv(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Elementwise(Op):
+class Elementwise(PictureOp):
     """A function of values at the same place. `constant`, one value a channel, is its last operand."""
 
     kind = "elementwise"
@@ -121,7 +122,7 @@ class Elementwise(Op):
 
     @property
     def arity(self) -> int:
-        _check_choice("function", self.function, FUNCTION_ARITY)
+        check_choice("function", self.function, FUNCTION_ARITY)
         return max(1, FUNCTION_ARITY[self.function] - (self.constant is not None))
 
     def infer(self, *inputs: Shape) -> Shape:
@@ -137,7 +138,7 @@ class Elementwise(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class PixelShuffle(Op):
+class PixelShuffle(PictureOp):
     """Channel (c · factor + y) · factor + x becomes channel c of pixel (x, y) in a block."""
 
     kind = "pixel_shuffle"
@@ -145,14 +146,14 @@ class PixelShuffle(Op):
 
     def infer(self, *inputs: Shape) -> Shape:
         (source,) = inputs
-        _check_count("factor", self.factor, MAX_SCALE)
+        check_count("factor", self.factor, MAX_SCALE)
         if source.channels % self.factor**2:
             raise InputError(f"{source.channels} channels do not fill {self.factor}×{self.factor} blocks")
         return Shape(source.channels // self.factor**2, source.scale * self.factor, source.reach)
 
 
 @dataclass(frozen=True, eq=False)
-class Resize(Op):
+class Resize(PictureOp):
     """Enlargement: `nearest`, or `bicubic` with a = −0.5, half-pixel centres and a mirrored edge."""
 
     kind = "resize"
@@ -161,10 +162,7 @@ class Resize(Op):
 
     def infer(self, *inputs: Shape) -> Shape:
         (source,) = inputs
-        _check_count("factor", self.factor, MAX_SCALE)
-        _check_choice("mode", self.mode, ("nearest", "bicubic"))
+        check_count("factor", self.factor, MAX_SCALE)
+        check_choice("mode", self.mode, ("nearest", "bicubic"))
         spread = Fraction(2 if self.mode == "bicubic" else 0, source.scale)
         return Shape(source.channels, source.scale * self.factor, source.reach + spread)
-
-
-OPS: dict[str, type[Op]] = {op.kind: op for op in (Input, Conv, Elementwise, PixelShuffle, Resize)}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from d4r.graph import Conv, Elementwise, Graph, GraphBuilder, Op, PixelShuffle, Resize, Shape
-from d4r.graph.ops import FUNCTION_ARITY, Floats
+from d4r.graph import Conv, Elementwise, Graph, GraphBuilder, PixelShuffle, Resize, Shape
+from d4r.graph.ops import FUNCTION_ARITY, Floats, PictureOp
 from d4r.model import Model
 from d4r.reference import from_unit
 
@@ -22,7 +22,7 @@ class Sketch:
         self.input = self._builder.input
         self.shapes = {self.input: Shape(channels)}
 
-    def add(self, op: Op, *inputs: str) -> str:
+    def add(self, op: PictureOp, *inputs: str) -> str:
         name = self._builder.add(op, *inputs)
         self.shapes[name] = op.infer(*(self.shapes[each] for each in inputs))
         return name

@@ -1,0 +1,25 @@
+"""What changes from frame to frame, besides the pictures."""
+
+from dataclasses import dataclass
+
+from d4r.graph.shapes import Sizes
+
+Pair = tuple[float, float]
+"""x, then y, which runs down."""
+
+
+@dataclass(frozen=True)
+class FrameValues:
+    sizes: Sizes
+    number: int = 0
+    """Counts from the engine's first frame. A reset does not restart it."""
+    reset: bool = True
+    """Whether the previous frame's state must be ignored. It may then hold anything."""
+    jitter: Pair = (0.0, 0.0)
+    """In render pixels, within ±½: texel p shows the scene at p + ½ − jitter."""
+    previous_jitter: Pair = (0.0, 0.0)
+    motion_scale: Pair = (1.0, 1.0)
+    """A point's previous position is its present one + scale · (texel + offset), in render pixels."""
+    motion_offset: Pair = (0.0, 0.0)
+    depth_inverted: bool = True
+    """Whether larger is nearer."""

@@ -1,0 +1,201 @@
+"""The stages round a temporal upscaler's network. docs/temporal-network.md gives the maths."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from d4r.errors import InputError
+from d4r.graph.checks import check_choice, check_shape
+from d4r.graph.ops import Floats, Op
+from d4r.graph.shapes import GRIDS, Shape, Storage
+
+PRESETS = ("M", "L")
+
+
+def _image(channels: int, grid: str, storage: Storage | None) -> Shape:
+    return Shape(channels, own_grid=GRIDS[grid], storage=storage)
+
+
+IMAGES = {
+    "color": _image(4, "render", None),
+    "motion": _image(2, "render", None),
+    "depth": _image(1, "render", "f32"),
+    "exposure": _image(1, "point", "f16"),
+    # Motion in reconstruction pixels: of the farthest and the nearest of 3×3 pixels, and the pixel's own.
+    "far": _image(2, "render", "f16"),
+    "near": _image(2, "render", "f16"),
+    "own": _image(2, "render", "f16"),
+    "feature": _image(4, "render", "snorm8"),
+    "gates": _image(3, "render", "unorm8"),
+    "mix": _image(3, "render", "unorm8"),
+    "shape": _image(3, "render", "f16"),
+    "history": _image(3, "reconstruction", "f16"),
+    "half": _image(3, "reconstruction/2", "unorm10"),
+    "packed": _image(3, "reconstruction", "unorm11"),
+    "output": _image(4, "output", "f16"),
+}
+"""The images that the stages pass on, by role. The role `previous_NAME` is the last frame's NAME."""
+
+
+def _check_constants(op: Op, *names: str) -> None:
+    for name in names:
+        value = getattr(op, name)
+        if type(value) not in (int, float) or not 0 < value < 100:
+            raise InputError(f"its {name} must lie between 0 and 100, not {value!r:.40}")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TemporalStage(Op):
+    @property
+    @abstractmethod
+    def roles(self) -> tuple[str, ...]:
+        """Of its inputs, in order."""
+
+    @abstractmethod
+    def _outputs(self) -> dict[str, Shape]:
+        """Checks its settings too."""
+
+    @property
+    def arity(self) -> int:
+        return len(self.roles)
+
+    def _accepts(self, role: str, shape: Shape) -> bool:
+        return shape == IMAGES[role.removeprefix("previous_")]
+
+    def results(self, *inputs: Shape) -> dict[str, Shape]:
+        outputs = self._outputs()
+        for role, shape in zip(self.roles, inputs, strict=True):
+            if not self._accepts(role, shape):
+                raise InputError(f"its input `{role}` has the wrong channels, grid or storage")
+        return outputs
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExposedStage(TemporalStage):
+    hdr: bool
+    """Without it there is no exposure and no compression, and colours lie in 0..1."""
+
+    def _if_hdr(self, *roles: str) -> tuple[str, ...]:
+        check_choice("hdr", self.hdr, (True, False))
+        return roles if self.hdr else ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Exposure(TemporalStage):
+    """The factor that brings the frame's mean luminance to a fixed level."""
+
+    kind = "exposure"
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("color",)
+
+    def _outputs(self) -> dict[str, Shape]:
+        return {"": IMAGES["exposure"]}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class InputFeatures(ExposedStage):
+    """32 dithered FP8 features for each position of the padded grid, and the three motion candidates."""
+
+    kind = "input_features"
+    dither: Floats
+    """[page][y][x]: 16-bit numbers, of which the top seven bits are used."""
+    change_scale: float
+    change_gain: float
+    border: int = 0
+    """0 or 2: position (x, y) is at [y + border][x + border]."""
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        state = ("previous_far", "previous_half", "previous_feature")
+        return ("color", "motion", "depth", *state, *self._if_hdr("exposure", "previous_exposure"))
+
+    def _outputs(self) -> dict[str, Shape]:
+        check_shape("dither", self.dither, 8, 16, 16)
+        if (self.dither != np.floor(self.dither.clip(0, 65535))).any():
+            raise InputError("its dither must hold whole numbers from 0 to 65535")
+        _check_constants(self, "change_scale", "change_gain")
+        check_choice("border", self.border, (0, 2))
+        features = Shape(32, own_grid=replace(GRIDS["padded"], border=self.border), storage="fp8")
+        return {"": features} | {name: IMAGES[name] for name in ("far", "near", "own")}
+
+
+class HeadChannels(NamedTuple):
+    """Which of the network's values for a pixel feed each head."""
+
+    gates: tuple[int, ...]
+    feature: tuple[int, ...]
+    blend: tuple[int, ...]
+    mix: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+_HEAD_CHANNELS = {
+    "M": HeadChannels((0, 1, 10), (2, 3, 4, 5), (6, 7, 8, 9), (11, 12, 13), (14, 15, 16)),
+    "L": HeadChannels((0, 1, 12), (4, 5, 8, 9), (), (13, 16, 17), (20, 21, 24)),
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Heads(TemporalStage):
+    """The network's values → what steers the reconstruction, and the feature for the next frame."""
+
+    kind = "heads"
+    preset: str
+    sharpness_limit: float
+    correlation_gain: float
+
+    @property
+    def channels(self) -> HeadChannels:
+        check_choice("preset", self.preset, PRESETS)
+        return _HEAD_CHANNELS[self.preset]
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("values", "far", "previous_feature") if self.channels.blend else ("values",)
+
+    def _accepts(self, role: str, shape: Shape) -> bool:
+        if role != "values":
+            return super()._accepts(role, shape)
+        covers_render = shape.own_grid in (GRIDS["render"], GRIDS["padded"])
+        return covers_render and shape.storage in ("fp8", "f16") and shape.channels > max(self.channels.shape)
+
+    def _outputs(self) -> dict[str, Shape]:
+        _check_constants(self, "sharpness_limit", "correlation_gain")
+        return {"": IMAGES["feature"]} | {name: IMAGES[name] for name in ("gates", "mix", "shape")}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reconstruct(ExposedStage):
+    """Blends the frame with the history, at 1.5 times the output's size."""
+
+    kind = "reconstruct"
+    preset: str
+    gate_gain: float
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        guides = ("gates", "mix", "shape", "far", "near", "own")
+        return ("color", *guides, "previous_history", *self._if_hdr("exposure", "previous_exposure"))
+
+    def _outputs(self) -> dict[str, Shape]:
+        check_choice("preset", self.preset, PRESETS)
+        _check_constants(self, "gate_gain")
+        return {"": IMAGES["packed"], "history": IMAGES["history"], "half": IMAGES["half"]}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Downsample(ExposedStage):
+    """Three pixels to two, back to linear light, with the colour's alpha."""
+
+    kind = "downsample"
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("packed", "color", *self._if_hdr("exposure"))
+
+    def _outputs(self) -> dict[str, Shape]:
+        return {"": IMAGES["output"]}

@@ -1,0 +1,150 @@
+"""The temporal upscaler: one frame of preset M or L as a graph with state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from d4r.graph import (
+    Downsample,
+    Exposure,
+    Graph,
+    Heads,
+    Input,
+    InputFeatures,
+    Node,
+    Op,
+    Previous,
+    Reconstruct,
+    Shape,
+    TokenExpand,
+    TokenMerge,
+    WindowLayer,
+)
+from d4r.graph.ops import Floats
+from d4r.graph.shapes import GRIDS
+from d4r.graph.temporal import IMAGES, TemporalStage
+from d4r.model import Model
+
+
+class LayerKind(NamedTuple):
+    channels: int
+    heads: int
+    merged: int = 0
+    """An encoder's channels after its merge."""
+    coarse: int = 0
+    """The channels of a decoder's coarse input."""
+    embeds: bool = False
+    storage: str = "fp8"
+
+
+KINDS = {
+    "enc0l": LayerKind(32, 2, merged=64, embeds=True),
+    "enc1": LayerKind(64, 2, merged=96),
+    "enc2": LayerKind(96, 4, merged=128),
+    "tube": LayerKind(128, 4),
+    "dec2": LayerKind(96, 4, coarse=128),
+    "dec1": LayerKind(64, 2, coarse=96),
+    "dec0l": LayerKind(32, 2, coarse=64, storage="f16"),
+}
+
+
+class Layer(NamedTuple):
+    name: str
+    kind: str
+    shift: int
+    """The usual one, on even frames, for both axes."""
+
+
+LAYERS = (
+    Layer("enc1", "enc1", 2),
+    Layer("enc2", "enc2", 2),
+    *(Layer(f"tube{place}", "tube", 2 - place % 2 * 2) for place in range(6)),
+    Layer("dec2", "dec2", 0),
+    Layer("dec1", "dec1", 0),
+)
+L_INPUT, L_OUTPUT = Layer("enc0", "enc0l", 2), Layer("dec0", "dec0l", 0)
+
+
+class Constants(NamedTuple):
+    change_scale: float
+    change_gain: float
+    sharpness_limit: float
+    correlation_gain: float
+    gate_gain: float
+
+
+M_CONSTANTS = Constants(9.045065879821777, 0.22356846928596497, 8.0, 0.07863261550664902, 2.7530112)
+"""Fixed. L's come with its weights."""
+
+# Where each role's image comes from, in the whole frame.
+_SOURCES = {
+    "far": "features.far",
+    "near": "features.near",
+    "own": "features.own",
+    "values": "dec0",
+    "feature": "heads",
+    "gates": "heads.gates",
+    "mix": "heads.mix",
+    "shape": "heads.shape",
+    "packed": "reconstruction",
+    "history": "reconstruction.history",
+    "half": "reconstruction.half",
+}
+
+
+def input_for(shape: Shape) -> Input:
+    (grid,) = (name for name, each in GRIDS.items() if each == shape.grid)
+    return Input(shape.channels, grid, shape.storage)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """What tells one temporal model from another. M has products round its layers, and L two more layers."""
+
+    hdr: bool
+    dither: Floats
+    constants: Constants
+    first: TokenMerge | WindowLayer
+    layers: Sequence[WindowLayer]
+    """As in LAYERS."""
+    last: TokenExpand | WindowLayer
+
+    @property
+    def letter(self) -> str:
+        return "M" if isinstance(self.first, TokenMerge) else "L"
+
+    def model(self, name: str) -> Model:
+        architecture = f"Preset {self.letter}, {'HDR' if self.hdr else 'LDR'}"
+        return Model(name=name, architecture=architecture, graph=Graph(self._nodes()))
+
+    def _nodes(self) -> list[Node]:
+        constants, letter, hdr = self.constants, self.letter, self.hdr
+        nodes = [Node(role, input_for(IMAGES[role])) for role in ("color", "motion", "depth")]
+        for role in ("far", "feature", "history", "half", *(["exposure"] if hdr else [])):
+            like = input_for(IMAGES[role])
+            state = Previous(like.channels, like.grid, like.storage, source=_SOURCES.get(role, role))
+            nodes.append(Node(f"previous_{role}", state))
+
+        def add(name: str, op: Op, *inputs: str) -> None:
+            by_role = [_SOURCES.get(role, role) for role in op.roles] if isinstance(op, TemporalStage) else []
+            nodes.append(Node(name, op, (*by_role, *inputs)))
+
+        if hdr:
+            add("exposure", Exposure())
+        change = {"change_scale": constants.change_scale, "change_gain": constants.change_gain}
+        add("features", InputFeatures(hdr=hdr, dither=self.dither, border=2 * (letter == "L"), **change))
+        tokens = "features"
+        skips: list[str] = []
+        for layer, op in zip(
+            (L_INPUT, *LAYERS, L_OUTPUT), (self.first, *self.layers, self.last), strict=True
+        ):
+            add(layer.name, op, tokens, *([skips.pop()] if op.arity == 2 and skips else []))
+            tokens = layer.name
+            if isinstance(op, WindowLayer) and op.merge is not None:
+                skips.append(tokens)
+                tokens += ".merged"
+        sharpness, correlation = constants.sharpness_limit, constants.correlation_gain
+        add("heads", Heads(preset=letter, sharpness_limit=sharpness, correlation_gain=correlation))
+        add("reconstruction", Reconstruct(preset=letter, hdr=hdr, gate_gain=constants.gate_gain))
+        add("downsample", Downsample(hdr=hdr))
+        return nodes
