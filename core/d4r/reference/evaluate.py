@@ -1,30 +1,98 @@
-"""Runs a whole graph, holding only the tensors that are still needed."""
+"""Runs one node, or a whole graph, holding only the tensors that are still needed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from d4r.graph import Graph, Node
+from d4r.graph import (
+    Downsample,
+    Exposure,
+    FrameValues,
+    Graph,
+    Heads,
+    InputFeatures,
+    Node,
+    Op,
+    Reconstruct,
+    Sizes,
+    TokenExpand,
+    TokenMerge,
+    WindowLayer,
+)
 from d4r.graph.ops import Floats
+from d4r.graph.temporal import TemporalStage
+from d4r.reference.features import input_features
+from d4r.reference.heads import heads
+from d4r.reference.light import exposure
 from d4r.reference.ops import apply
+from d4r.reference.reconstruction import downsample, reconstruct
+from d4r.reference.tokens import token_expand, token_merge, window_layer
+
+Watch = Callable[[str, Floats], Floats]
+"""Sees each result by its tensor's name, and returns what to go on with."""
+
+
+def run_node(
+    op: Op, inputs: Sequence[Floats], frame: FrameValues, *, exact: bool = False
+) -> tuple[Floats, ...]:
+    """The op's results, in order. `exact` gives window layers stepped arithmetic."""
+    images = dict(zip(op.roles, inputs, strict=True)) if isinstance(op, TemporalStage) else {}
+    with np.errstate(all="ignore"):
+        match op:
+            case WindowLayer():
+                return window_layer(op, *inputs, frame_number=frame.number, exact=exact)
+            case TokenMerge():
+                return (token_merge(op, *inputs),)
+            case TokenExpand():
+                return (token_expand(op, *inputs),)
+            case Exposure():
+                return (exposure(images["color"], frame),)
+            case InputFeatures():
+                return input_features(op, images, frame)
+            case Heads():
+                return heads(op, images, frame)
+            case Reconstruct():
+                return reconstruct(op, images, frame)
+            case Downsample():
+                return (downsample(images, frame),)
+        return (apply(op, *inputs),)
 
 
 def _with_last_uses(graph: Graph) -> Iterator[tuple[Node, set[str]]]:
     last_reader = {name: node for node in graph.nodes for name in node.inputs}
-    for node in graph.nodes[1:]:
+    for node in graph.steps:
         yield node, {name for name in node.inputs if last_reader[name] is node}
 
 
-def evaluate(graph: Graph, image: Floats, watch: Callable[[str, Floats], Floats] | None = None) -> Floats:
-    """The graph's output. `watch` sees each node's result by name, and returns what to go on with."""
-    tensors = {graph.input: image}
+def run(
+    graph: Graph,
+    inputs: Mapping[str, Floats],
+    frame: FrameValues,
+    *,
+    exact: bool = False,
+    watch: Watch | None = None,
+) -> dict[str, Floats]:
+    """One frame: the last node's results and the state's sources. State that `inputs` lacks is zeros."""
+    tensors = dict(inputs)
+    for name in graph.state.keys() - inputs.keys():
+        width, height = graph.shapes[name].grid.size(frame.sizes)
+        tensors[name] = np.zeros((height, width, graph.shapes[name].channels), np.float32)
+    wanted = (*graph.results[graph.output], *graph.state.values())
     with np.errstate(all="ignore"):
         for node, finished in _with_last_uses(graph):
-            result = apply(node.op, *(tensors[name] for name in node.inputs))
-            tensors[node.name] = watch(node.name, result) if watch else result
-            for name in finished:
+            results = run_node(node.op, [tensors[name] for name in node.inputs], frame, exact=exact)
+            for name, result in zip(graph.results[node.name], results, strict=True):
+                tensors[name] = watch(name, result) if watch else result
+            for name in finished.difference(wanted):
                 del tensors[name]
-    return tensors[graph.output]
+    return {name: tensors[name] for name in wanted}
+
+
+def evaluate(graph: Graph, image: Floats, watch: Watch | None = None) -> Floats:
+    """A picture network's output."""
+    height, width, _ = image.shape
+    frame = FrameValues(Sizes((width, height), (width * graph.scale, height * graph.scale)))
+    return run(graph, {graph.input: image}, frame, watch=watch)[graph.output]
 
 
 def peak_bytes(graph: Graph) -> int:
