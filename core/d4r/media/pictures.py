@@ -31,21 +31,22 @@ _WRITABLE = {
     ".jxl": _Format(1 << 20),
 }
 _MAX_CHANNELS = 4
+_FLOAT_NAMES = {"float16": "half", "float32": "float"}
 
 
 class Picture(NamedTuple):
-    """Upright H×W×C arrays of uint8, uint16 or float32."""
+    """Upright H×W×C arrays of uint8, uint16 or float32. float16 can be written too."""
 
     colour: NDArray[Any]
     alpha: NDArray[Any] | None = None
 
 
-def _first_line(message: str) -> str:
+def first_line(message: str) -> str:
     return next(iter(message.strip().splitlines()), "no reason given")
 
 
 def _unreadable(path: Path, reason: str) -> InputError:
-    cause = f"it is damaged or in an unknown format ({_first_line(reason)})"
+    cause = f"it is damaged or in an unknown format ({first_line(reason)})"
     return InputError(f"cannot read the picture {path}: {cause}")
 
 
@@ -105,10 +106,8 @@ def write_picture(path: Path, picture: Picture) -> None:
     if channels == 1 and suffix == ".webp":
         colour = colour.repeat(3, axis=2)
     pixels = np.ascontiguousarray(colour if alpha is None else np.concatenate([colour, alpha], axis=2))
-    stored = "uint16" if pixels.dtype.kind == "f" and suffix == ".png" else pixels.dtype
-    spec = OpenImageIO.ImageSpec(
-        width, height, pixels.shape[2], np.dtype(stored).name.replace("float32", "float")
-    )
+    stored = "uint16" if pixels.dtype.kind == "f" and suffix == ".png" else pixels.dtype.name
+    spec = OpenImageIO.ImageSpec(width, height, pixels.shape[2], _FLOAT_NAMES.get(stored, stored))
     if alpha is not None:
         spec.channelnames = (*("Y" if colour.shape[2] == 1 else "RGB"), "A")
         spec.alpha_channel = colour.shape[2]
@@ -118,10 +117,10 @@ def write_picture(path: Path, picture: Picture) -> None:
     with replacing(path) as temporary:
         file = OpenImageIO.ImageOutput.create(str(temporary))
         if file is None:
-            raise Error(f"cannot write {path}: {_first_line(OpenImageIO.geterror())}")
+            raise Error(f"cannot write {path}: {first_line(OpenImageIO.geterror())}")
         written = file.open(str(temporary), spec) and file.write_image(pixels)
         if not (file.close() and written):
-            raise Error(f"cannot write {path}: {_first_line(file.geterror())}")
+            raise Error(f"cannot write {path}: {first_line(file.geterror())}")
 
 
 def write_difference(path: Path, errors: NDArray[np.float32]) -> None:
