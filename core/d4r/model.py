@@ -20,10 +20,17 @@ class Model:
     """The worst agreement of f16 with f32 on generated probes, in dB. Packages record it."""
     kernels: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """Prebuilt code, by its name in the package."""
+    extras: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """What an exact export needs besides the graph, by file name."""
+
+    @property
+    def is_temporal(self) -> bool:
+        """Whether it takes motion and depth, and carries a history from frame to frame."""
+        return self.graph.is_temporal
 
     @property
     def scale(self) -> int:
-        """Output size over input size."""
+        """Output size over input size; for a temporal model, where no other size is asked for."""
         return self.graph.scale
 
     @property

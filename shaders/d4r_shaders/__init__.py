@@ -1,29 +1,36 @@
 """The kernel language: Python functions are traced once, and emitters turn the result into GPU code."""
 
 from d4r_shaders.control import barrier, local_index, loop, subgroup_index, when, workgroup_id
-from d4r_shaders.half import pack_half, unpack_half
+from d4r_shaders.half import pack_exact, pack_half, unpack_half
 from d4r_shaders.ir import Kernel
-from d4r_shaders.memory import Buffer, Shared, Tile, Variable
+from d4r_shaders.memory import Array, Buffer, Shared, Tile, Variable
 from d4r_shaders.target import MatrixUnits, Target
 from d4r_shaders.tiles import load_tile, map_tiles, multiply_add, store_tile, zero_tile
 from d4r_shaders.tracer import kernel
-from d4r_shaders.types import boolean, f32, f32x4, i32, u32, u32x4
+from d4r_shaders.types import boolean, f32, f32x4, i32, u32, u32x2, u32x4
 from d4r_shaders.values import (
     Value,
     clamp,
     exp2,
     floor,
     fma,
+    log2,
     maximum,
     minimum,
     round_even,
     select,
+    sqrt,
     typed,
     vector,
 )
 
 __all__ = [
+    "Array",
     "Buffer",
+    "log2",
+    "sqrt",
+    "pack_exact",
+    "u32x2",
     "Kernel",
     "MatrixUnits",
     "Shared",

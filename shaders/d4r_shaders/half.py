@@ -20,6 +20,11 @@ def pack_half(low: Value, high: Value) -> Value:
     return _half_bits(low) | (_half_bits(high) << 16)
 
 
+def pack_exact(low: Value, high: Value) -> Value:
+    """The same for floats that are f16 values already, which any conversion keeps."""
+    return Value(tracer().pure("pack_exact", u32, vector(low, high).instruction))
+
+
 def _half_bits(value: Value) -> Value:
     bits = value.bits_as(u32)
     magnitude = bits & 0x7FFFFFFF

@@ -111,14 +111,14 @@ class _HipEmitter(TextEmitter):
     definition = "const {type} {name} = {value};"
     templates: ClassVar[dict[str, str]] = {
         **COMMON_TEMPLATES,
-        **{name: f"__builtin_elementwise_{name}({{all}})" for name in ("min", "max", "abs", "floor", "fma")},
+        **{name: f"__builtin_elementwise_{name}({{all}})" for name in ("min", "max", "abs", "floor", "log2", "sqrt", "fma")},
         "round": "__builtin_elementwise_roundeven({0})",
         "exp2": "power_of_two({0})",
         "select": "{0} ? {1} : {2}",
         "convert": "({type}){0}",
         "bitcast": "__builtin_bit_cast({type}, {0})",
         "vector": "{{{all}}}",
-        "pack_half": "__builtin_bit_cast(u32, __builtin_convertvector({0}, f16x2))",
+        **dict.fromkeys(("pack_half", "pack_exact"), "__builtin_bit_cast(u32, __builtin_convertvector({0}, f16x2))"),
         "unpack_half": "__builtin_convertvector(__builtin_bit_cast(f16x2, {0}), f32x2)",
         "variable": "{type} {name} = {0}",
         "load": "*element({detail.name}, {0})",

@@ -6,13 +6,14 @@ nested list. The operations, with their operands and `detail`:
     constant              detail: the number. Stands in no list; emitters write it in place
     builtin               detail: workgroup_id, local_index or subgroup_index
     add sub mul div mod and or shl shr min max lt le eq         a, b
-    neg abs floor round exp2                                    a
+    neg abs floor round exp2 log2 sqrt                          a
     fma                   a, b, c
     select                condition, if true, if false
     convert bitcast       a
     vector                one operand a lane
     lane                  vector, index
     pack_half             f32x2 → u32, rounding to nearest even; only where `Target.rounds_to_half`
+    pack_exact            f32x2 → u32, for values that f16 holds
     unpack_half           u32 → f32x2
     variable              first value
     get, set              variable; variable, value

@@ -194,3 +194,11 @@ def round_even(value: Value) -> Value:
 
 def exp2(value: Value) -> Value:
     return _apply("exp2", value)
+
+
+def log2(value: Value) -> Value:
+    return _apply("log2", value)
+
+
+def sqrt(value: Value) -> Value:
+    return _apply("sqrt", value)

@@ -11,11 +11,12 @@ class _WgslEmitter(TextEmitter):
     definition = "let {name} = {value};"
     templates: ClassVar[dict[str, str]] = {
         **COMMON_TEMPLATES,
-        **{name: name + "({all})" for name in ("min", "max", "abs", "floor", "round", "exp2", "fma")},
+        **{name: name + "({all})" for name in ("min", "max", "abs", "floor", "round", "exp2", "log2", "sqrt", "fma")},
         "select": "select({2}, {1}, {0})",
         "convert": "{type}({0})",
         "bitcast": "bitcast<{type}>({0})",
         "vector": "{type}({all})",
+        "pack_exact": "pack2x16float({0})",
         "unpack_half": "unpack2x16float({0})",
         "variable": "var {name} = {0}",
         "barrier": "workgroupBarrier()",

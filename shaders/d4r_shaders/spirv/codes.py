@@ -87,6 +87,8 @@ class Glsl(IntEnum):
     FAbs = 4
     Floor = 8
     Exp2 = 29
+    Log2 = 30
+    Sqrt = 31
     FMin = 37
     UMin = 38
     SMin = 39
@@ -94,6 +96,7 @@ class Glsl(IntEnum):
     UMax = 41
     SMax = 42
     Fma = 50
+    PackHalf2x16 = 58
     UnpackHalf2x16 = 62
 
 

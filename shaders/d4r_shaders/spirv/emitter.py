@@ -27,6 +27,9 @@ _ARITHMETIC: dict[str, dict[str, Op | Glsl]] = {
     "floor": {"f32": Glsl.Floor},
     "round": {"f32": Glsl.RoundEven},
     "exp2": {"f32": Glsl.Exp2},
+    "log2": {"f32": Glsl.Log2},
+    "sqrt": {"f32": Glsl.Sqrt},
+    "pack_exact": {"f32": Glsl.PackHalf2x16},
     "fma": {"f32": Glsl.Fma},
     "unpack_half": {"u32": Glsl.UnpackHalf2x16},
 }
