@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.graph.shapes import Size
-from d4r.media.pictures import first_line
+from d4r.media.pictures import complaint, first_line
 
 _MAGIC = b"\x76\x2f\x31\x01"
 _SAMPLES = {"half": np.float16, "float": np.float32}
@@ -80,7 +80,7 @@ class ExrImage:
         with closing(_open(self.path)) as file:
             pixels = file.read_image(self.channels[0].part, 0, min(places), max(places) + 1, sample)
             if pixels is None:
-                raise _damaged(self.path, file.geterror())
+                raise _damaged(self.path, complaint(file))
         if pixels.shape != (self.data.height, self.data.width, max(places) + 1 - min(places)):
             raise InputError(f"{self.path} changed while the frames were running")
         stored: NDArray[Any] = pixels.take([place - min(places) for place in places], axis=2)
@@ -107,7 +107,7 @@ def _open(path: Path) -> Any:
             raise InputError(f"{path} is not an EXR file; a raw file's name must not end in .exr")
     file = OpenImageIO.ImageInput.open(str(path))
     if file is None:
-        raise _damaged(path, OpenImageIO.geterror())
+        raise _damaged(path, complaint(OpenImageIO))
     return file
 
 
@@ -115,7 +115,7 @@ def _parts(file: Any) -> list[Any]:
     parts: list[Any] = []
     while file.seek_subimage(len(parts), 0):
         parts.append(file.spec(len(parts), 0))
-    file.geterror()
+    complaint(file)  # An error that nobody takes is printed.
     return parts
 
 
@@ -180,7 +180,7 @@ def _check_ends(path: Path, file: Any, part: int, spec: Any) -> None:
         else:
             pixels = file.read_scanlines(part, 0, row, row + 1, 0, 0, 1, "half")
         if pixels is None:
-            raise _damaged(path, file.geterror())
+            raise _damaged(path, complaint(file))
 
 
 def find_image(path: Path, choice: str, role: str, longest_side: int) -> ExrImage:

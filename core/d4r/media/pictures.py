@@ -41,6 +41,14 @@ class Picture(NamedTuple):
     alpha: NDArray[Any] | None = None
 
 
+def complaint(source: Any) -> str:
+    """Takes the pending error of OpenImageIO or of one of its files. It may quote a damaged file's bytes."""
+    try:
+        return str(source.geterror())
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="replace")
+
+
 def first_line(message: str) -> str:
     return next(iter(message.strip().splitlines()), "no reason given")
 
@@ -65,7 +73,7 @@ def read_picture(path: Path, scale: int = 1) -> Picture:
     wishes["oiio:UnassociatedAlpha"] = 1
     file = OpenImageIO.ImageInput.open(str(path), wishes)
     if file is None:
-        raise _unreadable(path, OpenImageIO.geterror())
+        raise _unreadable(path, complaint(OpenImageIO))
     with closing(file):
         spec = file.spec()
         check_output_size(spec.width, spec.height, scale)
@@ -74,7 +82,7 @@ def read_picture(path: Path, scale: int = 1) -> Picture:
         sample = str(spec.format)
         pixels = file.read_image(sample if sample in ("uint8", "uint16") else "float")
         # The JPEG reader fills in what a cut-off file lacks, and only complains. Stray bytes lose nothing.
-        complaints = [line for line in file.geterror().splitlines() if "extraneous bytes" not in line]
+        complaints = [line for line in complaint(file).splitlines() if "extraneous bytes" not in line]
         if pixels is None or complaints:
             raise _unreadable(path, "\n".join(complaints))
     pixels = _upright(pixels, spec.get_int_attribute("Orientation", 1))
@@ -117,10 +125,10 @@ def write_picture(path: Path, picture: Picture) -> None:
     with replacing(path) as temporary:
         file = OpenImageIO.ImageOutput.create(str(temporary))
         if file is None:
-            raise Error(f"cannot write {path}: {first_line(OpenImageIO.geterror())}")
+            raise Error(f"cannot write {path}: {first_line(complaint(OpenImageIO))}")
         written = file.open(str(temporary), spec) and file.write_image(pixels)
         if not (file.close() and written):
-            raise Error(f"cannot write {path}: {first_line(file.geterror())}")
+            raise Error(f"cannot write {path}: {first_line(complaint(file))}")
 
 
 def write_difference(path: Path, errors: NDArray[np.float32]) -> None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -212,9 +213,12 @@ def _image(entry: dict[str, Any], role: str, folder: Path) -> _Image:
     if not isinstance(text, str) or not text:
         raise _wrong(entry, role, "a file's name")
     exr = _EXR_NAME.fullmatch(text)
-    path = folder / (exr[1] if exr else text).replace("\\", "/")  # As written on Windows.
-    if not path.is_file():
-        raise InputError(f"`{role}` names {path}, but there is no such file")
+    name = (exr[1] if exr else text).replace("\\", "/")  # As written on Windows.
+    # macOS may list an accented name in another form than the one that its copy elsewhere has.
+    paths = [folder / each for each in (name, normalize("NFC", name), normalize("NFD", name))]
+    path = next(filter(Path.is_file, paths), None)
+    if path is None:
+        raise InputError(f"`{role}` names {paths[0]}, but there is no such file")
     if exr:
         return find_image(path, exr[2] or "", role, _LONGEST_SIDE)
     return RawImage(path, IMAGES[role].channels, 32 if role == "depth" else int(entry.get("bits", 16)))
