@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-import numpy as np
-
 from d4r.errors import InputError
 from d4r.graph.frame import Pair
 from d4r.graph.shapes import Size
@@ -20,10 +18,10 @@ from d4r.graph.temporal import IMAGES
 from d4r.media.exr import ExrImage, find_image
 from d4r.media.overlap import overlapped
 from d4r.media.raw import RawImage
+from d4r.runtime.timeline import LARGEST_OUTPUT, SMALLEST_RENDER
 
 _MAX_JSON_BYTES = 64 << 20
-_SHORTEST_SIDE, _LONGEST_SIDE = 64, 16384
-_LARGEST_NUMBER = float(np.finfo(np.float32).max)
+_LARGEST_NUMBER = 1e9
 _PIXEL_BYTES = 7 * 4
 
 _ROLES = ("color", "motion", "depth")
@@ -161,9 +159,9 @@ def _pair(entry: dict[str, Any], key: str, expected: str, limit: float = _LARGES
 
 
 def _size(entry: dict[str, Any], key: str) -> Size:
-    expected = f"[width, height], whole numbers from {_SHORTEST_SIDE} to {_LONGEST_SIDE}"
-    width, height = _pair(entry, key, expected, _LONGEST_SIDE)
-    if min(width, height) < _SHORTEST_SIDE or width % 1 or height % 1:
+    expected = f"[width, height], whole numbers from {SMALLEST_RENDER} to {LARGEST_OUTPUT}"
+    width, height = _pair(entry, key, expected, LARGEST_OUTPUT)
+    if min(width, height) < SMALLEST_RENDER or width % 1 or height % 1:
         raise _wrong(entry, key, expected)
     return int(width), int(height)
 
@@ -196,13 +194,13 @@ def _frame(entry: Any, folder: Path, output: Size, *, is_first: bool) -> _Frame:
     if is_first and not reset:
         raise InputError("the first frame has no history, so its `reset` must be true or left out")
     # The file's scale leads to output pixels, and the engine's to render pixels.
-    scale = _pair(entry, "motion_scale", "[x, y], two finite numbers")
+    scale = _pair(entry, "motion_scale", "[x, y], finite numbers within ±1e9")
     to_render = (scale[0] * render[0] / output[0], scale[1] * render[1] / output[1])
     settings = {
         "jitter": _pair(entry, "jitter", "[x, y] in render pixels, from -0.5 to 0.5", 0.5),
         "reset": reset,
         "motion_scale": to_render if any(scale) else (1.0, 1.0),
-        "motion_offset": _pair(entry, "motion_offset", "[x, y], two finite numbers"),
+        "motion_offset": _pair(entry, "motion_offset", "[x, y], finite numbers within ±1e9"),
         "depth_inverted": _flag(entry, "depth_inverted", default=True),
     }
     return _Frame(render, images, settings)
@@ -220,7 +218,7 @@ def _image(entry: dict[str, Any], role: str, folder: Path) -> _Image:
     if path is None:
         raise InputError(f"`{role}` names {paths[0]}, but there is no such file")
     if exr:
-        return find_image(path, exr[2] or "", role, _LONGEST_SIDE)
+        return find_image(path, exr[2] or "", role, LARGEST_OUTPUT)
     return RawImage(path, IMAGES[role].channels, 32 if role == "depth" else int(entry.get("bits", 16)))
 
 
@@ -244,10 +242,10 @@ def _render_size(entry: dict[str, Any], images: dict[str, _Image], output: Size)
         render, origin = exr.size, str(exr.path)
     else:
         raise InputError("the key `render` is missing; raw files do not tell their size")
-    if not all(_SHORTEST_SIDE <= side <= limit for side, limit in zip(render, output, strict=True)):
+    if not all(SMALLEST_RENDER <= side <= limit for side, limit in zip(render, output, strict=True)):
         raise InputError(
             f"{origin} is {_spelled(render)}, but the render size must be from "
-            f"{_SHORTEST_SIDE}×{_SHORTEST_SIDE} up to `output`, {_spelled(output)}"
+            f"{SMALLEST_RENDER}×{SMALLEST_RENDER} up to `output`, {_spelled(output)}"
         )
     return render
 
