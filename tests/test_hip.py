@@ -12,7 +12,7 @@ import d4r
 import hip_stand_in
 from d4r.formats import package
 from d4r.formats.code_object import read_code_object
-from d4r.plan import make_plan
+from d4r.plan import Samples, make_plan
 from d4r.runtime.device import Binding, Launch
 from d4r.runtime.selection import select
 from d4r.testing import BackendSuite
@@ -77,7 +77,7 @@ class TestInstalledRuntime(BackendSuite):
 @pytest.mark.parametrize("architecture", AMD)
 def test_f16_convolutions_take_wmma_from_rdna3_on(architecture):
     target = AMD[architecture]
-    kernel = make_plan(MODEL.graph, target, "f16", "uint8").stages[1].schedule.kernel
+    kernel = make_plan(MODEL.graph, target, "f16", Samples("uint8")).stages[1].schedule.kernel
     assert (kernel.matrix is not None) == (architecture >= "gfx1100")
     CheckedHip().compile(kernel, target)
 
@@ -187,7 +187,7 @@ def test_a_failed_call_is_an_error_and_leaks_nothing(cards, monkeypatch, fault):
 def test_the_stand_in_gives_the_real_runtimes_errors(cards):
     cards("gfx1100")
     backend, info = select("hip", None)
-    first, second, _ = make_plan(MODEL.graph, info.target, "f16", "float32").kernels.values()
+    first, second, _ = make_plan(MODEL.graph, info.target, "f16", Samples("float32")).kernels.values()
     code = backend.compile(first, info.target)
     with backend.open(info) as device:
         with pytest.raises(d4r.DeviceError, match="hipErrorNoBinaryForGpu"):
@@ -242,7 +242,7 @@ def test_the_stand_in_catches_a_missing_wait(cards, monkeypatch):
 
 
 def test_code_objects_are_cached_and_reproducible(monkeypatch):
-    kernel = make_plan(MODEL.graph, AMD["gfx1100"], "f16", "uint8").stages[0].schedule.kernel
+    kernel = make_plan(MODEL.graph, AMD["gfx1100"], "f16", Samples("uint8")).stages[0].schedule.kernel
     code = compilers.compile_kernel(kernel, "gfx1100")
     assert compilers._compiler().build(emit_hip(kernel), "gfx1100") == code
     monkeypatch.setattr(compilers._Clang, "build", None)
@@ -250,6 +250,6 @@ def test_code_objects_are_cached_and_reproducible(monkeypatch):
 
 
 def test_a_compiler_failure_gives_its_reason():
-    kernel = make_plan(MODEL.graph, AMD["gfx1030"], "f16", "uint8").stages[0].schedule.kernel
+    kernel = make_plan(MODEL.graph, AMD["gfx1030"], "f16", Samples("uint8")).stages[0].schedule.kernel
     with pytest.raises(d4r.DeviceError, match=r"could not compile convolve_direct for gfx9999: .*gfx9999"):
         compilers.compile_kernel(kernel, "gfx9999")

@@ -6,11 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import d4r
-from d4r.graph import Conv
-from d4r.plan import make_plan
+from d4r.graph import Conv, Sizes
+from d4r.plan import Samples, make_plan
 from d4r.plan.tiling import cut
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import Sketch, compact, picture, random_model
+from d4r.testing.presets import random_preset
 from d4r_shaders import MatrixUnits, Target
 
 UNITS = MatrixUnits(m=16, n=16, k=16, subgroup_size=32, operand_registers=4, registers=255)
@@ -23,51 +24,84 @@ def kernel_names(plan):
 
 
 def test_compact_is_one_launch_for_each_convolution():
-    plan = make_plan(compact(features=64, depth=16, scale=4).graph, TENSOR_CORES, "f16", "uint8")
+    plan = make_plan(compact(features=64, depth=16, scale=4).graph, TENSOR_CORES, "f16", Samples("uint8"))
     assert kernel_names(plan) == ["convolve_resident"] * 18
     features = 1280 * 720 * 64 * 2
-    assert plan.layout(1280, 720).buffer_bytes == [1280 * 720 * 3, 5120 * 2880 * 3, features, features]
+    assert plan.layout(Sizes((1280, 720), (5120, 2880))).buffer_bytes == [
+        1280 * 720 * 3,
+        5120 * 2880 * 3,
+        features,
+        features,
+    ]
 
 
 def test_weights_are_streamed_where_a_tile_costs_twice_the_registers():
     target = replace(TENSOR_CORES, matrix=replace(UNITS, operand_registers=8))
     assert (
-        kernel_names(make_plan(compact(features=64).graph, target, "f16", "uint8"))[1] == "convolve_streamed"
+        kernel_names(make_plan(compact(features=64).graph, target, "f16", Samples("uint8")))[1]
+        == "convolve_streamed"
     )
 
 
 def test_f32_never_uses_f16_matrix_units():
-    assert set(kernel_names(make_plan(compact().graph, TENSOR_CORES, "f32", "uint8"))) == {"convolve_direct"}
+    assert set(kernel_names(make_plan(compact().graph, TENSOR_CORES, "f32", Samples("uint8")))) == {
+        "convolve_direct"
+    }
 
 
 @pytest.mark.parametrize("case", ["residual", "gate", "shuffle-into-features"])
 def test_epilogues_need_no_launch_of_their_own(case):
-    assert kernel_names(make_plan(CASES[case]().graph, Target(), "f16", "uint8")) == ["convolve_direct"] * 3
+    assert (
+        kernel_names(make_plan(CASES[case]().graph, Target(), "f16", Samples("uint8")))
+        == ["convolve_direct"] * 3
+    )
 
 
 def test_weights_beyond_f16_are_refused():
     net = Sketch(1)
     net.add(Conv(np.full((1, 1, 1, 1), 1e5, np.float32)), net.input)
     with pytest.raises(d4r.InputError, match="too large for f16; use precision f32"):
-        make_plan(net.model().graph, TENSOR_CORES, "f16", "uint8")
+        make_plan(net.model().graph, TENSOR_CORES, "f16", Samples("uint8"))
 
 
 @settings(max_examples=150)
 @given(st.integers(0, 100_000), TARGETS, st.integers(1, 300), st.integers(1, 300))
 def test_every_node_runs_once_and_finds_its_inputs_intact(seed, target, width, height):
     graph = random_model(seed).graph
-    plan = make_plan(graph, target, "f16", "uint8")
+    plan = make_plan(graph, target, "f16", Samples("uint8"))
+    assert_sound(graph, plan, Sizes((width, height), (width, height)))
+
+
+@given(st.sampled_from("ML"), st.booleans(), TARGETS, st.integers(64, 300), st.integers(0, 200))
+@settings(max_examples=12)
+def test_a_temporal_plan_keeps_its_state_apart(letter, hdr, target, length, more):
+    graph = random_preset(letter, hdr=hdr).model(letter).graph
+    plan = make_plan(graph, target, "f16", Samples("float16"))
+    sizes = Sizes((length, 364 - length), (300 + 2 * more, 302))
+    assert_sound(graph, plan, sizes)
+    (buffers, _, twins), offsets = plan.placement, plan.layout(sizes).offsets
+    for previous, source in ((plan.stored[a], plan.stored[b]) for a, b in graph.state.items()):
+        assert (twins[buffers[previous]], offsets[previous]) == (buffers[source], offsets[source])
+
+
+def assert_sound(graph, plan, sizes):
     assert sorted(name for stage in plan.stages for name in stage.nodes) == sorted(
-        node.name for node in graph.nodes[1:]
+        node.name for node in graph.steps
     )
-    sizes = plan.layout(width, height).buffer_bytes
-    content = {plan.buffers[plan.source]: plan.source}
+    layout, buffers = plan.layout(sizes), plan.placement.buffers
+    intact = {plan.stored[name] for name in (*graph.inputs, *graph.state)}
+
+    def overlap(a, b):
+        ends = [layout.offsets[each] + each.bytes(sizes) for each in (a, b)]
+        return buffers[a] == buffers[b] and max(layout.offsets[a], layout.offsets[b]) < min(ends)
+
     for stage in plan.stages:
-        result, *inputs = stage.tensors.values()
-        content[plan.buffers[result]] = result
-        assert all(content[plan.buffers[each]] is each for each in inputs)
-        assert result.bytes(width, height) <= sizes[plan.buffers[result]]
-        assert len(stage.tensors) + len(stage.data) + 1 <= 8
+        for result in stage.results:
+            intact = {each for each in intact if not overlap(each, result)} | {result}
+            assert layout.offsets[result] + result.bytes(sizes) <= layout.buffer_bytes[buffers[result]]
+        assert intact >= set(stage.slots)
+        assert len(stage.bindings) + len(stage.data) + 1 + graph.is_temporal <= 8
+    assert intact >= {plan.result, *(plan.stored[name] for name in graph.state.values())}
 
 
 @given(

@@ -15,6 +15,7 @@ import d4r
 from d4r.formats import package
 from d4r.formats.code_object import read_code_object
 from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.plan import Samples
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.prebuild import prebuild
 from d4r.runtime.selection import select
@@ -105,7 +106,7 @@ def test_plain_kernels_do_not_displace_matrix_ones(built):
     units = replace(VULKAN["tensor-cores"].matrix, m=8)
     other = choice._replace(info=replace(choice.info, target=replace(VULKAN["f16"], matrix=units)))
     runner = GpuRunner(model.graph, other, "f16", None, model.kernels)
-    assert {kernel.matrix for kernel in runner.plan("uint8").kernels.values()} == {units}
+    assert {kernel.matrix for kernel in runner.plan(Samples("uint8")).kernels.values()} == {units}
     runner.close()
 
 

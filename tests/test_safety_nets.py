@@ -37,7 +37,8 @@ def test_guard_bytes_show_a_stray_write(monkeypatch):
         Picture, "bytes", lambda self, width, height: true_bytes(self, width, height - (width > 20))
     )
     engine = d4r.Engine(d4r.load("bicubic"), GuardedBackend(VulkanBackend()))
-    engine._runner.time_stages(IMAGE, 1)
+    frame = engine._frame(IMAGE, {})
+    engine._runner.time_stages(*engine._jobs(frame), 1)
     with pytest.raises(AssertionError, match="wrote past the end"):
         engine.close()
 

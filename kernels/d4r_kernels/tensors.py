@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from d4r_kernels.fields import Field, Site
 from d4r_kernels.index import Index, round_up
@@ -22,7 +25,8 @@ from d4r_shaders import (
 )
 
 SIZES = Buffer("sizes", u32x4)
-"""Entry 0 is the launch's grid. Entry `slot` is that tensor's width, height and row pitch, in pixels."""
+"""Entry 0 is the launch's grid. Entry `slot` is that tensor's width, height and row pitch, in pixels,
+and where it starts in its buffer, in words."""
 
 GROUP = 8
 """Features are read and written this many channels at a time."""
@@ -49,6 +53,10 @@ class Tensor(Field, ABC):
         """NumPy's name for the type of its values."""
 
     @property
+    def pixel_elements(self) -> int:
+        return self.pixel_bytes // np.dtype(self.element).itemsize
+
+    @property
     def binding(self) -> str:
         return f"tensor{self.slot}"
 
@@ -57,6 +65,16 @@ class Tensor(Field, ABC):
 
     def bytes(self, width: int, height: int) -> int:
         return round_up(self.pitch(width) * height * self.pixel_bytes, 16)
+
+    def decode(self, stored: NDArray[Any]) -> NDArray[np.float32]:
+        """H×W×N elements, padding included → its H×W×C values."""
+        return stored[..., : self.channels].astype(np.float32)
+
+    def encode(self, values: NDArray[Any]) -> NDArray[Any]:
+        with np.errstate(over="ignore"):
+            return np.pad(
+                values.astype(self.element), ((0, 0), (0, 0), (0, self.pixel_elements - self.channels))
+            )
 
     def extent(self) -> tuple[Value, Value, Value]:
         width, height, pitch, _ = SIZES[self.slot]

@@ -1,5 +1,8 @@
 """`d4r verify`."""
 
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +18,10 @@ from d4r.model import Model
 from d4r.reference import to_unit
 from d4r.runtime.engine import Engine
 from d4r.runtime.frames import Frame
-from d4r.runtime.probes import natural_picture
+from d4r.runtime.probes import natural_picture, rendered_frame
 from d4r.runtime.selection import DRIVER_ADVICE, Choice, every_match
 from d4r.runtime.verify import Expected, Verdict, judge
+from d4r.runtime.verify_temporal import judge_temporal
 
 _COLUMNS = ("backend", "device", "precision", "largest error", "PSNR", "probes", "ms", "result")
 
@@ -25,7 +29,8 @@ _COLUMNS = ("backend", "device", "precision", "largest error", "PSNR", "probes",
 def verify(
     model_name: common.ModelArgument,
     source: Annotated[
-        Path | None, typer.Argument(metavar="[INPUT]", help="A picture. By default a generated one.")
+        Path | None,
+        typer.Argument(metavar="[INPUT]", help="A picture or a frames.json. By default one is generated."),
     ] = None,
     backend: Annotated[str, typer.Option(help="Only this backend's devices.")] = "auto",
     device: common.DeviceOption = None,
@@ -52,18 +57,19 @@ def verify(
         raise InputError(
             f"there is no device to hold against the cpu backend, which is the reference; {DRIVER_ADVICE}"
         )
-    expected = Expected(model, _picture(model, source))
+    options: dict[str, Any] = {"matrix_units": matrix_units, "prebuilt": prebuilt}
+    judging: Callable[[Engine], Verdict]
+    if model.is_temporal:
+        frames, options["output_size"] = _frames(source)
+        judging = partial(judge_temporal, frames=frames)
+    else:
+        judging = partial(judge, expected=Expected(model, _picture(model, source)))
 
     outcomes: list[Verdict | Error] = []
     for choice in choices:
-        options: dict[str, Any] = {
-            "device": choice.info.index,
-            "matrix_units": matrix_units,
-            "prebuilt": prebuilt,
-        }
         try:
-            with Engine(model, choice.backend, precision, **options) as engine:
-                outcomes.append(judge(engine, expected))
+            with Engine(model, choice.backend, precision, device=choice.info.index, **options) as engine:
+                outcomes.append(judging(engine))
         except Error as error:
             outcomes.append(error)
     rows = [_describe(choice, precision, outcome) for choice, outcome in zip(choices, outcomes, strict=True)]
@@ -81,6 +87,16 @@ def verify(
         common.say(f"wrote {difference}")
     if any(row["result"] != "same" for row in rows):
         raise typer.Exit(1)
+
+
+def _frames(source: Path | None) -> tuple[list[dict[str, Any]], tuple[int, int] | None]:
+    """A reset and a frame with history, and the output's size."""
+    if source is None:
+        return [rendered_frame(96, 64, number) for number in range(2)], None
+    from d4r.media.sequence import read_sequence
+
+    sequence = read_sequence(source)
+    return list(islice(sequence.frames(), 2)), sequence.output_size
 
 
 def _picture(model: Model, source: Path | None) -> Floats:
@@ -113,7 +129,7 @@ def _describe(choice: Choice, precision: str, outcome: Verdict | Error) -> dict[
 def _cells(row: dict[str, Any]) -> list[str]:
     figures = [""] * 4
     if row["result"] != "failed":
-        decibels = (f"{row[key]:.1f} dB" for key in ("psnr", "probe_psnr"))
+        decibels = ("" if row[key] is None else f"{row[key]:.1f} dB" for key in ("psnr", "probe_psnr"))
         figures = [f"{row['largest_error']:.2e}", *decibels, f"{row['milliseconds']:.2f}"]
     return [row["backend"], row["device"], row["precision"], *figures, row["result"]]
 

@@ -1,33 +1,45 @@
 """A graph made ready for one target, for pictures of any size."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from d4r.graph.shapes import Grid, Sizes
 from d4r_kernels.index import round_up
-from d4r_kernels.schedule import Grid, Schedule
+from d4r_kernels.schedule import Schedule
 from d4r_kernels.tensors import Tensor
 from d4r_shaders import Kernel
 
 Precision = Literal["f16", "f32"]
 
-INPUT_BUFFER, OUTPUT_BUFFER = 0, 1
 BINDING_ALIGNMENT = 256
-"""Bindings start at multiples of this many bytes."""
+"""Bindings, and tensors that share one, start at multiples of this many bytes."""
+
+
+class Samples(NamedTuple):
+    """The types of the user's arrays, by NumPy's names."""
+
+    picture: str
+    """Of the first input and the result."""
+    further: str = "float32"
+    """Of any other input whose storage the graph leaves open."""
+    packs_result: bool = False
+    """Whether the result is RGB10A2 instead."""
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
     """A tensor that lies in device memory between two stages."""
 
-    node: str
+    name: str
     tensor: Tensor
-    scale: int
+    grid: Grid
 
-    def bytes(self, width: int, height: int) -> int:
-        return self.tensor.bytes(width * self.scale, height * self.scale)
+    def bytes(self, sizes: Sizes) -> int:
+        return self.tensor.bytes(*self.grid.size(sizes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,35 +49,50 @@ class Stage:
     nodes: tuple[str, ...]
     """What it computes, in running order."""
     schedule: Schedule
-    tensors: dict[str, Stored]
-    """By binding, in the order of their slots. It writes the first and reads the others."""
+    results: tuple[Stored, ...]
+    slots: tuple[Stored, ...]
+    """All that it writes and reads."""
+    bindings: dict[str, Stored]
+    """A tensor in each of its bindings."""
     data: dict[str, bytes]
     """Weights and constants, by binding."""
-    scale: int
-    """Its grid's pixels over the input's."""
-    flops: int
-    """For each input pixel."""
+    grid: Grid
+    """The pixels that its schedule covers."""
+    pixel_flops: int = 0
 
     @property
-    def result(self) -> Stored:
-        return next(iter(self.tensors.values()))
+    def name(self) -> str:
+        return self.results[0].name
 
-    def grid(self, width: int, height: int) -> Grid:
-        return self.schedule.grid(width * self.scale, height * self.scale)
+    def flops(self, sizes: Sizes) -> int:
+        return self.pixel_flops * math.prod(self.grid.size(sizes))
 
-    def sizes(self, width: int, height: int) -> bytes:
+    def workgroups(self, sizes: Sizes) -> tuple[int, int, int]:
+        return self.schedule.grid(*self.grid.size(sizes))
+
+    def sizes(self, sizes: Sizes, offsets: dict[Stored, int]) -> bytes:
         """The content of its `sizes` buffer."""
-        entries = [(*self.grid(width, height), 0)]
-        for stored in self.tensors.values():
-            across = width * stored.scale
-            entries.append((across, height * stored.scale, stored.tensor.pitch(across), 0))
+        entries = [(*self.workgroups(sizes), 0)]
+        for stored in self.slots:
+            width, height = stored.grid.size(sizes)
+            entries.append((width, height, stored.tensor.pitch(width), offsets[stored] // 4))
         return np.array(entries, "<u4").tobytes()
 
 
+class Placement(NamedTuple):
+    buffers: dict[Stored, int]
+    """Which buffer holds each tensor. Tensors that are never needed together may overlie each other."""
+    pools: frozenset[int]
+    """The buffers whose tensors lie one after another instead."""
+    twins: dict[int, int]
+    """The buffers of the state and of the previous state, which change places on odd frames."""
+
+
 class Layout(NamedTuple):
-    """A plan's needs at one picture size."""
+    """A plan's needs at one size."""
 
     buffer_bytes: list[int]
+    offsets: dict[Stored, int]
     total_bytes: int
     longest_grid: int
     most_flops: int
@@ -75,16 +102,10 @@ class Layout(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Plan:
     stages: tuple[Stage, ...]
-    buffers: dict[Stored, int]
-    """Which buffer holds each tensor. Tensors that are never needed together share one."""
-
-    @property
-    def source(self) -> Stored:
-        return next(stored for stored, buffer in self.buffers.items() if buffer == INPUT_BUFFER)
-
-    @property
-    def result(self) -> Stored:
-        return self.stages[-1].result
+    stored: dict[str, Stored]
+    """By the graph's names."""
+    result: Stored
+    placement: Placement
 
     @cached_property
     def kernels(self) -> dict[str, Kernel]:
@@ -93,16 +114,20 @@ class Plan:
 
     @cached_property
     def _data_bytes(self) -> int:
-        blocks = [block for stage in self.stages for block in (*stage.data.values(), stage.sizes(1, 1))]
-        return sum(round_up(len(block), BINDING_ALIGNMENT) for block in blocks)
+        blocks = [len(block) for stage in self.stages for block in stage.data.values()]
+        blocks += [16 * (1 + len(stage.slots)) for stage in self.stages]
+        return sum(round_up(size, BINDING_ALIGNMENT) for size in blocks)
 
-    def layout(self, width: int, height: int) -> Layout:
-        buffer_bytes = [0] * (max(self.buffers.values()) + 1)
-        for stored, buffer in self.buffers.items():
-            buffer_bytes[buffer] = max(buffer_bytes[buffer], stored.bytes(width, height))
+    def layout(self, sizes: Sizes) -> Layout:
+        buffers, pools, _ = self.placement
+        buffer_bytes, offsets = [0] * (max(buffers.values()) + 1), {}
+        for stored, buffer in buffers.items():
+            offsets[stored] = round_up(buffer_bytes[buffer], BINDING_ALIGNMENT) if buffer in pools else 0
+            buffer_bytes[buffer] = max(buffer_bytes[buffer], offsets[stored] + stored.bytes(sizes))
         return Layout(
             buffer_bytes,
+            offsets,
             total_bytes=sum(buffer_bytes) + self._data_bytes,
-            longest_grid=max(max(stage.grid(width, height)) for stage in self.stages),
-            most_flops=max(stage.flops for stage in self.stages) * width * height,
+            longest_grid=max(max(stage.workgroups(sizes)) for stage in self.stages),
+            most_flops=max(stage.flops(sizes) for stage in self.stages),
         )

@@ -1,131 +1,25 @@
-"""Turns each fused part of a graph into a stage: its fields, its schedule and its packed weights."""
+"""Lowers a graph to stages, and places their tensors."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from math import lcm
-from typing import Protocol
 
-import numpy as np
-
-from d4r.errors import InputError
-from d4r.graph import Conv, Elementwise, Graph, PixelShuffle, Resize
-from d4r.graph.ops import Floats
+from d4r.graph import Graph
+from d4r.plan import pictures, temporal
 from d4r.plan.buffers import place
-from d4r.plan.fusion import Part, fuse
-from d4r.plan.plan import Plan, Precision, Stage, Stored
-from d4r_kernels.bicubic import Bicubic
-from d4r_kernels.convolution import Convolution, candidates
-from d4r_kernels.fields import CONSTANT_PADDING, Apply, Field, Nearest, PerChannel, Shuffled, Sum
-from d4r_kernels.index import round_up
-from d4r_kernels.output import Output
-from d4r_kernels.pointwise import Pointwise
-from d4r_kernels.schedule import AnySchedule, Schedule
-from d4r_kernels.tensors import GROUP, Features, Picture, Sample, Tensor
+from d4r.plan.lowering import Picker, first
+from d4r.plan.plan import Plan, Precision, Samples
 from d4r_shaders import Target
 
 
-class Picker(Protocol):
-    """Takes one of the schedules that fit, which come fastest first."""
-
-    def __call__(self, schedules: Iterable[AnySchedule], /) -> AnySchedule | None: ...
-
-
-def _first(schedules: Iterable[AnySchedule]) -> AnySchedule | None:
-    return next(iter(schedules), None)
-
-
 def make_plan(
-    graph: Graph, target: Target, precision: Precision, sample: Sample, pick: Picker = _first
+    graph: Graph, target: Target, precision: Precision, samples: Samples, pick: Picker = first
 ) -> Plan:
-    """The plan for pictures of `sample` values."""
     if precision == "f32":
         target = replace(target, matrix=None)
-    source = Stored(graph.input, Picture(channels=graph.input_channels, sample=sample), 1)
-    stored = {graph.input: source}
-    stages = []
-    for part in fuse(graph):
-        shape = graph.shapes[part.root]
-        tensor: Features | Picture
-        if part.is_last:
-            # Four pixels of the kernel's grid always fill whole words.
-            tensor = Picture(channels=shape.channels, sample=sample, row_multiple=4 * part.shuffle)
-        else:
-            tensor = _features(shape.channels, target, precision)
-        result = Stored(part.root, tensor, shape.scale)
-        stages.append(_StageBuilder(graph, part, stored, result).build(target, pick))
-        stored[part.root] = result
-    return Plan(tuple(stages), place(stages, source))
-
-
-def _features(channels: int, target: Target, precision: Precision) -> Features:
-    """Padded so that a matrix tile is always wholly inside."""
-    across, deep = (target.matrix.m, target.matrix.n) if target.matrix else (1, 1)
-    depth = round_up(channels, lcm(GROUP, deep))
-    return Features(channels=channels, depth=depth, half=precision == "f16", row_multiple=across)
-
-
-class _StageBuilder:
-    def __init__(self, graph: Graph, part: Part, stored: dict[str, Stored], result: Stored) -> None:
-        self._graph, self._part, self._stored = graph, part, stored
-        self._slots: dict[Stored, Tensor] = {}
-        self._constants: list[Floats] = []
-        self._fields: dict[str, Field] = {}
-        self._result = self._bind(result)
-
-    def build(self, target: Target, pick: Picker) -> Stage:
-        part = self._part
-        assert isinstance(self._result, Features | Picture)
-        output = Output(self._result, self._field(part.root), part.shuffle)
-        data = {"constants": b"".join(each.tobytes() for each in self._constants)} if self._constants else {}
-        schedule: Schedule = Pointwise(target, output)
-        if node := part.convolution:
-            assert isinstance(node.op, Conv)
-            weight = node.op.weight
-            source = self._bind(self._stored[node.inputs[0]])
-            chosen = pick(candidates(Convolution(source, weight.shape[2], weight.shape[3], output), target))
-            if chosen is None:
-                raise InputError(
-                    f"layer {node.name!r} does not fit the device's {target.workgroup_memory} bytes of "
-                    "workgroup memory; use another device, or the cpu backend"
-                )
-            with np.errstate(over="ignore"):
-                packed = chosen.pack(weight)
-            if not np.isfinite(packed).all():
-                raise InputError(f"layer {node.name!r} has weights too large for f16; use precision f32")
-            schedule, data["weights"] = chosen, packed.tobytes()
-        return Stage(
-            nodes=tuple(reversed(part.nodes)),
-            schedule=schedule,
-            tensors={tensor.binding: stored for stored, tensor in self._slots.items()},
-            data=data,
-            scale=self._graph.shapes[part.root].scale // part.shuffle,
-            flops=sum(map(self._graph.flops, part.nodes.values())),
-        )
-
-    def _bind(self, stored: Stored) -> Tensor:
-        return self._slots.setdefault(stored, replace(stored.tensor, slot=len(self._slots) + 1))
-
-    def _per_channel(self, values: Floats) -> Field:
-        start = sum(map(len, self._constants)) // 4
-        self._constants.append(np.pad(values, (0, -len(values) % CONSTANT_PADDING)))
-        return PerChannel(start, len(values))
-
-    def _field(self, name: str) -> Field:
-        if name not in self._fields:
-            fused = name in self._part.nodes
-            self._fields[name] = self._compose(name) if fused else self._bind(self._stored[name])
-        return self._fields[name]
-
-    def _compose(self, name: str) -> Field:
-        node = self._part.nodes[name]
-        match node.op:
-            case Conv(bias=bias):
-                return Sum() if bias is None else Apply("add", (Sum(), self._per_channel(bias)))
-            case Elementwise(function=function):
-                constants = map(self._per_channel, node.op.arrays.values())
-                return Apply(function, (*map(self._field, node.inputs), *constants))
-            case PixelShuffle(factor=factor):
-                return Shuffled(self._field(node.inputs[0]), factor)
-            case Resize(factor=factor, mode=mode):
-                return (Nearest if mode == "nearest" else Bicubic)(self._field(node.inputs[0]), factor)
-        raise NotImplementedError(f"{node.op.kind} has no kernel")
+    if graph.is_temporal:
+        stages, stored = temporal.lower(graph, target, samples, pick)
+    else:
+        stages, stored = pictures.lower(graph, target, precision, samples, pick)
+    result = stages[-1].results[0]
+    state = {stored[previous]: stored[source] for previous, source in graph.state.items()}
+    placement = place(stages, [*(stored[name] for name in graph.inputs), result], state)
+    return Plan(tuple(stages), stored, result, placement)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.graph.ops import Floats
+from d4r.graph.shapes import CODE_LIMITS, Storage
 from d4r.metrics import psnr
 from d4r.plan import Precision
 from d4r.reference import from_unit, to_unit
@@ -31,3 +32,51 @@ def agreement(actual: NDArray[Any], expected: Floats, precision: Precision) -> A
         largest, decibels = float(np.abs(values - wanted).max()), psnr(values, wanted)
     is_same = largest <= _LARGEST_ERROR[precision] + code and decibels >= _LOWEST_PSNR[precision]
     return Agreement(largest, decibels, is_same)
+
+
+class StageAgreement(NamedTuple):
+    identical: float
+    """The share of values that are equal."""
+    largest_error: float
+    psnr: float
+    """With the largest expected magnitude as the peak."""
+    is_same: bool
+
+
+def stage_agreement(
+    actual: Floats,
+    expected: Floats,
+    storage: Storage | None,
+    *,
+    through_layer: bool = False,
+    merged: bool = False,
+) -> StageAgreement:
+    """For one stage of a temporal graph that was given the right inputs.
+
+    A window layer's relaxed arithmetic flips FP8 codes. `through_layer` allows for that, and `merged` for a
+    product of such codes.
+    """
+    with np.errstate(all="ignore"):
+        errors = np.where(actual == expected, 0, np.abs(actual - expected))
+        finite = np.isfinite(expected)
+        peak = float(np.abs(expected).max(initial=0, where=finite)) or 1.0
+        identical, largest, decibels = (
+            float(np.mean(errors == 0)),
+            float(errors.max()),
+            psnr(errors, np.zeros(1), peak),
+        )
+    if storage == "fp8":
+        # One step of FP8 at the peak, and at least 1.
+        step = max(1.0, 2.0 ** (math.floor(math.log2(peak)) - 3))
+        share, lowest = (0.45, 33.0) if merged else (0.58, 39.0) if through_layer else (0.98, 39.0)
+        is_same = identical >= share and decibels >= lowest and (merged or largest <= step)
+    elif through_layer:
+        is_same = decibels >= 39.0
+    elif storage in CODE_LIMITS:
+        steps = errors * np.array(CODE_LIMITS[storage][: errors.shape[2]])
+        is_same = bool(np.mean(steps < (4.5 if storage == "unorm11" else 1.5)) >= 0.995) and math.isfinite(
+            largest
+        )
+    else:
+        is_same = decibels >= 60.0
+    return StageAgreement(identical, largest, decibels, is_same)

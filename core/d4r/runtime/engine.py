@@ -2,24 +2,26 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from numpy.typing import NDArray
 
 from d4r.errors import Error, InputError
+from d4r.graph import Graph, Sizes
 from d4r.model import Model
-from d4r.plan import Precision
+from d4r.plan import Precision, Samples
 from d4r.plan.tiling import Tiling, cut
+from d4r.runtime.cpu import CpuRunner
 from d4r.runtime.device import Backend
 from d4r.runtime.frames import Frame
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.runner import CpuRunner, Job, Runner
+from d4r.runtime.runner import Job, Runner
 from d4r.runtime.selection import select
-from d4r_kernels.tensors import Sample
+from d4r.runtime.timeline import State, TemporalFrame, Timeline, check_output_size
 
 
 class Engine:
@@ -33,6 +35,9 @@ class Engine:
         memory: a budget in bytes, which tiling keeps to.
         matrix_units: False runs convolutions without them.
         prebuilt: use the kernels that the model's package carries. They are code: trust their source.
+        output_size: a temporal model's width and height. By default twice the first frame's.
+        output_format: `rgb10a2` packs a temporal model's result into one uint32 a pixel.
+        exact: run a temporal model's layers in stepped arithmetic, which only `cpu` has.
     """
 
     def __init__(
@@ -46,6 +51,9 @@ class Engine:
         memory: int | None = None,
         matrix_units: bool = True,
         prebuilt: bool = False,
+        output_size: tuple[int, int] | None = None,
+        output_format: Literal["rgb10a2"] | None = None,
+        exact: bool = False,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError(f"an engine takes a model from d4r.load, not {type(model).__name__}")
@@ -54,10 +62,20 @@ class Engine:
         for name, count in (("tile", tile), ("memory", memory)):
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise InputError(f"{name} must be a positive whole number, not {count!r}")
-        choice = select(backend, device)
+        if output_format not in (None, "rgb10a2"):
+            raise InputError(f"output_format must be rgb10a2 or None, not {output_format!r}")
+        if model.is_temporal and tile:
+            raise InputError("a temporal model cannot be tiled; leave out `tile`")
+        if not model.is_temporal and (output_size is not None or output_format or exact):
+            raise InputError("output_size, output_format and exact are for temporal models")
+        if exact and backend not in ("auto", "cpu"):
+            raise InputError("exact arithmetic runs only on the cpu backend")
+        self._timeline = Timeline(None if output_size is None else check_output_size(output_size))
+        self._packs_result = output_format is not None
+        choice = select("cpu" if exact else backend, device)
         self._runner: Runner
         if choice is None:
-            self._runner = CpuRunner(model.graph, memory)
+            self._runner = CpuRunner(model.graph, memory, exact)
         else:
             if not matrix_units:
                 plain = replace(choice.info.target, matrix=None)
@@ -69,40 +87,69 @@ class Engine:
         self.backend = choice.backend.name if choice else "cpu"
         self.device_name = choice.info.name if choice else "NumPy"
         self.precision = precision if choice else "f32"
-        self._tiling = lru_cache(maxsize=8)(partial(_tiling, self._runner, model.reach, tile))
+        self._tiling = lru_cache(maxsize=8)(partial(_tiling, self._runner, model.graph, tile))
+        self._objection = lru_cache(maxsize=8)(self._runner.objection)
         self._lock = threading.RLock()
         self._release = weakref.finalize(self, self._runner.close)
 
-    def run(self, image: NDArray[Any], *, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    def run(
+        self, image: NDArray[Any] | None = None, *, out: NDArray[Any] | None = None, **values: Any
+    ) -> NDArray[Any]:
         """The result for an H×W×C or H×W picture of uint8, uint16 or floats (0..1, not clamped).
 
-        It has the picture's type, and goes into `out` if that is given.
+        It has the picture's type, and goes into `out` if that is given. A temporal model also takes `motion`,
+        `depth`, `jitter`, `reset`, `motion_scale`, `motion_offset` and `depth_inverted`.
         """
-        frame = Frame(self.model.graph, image, out)
         with self._working():
+            frame = self._frame(image, values, out)
             try:
-                self._start(frame)
-                self._runner.finish()
+                with self._interruptible():
+                    self._start(frame)
+                    self._runner.finish()
             except BaseException:
                 self._runner.abandon()
                 raise
         return frame.result()
 
-    def stream(self, frames: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
-        """Yield each picture's result in order, while the device already works on the next."""
+    def stream(self, frames: Iterable[NDArray[Any] | Mapping[str, Any]]) -> Iterator[NDArray[Any]]:
+        """Yield each frame's result in order, while the device already works on the next.
+
+        A frame is a picture, or the keywords of `run`, with the picture as `color`.
+        """
         previous = None
-        for image in frames:
-            frame = Frame(self.model.graph, image)
+        for given in frames:
             with self._working():
-                self._start(frame)
-                self._runner.finish(leaving=1)
+                frame = (
+                    self._frame(None, dict(given)) if isinstance(given, Mapping) else self._frame(given, {})
+                )
+                with self._interruptible():
+                    self._start(frame)
+                    self._runner.finish(leaving=1)
             if previous:
                 yield previous.result()
             previous = frame
         if previous:
-            with self._working():
+            with self._working(), self._interruptible():
                 self._runner.finish()
             yield previous.result()
+
+    def save_state(self) -> State:
+        """A temporal model's history and frame count, for `restore_state` of any engine of the same model."""
+        with self._working():
+            tensors = self._runner.read_state() if self._timeline.has_history else {}
+            return State(self.model.graph, self._timeline.last, tensors)
+
+    def restore_state(self, state: State) -> None:
+        with self._working():
+            timeline = self._timeline
+            if not isinstance(state, State) or state.graph is not self.model.graph:
+                raise InputError("this state was not saved by an engine of the same model")
+            if state.last and timeline.output not in (None, state.last.sizes.output):
+                raise InputError("this state was saved at another output size")
+            self._runner.write_state(state.tensors)
+            if state.last:
+                timeline.advance(state.last)
+            timeline.last, timeline.has_history = state.last, bool(state.tensors)
 
     def close(self) -> None:
         """Release the device. Closing twice is harmless."""
@@ -122,14 +169,44 @@ class Engine:
                 raise Error("this engine is closed; make a new one")
             yield
 
-    def _start(self, frame: Frame) -> None:
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """After a failure the history may be half written."""
+        try:
+            yield
+        except BaseException:
+            self._timeline.interrupt()
+            raise
+
+    def _frame(self, image: object, values: dict[str, Any], out: object = None) -> Frame | TemporalFrame:
+        graph = self.model.graph
+        image = values.pop("color", None) if image is None else image
+        if not graph.is_temporal:
+            if values:
+                raise InputError(f"this model takes a picture alone, and not {min(values)}")
+            return Frame(graph, image, out)
+        frame = TemporalFrame(graph, self._timeline, image, values, out, self._packs_result)
+        if limit := self._objection(frame.job.samples, frame.job.frame.sizes):
+            raise InputError(f"a temporal model cannot be tiled, and at this size it would pass {limit}")
+        return frame
+
+    def _jobs(self, frame: Frame | TemporalFrame) -> list[Job]:
+        if isinstance(frame, TemporalFrame):
+            return [frame.job]
         height, width, _ = frame.source.shape
-        scale = self.model.scale
-        for rows, columns in self._tiling(frame.source.dtype.name, width, height).tiles:
-            window = frame.source[rows.window, columns.window]
-            destination = frame.target[rows.destination(scale), columns.destination(scale)]
-            self._runner.start(Job(window, (rows.crop(scale), columns.crop(scale)), destination))
+        return list(frame.jobs(self._tiling(frame.samples, width, height)))
+
+    def _start(self, frame: Frame | TemporalFrame) -> None:
+        for job in self._jobs(frame):
+            self._runner.start(job)
+        if isinstance(frame, TemporalFrame):
+            self._timeline.advance(frame.job.frame)
 
 
-def _tiling(runner: Runner, reach: int, tile: int | None, sample: Sample, width: int, height: int) -> Tiling:
-    return cut(width, height, reach, partial(runner.objection, sample), tile)
+def _tiling(
+    runner: Runner, graph: Graph, tile: int | None, samples: Samples, width: int, height: int
+) -> Tiling:
+    def objection(across: int, down: int) -> str | None:
+        return runner.objection(samples, Sizes((across, down), (across * graph.scale, down * graph.scale)))
+
+    return cut(width, height, graph.reach, objection, tile)

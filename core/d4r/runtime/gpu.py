@@ -5,20 +5,21 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from d4r.errors import DeviceError
-from d4r.graph import Graph
-from d4r.plan import Plan, Precision, make_plan
+from d4r.graph import FrameValues, Graph, Sizes
+from d4r.graph.ops import Floats
+from d4r.plan import Plan, Precision, Samples, make_plan
 from d4r.runtime.code import CodeSource
 from d4r.runtime.device import DeviceInfo
-from d4r.runtime.loaded import Lane, LoadedPlan, SizedPlan
-from d4r.runtime.runner import Job, Runner, over_budget
+from d4r.runtime.loaded import LoadedPlan
+from d4r.runtime.runner import Job, Runner, Step, over_budget
 from d4r.runtime.selection import Choice
-from d4r_kernels.tensors import Sample
+from d4r.runtime.sized import Lane, SizedPlan, stage_frame
 
 _IN_FLIGHT = 2
 _COPY_THREADS = min(4, os.cpu_count() or 1)
@@ -52,10 +53,12 @@ class GpuRunner(Runner):
         self._backend, self._info = choice
         self.code = CodeSource(self._backend, self._info.target, prebuilt)
         self._budget = memory or _default_budget(self._info)
-        self._plans: dict[Sample, Plan] = {}
+        self._plans: dict[Samples, Plan] = {}
         self._loaded: dict[Plan, LoadedPlan] = {}
         self._sized: SizedPlan | None = None
-        self._idle: list[Lane] = []
+        self._lanes: dict[int, Lane] = {}
+        self._last_turn = 0
+        self._given_state: Mapping[str, Floats] = {}
         self._busy: deque[tuple[Lane, Job]] = deque()
         self._resources, self._sized_resources = ExitStack(), ExitStack()
         self._helpers = self._resources.enter_context(ThreadPoolExecutor(_COPY_THREADS))
@@ -63,31 +66,48 @@ class GpuRunner(Runner):
         self._opening = self._helpers.submit(self._backend.open, self._info)
         self._resources.callback(self._close_device)
 
-    def plan(self, sample: Sample) -> Plan:
-        if sample not in self._plans:
+    def plan(self, samples: Samples) -> Plan:
+        if samples not in self._plans:
             target = self._info.target
-            self._plans[sample] = make_plan(self._graph, target, self._precision, sample, self.code.pick)
-        return self._plans[sample]
+            self._plans[samples] = make_plan(self._graph, target, self._precision, samples, self.code.pick)
+        return self._plans[samples]
 
-    def objection(self, sample: Sample, width: int, height: int) -> str | None:
-        layout, target = self.plan(sample).layout(width, height), self._info.target
+    def objection(self, samples: Samples, sizes: Sizes) -> str | None:
+        layout, target = self.plan(samples).layout(sizes), self._info.target
         largest = min(target.binding_size, _MAX_BUFFER_BYTES)
         if max(layout.buffer_bytes) > largest:
             return f"the device's limit of {largest} bytes in a buffer"
         if layout.longest_grid > target.grid_size:
             return f"the device's limit of {target.grid_size} workgroups along an axis"
-        if layout.most_flops > _submission_flops(self._info):
+        # A temporal frame cannot be cut, so there a long launch is better than none.
+        if layout.most_flops > _submission_flops(self._info) and not self._graph.is_temporal:
             return "the time that one launch may take"
         return over_budget(layout.total_bytes, self._budget)
 
     def start(self, job: Job) -> None:
-        sized = self._sized_for(job.window)
+        if self._sized and self._sized.plan is not self.plan(job.samples) and not job.frame.reset:
+            self._given_state = self.read_state()  # The arrays' types have changed, and the buffers will.
+        sized = self._sized_for(job.samples, job.frame.sizes)
         self.finish(leaving=_IN_FLIGHT - 1)
-        lane = self._idle.pop() if self._idle else sized.new_lane(_submission_flops(self._info))
+        # State changes places at each frame. Without any, the second lane is only for a second job.
+        turn = job.frame.number % 2 if self._graph.state else int(bool(self._busy) and self._last_turn == 0)
+        if self._given_state and not job.frame.reset:
+            sized.write(self._given_state, turn)
+        if turn not in self._lanes:
+            self._lanes[turn] = sized.new_lane(job.inputs, turn, _submission_flops(self._info))
+        lane, self._last_turn, self._given_state = self._lanes[turn], turn, {}
         self._busy.append((lane, job))
-        with sized.view(lane.upload, sized.plan.source) as staged:
-            self._copy(staged, job.window)
+        self._stage(sized, lane, job)
         lane.submit()
+
+    def _stage(self, sized: SizedPlan, lane: Lane, job: Job) -> None:
+        for stored, staging in lane.uploads.items():
+            values = job.inputs[stored.name]
+            with sized.view(staging, stored) as staged:
+                self._copy(staged[..., : values.shape[2]], values)
+                staged[..., values.shape[2] :] = 1
+        if lane.frame:
+            stage_frame(lane.frame, job.frame)
 
     def finish(self, *, leaving: int = 0) -> None:
         while len(self._busy) > leaving:
@@ -95,15 +115,27 @@ class GpuRunner(Runner):
             lane, job = self._busy[0]
             lane.wait()
             with self._sized.view(lane.download, self._sized.plan.result) as result:
-                self._copy(job.destination, result[job.crop])
-            self._idle.append(self._busy.popleft()[0])
+                self._copy(job.destination, result[job.crop][..., : job.destination.shape[2]])
+            self._busy.popleft()
 
     def abandon(self) -> None:
         while self._busy:
-            lane, _ = self._busy.popleft()
             with suppress(DeviceError):
-                lane.wait()
-                self._idle.append(lane)
+                self._busy.popleft()[0].wait()
+
+    def read_state(self) -> dict[str, Floats]:
+        self.finish()
+        sized = self._sized
+        if self._given_state or not sized:
+            return dict(self._given_state)
+        sources = self._graph.state.items()
+        return {
+            previous: sized.read(sized.plan.stored[source], self._last_turn) for previous, source in sources
+        }
+
+    def write_state(self, state: Mapping[str, Floats]) -> None:
+        self.finish()
+        self._given_state = state
 
     def close(self) -> None:
         self.abandon()
@@ -114,13 +146,12 @@ class GpuRunner(Runner):
         if self._opening.exception() is None:
             self._opening.result().close()
 
-    def time_stages(self, window: NDArray[Any], frames: int) -> NDArray[np.float64]:
+    def time_stages(self, job: Job, frames: int) -> NDArray[np.float64]:
         """Device seconds as [frame][stage], without the copies to and from the host."""
-        sized = self._sized_for(window)
+        sized = self._sized_for(job.samples, job.frame.sizes)
         self.finish()
-        lane = sized.new_lane(_submission_flops(self._info), timed=True)
-        with sized.view(lane.upload, sized.plan.source) as staged:
-            staged[...] = window
+        lane = sized.new_lane(job.inputs, job.frame.number % 2, _submission_flops(self._info), timed=True)
+        self._stage(sized, lane, job)
         seconds = []
         for _ in range(frames):
             lane.submit()
@@ -128,26 +159,24 @@ class GpuRunner(Runner):
             seconds.append([each for recording in lane.recordings for each in recording.launch_seconds()])
         return np.array(seconds)
 
-    def stage_results(self, window: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Runs one stage at a time, and yields its name and its H×W×C result."""
-        sized = self._sized_for(window)
+    def step_through(self, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
+        sized = self._sized_for(Samples("float32"), frame.sizes)
         self.finish()
-        return sized.step_through(window)
+        return sized.step_through(frame, inputs)
 
-    def _sized_for(self, window: NDArray[Any]) -> SizedPlan:
+    def _sized_for(self, samples: Samples, sizes: Sizes) -> SizedPlan:
         """Only the latest size keeps its buffers. Programs and weights outlive a change of size."""
-        height, width, _ = window.shape
-        plan = self.plan(cast(Sample, window.dtype.name))
-        if self._sized and (self._sized.plan, self._sized.width, self._sized.height) == (plan, width, height):
+        plan = self.plan(samples)
+        if self._sized and (self._sized.plan, self._sized.sizes) == (plan, sizes):
             return self._sized
         self.finish()
         self._sized = None
-        self._idle.clear()
+        self._lanes.clear()
         self._sized_resources.close()
         if plan not in self._loaded:
             code = {key: self.code.code(each) for key, each in plan.kernels.items()}
             self._loaded[plan] = LoadedPlan(plan, self._opening.result(), code, self._resources)
-        self._sized = SizedPlan(self._loaded[plan], width, height, self._sized_resources)
+        self._sized = SizedPlan(self._loaded[plan], sizes, self._sized_resources)
         return self._sized
 
     def _copy(self, destination: NDArray[Any], source: NDArray[Any]) -> None:

@@ -9,7 +9,7 @@ from typing import get_args
 
 from d4r.errors import InputError
 from d4r.graph import Graph
-from d4r.plan import Precision, make_plan
+from d4r.plan import Precision, Samples, make_plan
 from d4r.runtime.code import CodeSource
 from d4r.runtime.selection import named
 from d4r_kernels.tensors import Sample
@@ -37,14 +37,22 @@ def _targets(hip: Iterable[str], spirv: bool, wgsl: bool) -> Iterator[tuple[str,
         yield "wgpu", WEBGPU
 
 
+def _paths(graph: Graph) -> list[tuple[Precision, Samples]]:
+    """The usual one comes first."""
+    if graph.is_temporal:
+        floats = ("float16", "float32")
+        return [("f16", Samples(*each)) for each in product(floats, floats, (False, True))]
+    return list(product(get_args(Precision), map(Samples, get_args(Sample))))
+
+
 def prebuild(
     graph: Graph, hip: Sequence[str] = (), *, spirv: bool = False, wgsl: bool = False
 ) -> dict[str, bytes]:
     """Code for every precision and sample type, by its name in a package."""
 
     def build(source: CodeSource, target: Target) -> dict[str, bytes]:
-        for precision, sample in product(get_args(Precision), get_args(Sample)):
-            for kernel in make_plan(graph, target, precision, sample, source.pick).kernels.values():
+        for precision, samples in _paths(graph):
+            for kernel in make_plan(graph, target, precision, samples, source.pick).kernels.values():
                 source.code(kernel)
         return source.used
 
@@ -57,13 +65,13 @@ def prebuild(
 
 
 def emit(graph: Graph) -> dict[str, bytes]:
-    """The kernels for 8-bit pictures in f16 in each language, by file name, and which stage runs which."""
+    """The kernels of the usual path in each language, by file name, and which stage runs which."""
     files, index = {}, {}
     for folder, target, suffix, emitter in _EMITTED:
-        plan = make_plan(graph, target, "f16", "uint8")
+        plan = make_plan(graph, target, *_paths(graph)[0])
         names = {key: f"{folder}/{kernel.name}_{key}{suffix}" for key, kernel in plan.kernels.items()}
         for key, kernel in plan.kernels.items():
             code = emitter(kernel)
             files[names[key]] = code.encode() if isinstance(code, str) else code
-        index[folder] = {stage.result.node: names[stage.schedule.kernel.key] for stage in plan.stages}
+        index[folder] = {stage.name: names[stage.schedule.kernel.key] for stage in plan.stages}
     return files | {"stages.json": json.dumps(index, indent=1).encode()}

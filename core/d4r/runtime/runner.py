@@ -1,33 +1,47 @@
-"""What the engine asks of whatever does the work, and the answer that needs no GPU."""
+"""What the engine asks of whatever does the work."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from d4r import reference
-from d4r.graph import Graph
-from d4r_kernels.tensors import Sample
+from d4r.graph import FrameValues, Sizes
+from d4r.graph.ops import Floats
+from d4r.plan import Samples
 
-_CPU_BUDGET = 512 << 20
+WHOLE = (slice(None), slice(None))
 
 
 class Job(NamedTuple):
-    """Run the graph on `window`, and put the `crop` of its result into `destination`."""
+    """Run the graph on `inputs`, and put the `crop` of its result into `destination`.
 
-    window: NDArray[Any]
-    crop: tuple[slice, slice]
+    All are H×W×C. A colour without alpha is opaque, and a destination without alpha does not get it.
+    """
+
+    inputs: Mapping[str, NDArray[Any]]
+    samples: Samples
+    frame: FrameValues
     destination: NDArray[Any]
+    crop: tuple[slice, slice] = WHOLE
+
+
+class Step(NamedTuple):
+    """What one stage gave."""
+
+    node: str
+    results: dict[str, Floats]
+    seconds: float
 
 
 class Runner(ABC):
     @abstractmethod
-    def objection(self, sample: Sample, width: int, height: int) -> str | None:
-        """The limit that a window of this size would pass, if any."""
+    def objection(self, samples: Samples, sizes: Sizes) -> str | None:
+        """The limit that a job of this size would pass, if any."""
 
     @abstractmethod
     def start(self, job: Job) -> None:
-        """Begin a job. Its window may change as soon as this returns."""
+        """Begin a job. Its inputs may change as soon as this returns."""
 
     def finish(self, *, leaving: int = 0) -> None:  # noqa: B027
         """Complete all jobs but the last few."""
@@ -35,25 +49,21 @@ class Runner(ABC):
     def abandon(self) -> None:  # noqa: B027
         """Forget the unfinished jobs, and leave their destinations alone."""
 
+    @abstractmethod
+    def step_through(self, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
+        """Run one stage at a time. `inputs` has the state too, and the runner's own is lost."""
+
+    @abstractmethod
+    def read_state(self) -> dict[str, Floats]:
+        """What the next frame will see of the last job, by the names of the graph's state."""
+
+    @abstractmethod
+    def write_state(self, state: Mapping[str, Floats]) -> None:
+        """Have the next job see this."""
+
     def close(self) -> None:  # noqa: B027
         """Release all that is held."""
 
 
 def over_budget(need: int, budget: int) -> str | None:
     return f"the memory budget of {budget / 1e6:.4g} MB" if need > budget else None
-
-
-class CpuRunner(Runner):
-    """The reference, which always works in f32."""
-
-    def __init__(self, graph: Graph, memory: int | None) -> None:
-        self._graph = graph
-        self._budget = memory or _CPU_BUDGET
-        self._pixel_bytes = reference.peak_bytes(graph)
-
-    def objection(self, sample: Sample, width: int, height: int) -> str | None:
-        return over_budget(self._pixel_bytes * width * height, self._budget)
-
-    def start(self, job: Job) -> None:
-        result = reference.evaluate(self._graph, reference.to_unit(job.window))
-        job.destination[...] = reference.from_unit(result[job.crop], job.destination.dtype)

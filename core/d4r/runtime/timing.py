@@ -9,6 +9,7 @@ from d4r.errors import InputError
 from d4r.runtime.engine import Engine
 from d4r.runtime.frames import check_output_size
 from d4r.runtime.gpu import GpuRunner
+from d4r.runtime.probes import rendered_frame
 
 _WARM_UP_SECONDS = 0.3
 """A GPU that has been idle takes a while to raise its clocks."""
@@ -24,7 +25,7 @@ class StageTiming:
 
 @dataclass(frozen=True)
 class Timing:
-    """Medians for one frame of random 8-bit pixels. The cpu backend has only the host's time."""
+    """Medians for one frame of random 8-bit pixels, or of a rendered scene."""
 
     host_milliseconds: float
     """`engine.run(image, out=...)`, from array to array."""
@@ -38,34 +39,41 @@ class Timing:
 def measure(engine: Engine, width: int, height: int, frames: int) -> Timing:
     if min(width, height, frames) < 1:
         raise InputError("the width, height and number of frames must be at least 1")
-    check_output_size(width, height, engine.model.scale)
-    image = np.random.default_rng(0).integers(0, 256, (height, width, engine.model.input_channels), np.uint8)
-    out = engine.run(image)
+    model = engine.model
+    check_output_size(width, height, model.scale)
+    if model.is_temporal:
+        given = rendered_frame(width, height, 1)
+    else:
+        given = {
+            "image": np.random.default_rng(0).integers(
+                0, 256, (height, width, model.input_channels), np.uint8
+            )
+        }
+    out = engine.run(**given)
     warm = time.perf_counter() + _WARM_UP_SECONDS
     while time.perf_counter() < warm:
-        engine.run(image, out=out)
+        engine.run(**given, out=out)
     host_seconds = []
     for _ in range(frames):
         started = time.perf_counter()
-        engine.run(image, out=out)
+        engine.run(**given, out=out)
         host_seconds.append(time.perf_counter() - started)
     host = float(np.median(host_seconds)) * 1e3
 
-    (across, down), tiles = engine._tiling("uint8", width, height)
-    runner = engine._runner
+    job, *others = engine._jobs(engine._frame(given.pop("image", None), given, out))
+    tiles, runner = 1 + len(others), engine._runner
     if not isinstance(runner, GpuRunner):
-        return Timing(host, len(tiles))
-    plan = runner.plan("uint8")
-    seconds = runner.time_stages(image[:down, :across], frames) * len(tiles)
-    pixels = across * down * len(tiles)
+        return Timing(host, tiles)
+    plan, sizes = runner.plan(job.samples), job.frame.sizes
+    seconds = runner.time_stages(job, frames) * tiles
     stages = tuple(
         StageTiming(
-            stage.result.node,
+            stage.name,
             stage.schedule.kernel.name,
             each * 1e3,
-            stage.flops * pixels / max(each, 1e-9) / 1e12,
+            stage.flops(sizes) * tiles / max(each, 1e-9) / 1e12,
         )
         for stage, each in zip(plan.stages, np.median(seconds, axis=0).tolist(), strict=True)
     )
     gpu = float(np.median(seconds.sum(axis=1))) * 1e3
-    return Timing(host, len(tiles), gpu, plan.layout(across, down).total_bytes, stages)
+    return Timing(host, tiles, gpu, plan.layout(sizes).total_bytes, stages)

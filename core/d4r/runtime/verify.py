@@ -8,14 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from d4r import reference
+from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors, psnr
 from d4r.model import Model
-from d4r.plan import Precision
+from d4r.plan import Precision, Samples
 from d4r.runtime.agreement import Agreement, agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.probes import probes
+from d4r.runtime.stages import step_through
 
 _STAGE_TOLERANCE = {"f16": 4e-3, "f32": 1e-4}
 """Of the stage's largest value. One rounding to f16 is 5e-4 of it, and weights are rounded too."""
@@ -36,7 +38,7 @@ class Verdict:
     found: Agreement
     milliseconds: float
     """For a second run of the picture, from host to host."""
-    probe_psnr: float
+    probe_psnr: float | None
     """The worst on the generated probes. It shows how the network bears a precision, and is not judged."""
     difference: Floats = field(repr=False)
     first_stage: StageDifference | None = None
@@ -74,18 +76,18 @@ def judge(engine: Engine, expected: Expected) -> Verdict:
 
 def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDifference | None:
     """The reference goes on from each stage's result on the device, so earlier rounding does not add up."""
-    runner = engine._runner
-    assert isinstance(runner, GpuRunner)
-    (across, down), _ = engine._tiling("float32", image.shape[1], image.shape[0])
+    graph, samples = engine.model.graph, Samples("float32")
+    assert isinstance(engine._runner, GpuRunner)
+    (across, down), _ = engine._tiling(samples, image.shape[1], image.shape[0])
     window = image[_around(y, down, image.shape[0]), _around(x, across, image.shape[1])]
-    stored = {stage.result.node for stage in runner.plan("float32").stages}
-    results = runner.stage_results(window)
+    stored, size = engine._runner.plan(samples).stored, (window.shape[1], window.shape[0])
+    steps = step_through(engine, FrameValues(Sizes(size, size)), {graph.input: window})
     wrong: list[StageDifference] = []
 
     def compare(name: str, wanted: Floats) -> Floats:
         if wrong or name not in stored:
             return wanted
-        actual = next(values for stage, values in results if stage == name)
+        actual = next(step.results[name] for step in steps if step.node == name)
         if difference := _judge_stage(name, actual, wanted, engine.precision):
             wrong.append(difference)
         return actual

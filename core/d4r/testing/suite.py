@@ -1,22 +1,19 @@
 """Holds a backend to the reference."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pytest
 from numpy.typing import NDArray
 
 from d4r import reference
-from d4r.model import Model
 from d4r.plan import Precision
 from d4r.runtime.agreement import agreement
-from d4r.runtime.device import Backend
 from d4r.runtime.engine import Engine
-from d4r.runtime.selection import select
 from d4r.runtime.timing import measure
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import alone, compact, picture, random_model
-from d4r.testing.guard import GuardedBackend
+from d4r.testing.temporal_suite import TemporalSuite
 
 # Width and height: one pixel, thinner than a kernel, on a tile's edge, and past several.
 _SIZES = [(1, 1), (2, 9), (16, 8), (37, 19), (67, 3)]
@@ -32,27 +29,8 @@ def assert_same_picture(engine: Engine, image: NDArray[Any]) -> NDArray[Any]:
     return actual
 
 
-class BackendSuite:
+class BackendSuite(TemporalSuite):
     """Subclass this as `TestSomething`, and set `backend`. A backend with no device fails."""
-
-    backend: ClassVar[str | Backend]
-    device: ClassVar[int | str | None] = None
-    target_changes: ClassVar[dict[str, Any]] = {}
-    """Capabilities to claim in place of the device's own, to reach the paths that lesser devices take."""
-
-    def guarded(self, **target_changes: Any) -> GuardedBackend:
-        choice = select(self.backend, self.device)
-        assert choice, "the cpu backend is the reference itself"
-        return GuardedBackend(choice.backend, **self.target_changes | target_changes)
-
-    def engine(
-        self,
-        model: Model,
-        precision: Precision = "f16",
-        backend: GuardedBackend | None = None,
-        **options: Any,
-    ) -> Engine:
-        return Engine(model, backend or self.guarded(), precision, device=self.device, **options)
 
     @_PRECISIONS
     @pytest.mark.parametrize("case", CASES)

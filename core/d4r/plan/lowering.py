@@ -1,0 +1,62 @@
+"""What turning any part of a graph into a stage takes: numbering its tensors, and picking its schedule."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from d4r.errors import InputError
+from d4r.graph.shapes import Grid
+from d4r.plan.plan import Stage, Stored
+from d4r_kernels.schedule import AnySchedule, Schedule
+from d4r_kernels.tensors import Tensor
+from d4r_kernels.texels import Texels
+from d4r_shaders import Target
+
+
+class Picker(Protocol):
+    """Takes one of the schedules that fit, which come fastest first."""
+
+    def __call__(self, schedules: Iterable[AnySchedule], /) -> AnySchedule | None: ...
+
+
+def first(schedules: Iterable[AnySchedule]) -> AnySchedule | None:
+    return next(iter(schedules), None)
+
+
+def picked(pick: Picker, schedules: Iterable[AnySchedule], name: str, target: Target) -> AnySchedule:
+    chosen = pick(schedules)
+    if chosen is None:
+        raise InputError(
+            f"layer {name!r} does not fit the device's {target.workgroup_memory} bytes of "
+            "workgroup memory; use another device, or the cpu backend"
+        )
+    return chosen
+
+
+class Slots:
+    """The tensors of one stage, as its kernel sees them."""
+
+    def __init__(self, results: Sequence[Stored]) -> None:
+        self._results = tuple(results)
+        self._bound: dict[Stored, Tensor] = {}
+        self.results = [self.bind(each) for each in results]
+
+    def bind(self, stored: Stored) -> Any:
+        tensor = replace(stored.tensor, slot=len(self._bound) + 1)
+        if isinstance(tensor, Texels):
+            written_pools = {getattr(each.tensor, "pool", None) for each in self._results} - {None}
+            tensor = replace(tensor, writable=stored in self._results or tensor.pool in written_pools)
+        return self._bound.setdefault(stored, tensor)
+
+    def stage(
+        self,
+        nodes: Iterable[str],
+        schedule: Schedule,
+        grid: Grid,
+        data: dict[str, bytes],
+        pixel_flops: int = 0,
+    ) -> Stage:
+        bindings = {tensor.binding: stored for stored, tensor in self._bound.items()}
+        return Stage(
+            tuple(nodes), schedule, self._results, tuple(self._bound), bindings, data, grid, pixel_flops
+        )

@@ -1,0 +1,159 @@
+"""Turns each node of a temporal graph into a stage. Its operations are whole kernels already."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+from d4r.graph import (
+    Downsample,
+    Exposure,
+    Graph,
+    Heads,
+    InputFeatures,
+    Node,
+    Reconstruct,
+    TokenExpand,
+    TokenMerge,
+    WindowLayer,
+)
+from d4r.graph.shapes import GRIDS, Grid
+from d4r.graph.temporal import TemporalStage
+from d4r.plan.lowering import Picker, Slots, picked
+from d4r.plan.plan import Samples, Stage, Stored
+from d4r_kernels import tokens
+from d4r_kernels.index import round_up
+from d4r_kernels.schedule import Schedule
+from d4r_kernels.temporal.downsample import DownsamplePixels
+from d4r_kernels.temporal.exposure import PARTIAL_SIDE, SetExposure, SumLuminance
+from d4r_kernels.temporal.features import GatherFeatures
+from d4r_kernels.temporal.heads import ApplyHeads
+from d4r_kernels.temporal.reconstruct import ReconstructPixels
+from d4r_kernels.tensors import GROUP, Features, Tensor
+from d4r_kernels.texels import Texels
+from d4r_shaders import Target
+
+_FLOATS = {"float16": "f16", "float32": "f32"}
+
+
+def lower(
+    graph: Graph, target: Target, samples: Samples, pick: Picker
+) -> tuple[list[Stage], dict[str, Stored]]:
+    stored = {
+        name: Stored(name, _tensor(graph, name, samples), graph.shapes[name].grid)
+        for node in graph.nodes
+        for name in graph.results[node.name]
+    }
+    stages: list[Stage] = []
+    for node in graph.steps:
+        inputs, results = (
+            [stored[name] for name in names] for names in (node.inputs, graph.results[node.name])
+        )
+        if isinstance(node.op, Exposure):
+            stages += _exposure(node, *inputs, *results, target=target)
+        elif isinstance(node.op, TemporalStage):
+            stages.append(_image_stage(node.name, node.op, inputs, results, target))
+        else:
+            stages.append(_token_stage(node, inputs, results, target, pick))
+    return stages, stored
+
+
+def _tensor(graph: Graph, name: str, samples: Samples) -> Tensor:
+    shape = graph.shapes[name]
+    if shape.channels > 4 or shape.storage == "fp8":  # FP8 values are kept as f16, which holds them all.
+        return Features(channels=shape.channels, depth=round_up(shape.channels, GROUP), half=True)
+    storage: str = shape.storage or _FLOATS[samples.picture if name == graph.input else samples.further]
+    if name == graph.output and shape.grid == GRIDS["output"]:
+        storage = "unorm10" if samples.packs_result else _FLOATS[samples.picture]
+    # Images with the same life share a buffer, except the largest, which gain from loads of a whole pixel.
+    pool: str | None = "scratch"
+    if name == graph.output or (shape.grid.base == "output" and storage == "f16"):
+        pool = None
+    elif name in graph.inputs:
+        pool = "inputs"
+    elif name in graph.state:
+        pool = "previous"
+    elif name in graph.state.values():
+        pool = "state"
+    return Texels(channels=shape.channels, storage=storage, pool=pool)
+
+
+def _exposure(node: Node, color: Stored, exposure: Stored, *, target: Target) -> Iterator[Stage]:
+    grid = Grid("point", Fraction(PARTIAL_SIDE))
+    partial = Stored(f"{node.name}.sums", Texels(channels=1, storage="f32", pool="scratch"), grid)
+    slots = Slots([partial])
+    yield slots.stage(
+        [], SumLuminance(target, partial=slots.bind(partial), color=slots.bind(color)), grid, {}
+    )
+    slots = Slots([exposure])
+    schedule = SetExposure(target, exposure=slots.bind(exposure), partial=slots.bind(partial))
+    yield slots.stage([node.name], schedule, exposure.grid, {})
+
+
+def _image_stage(
+    name: str, op: TemporalStage, inputs: list[Stored], results: list[Stored], target: Target
+) -> Stage:
+    slots, data = Slots(results), {}
+    images = dict(zip(op.roles, map(slots.bind, inputs), strict=True))
+
+    def writing(*roles: str) -> dict[str, Any]:
+        return images | dict(zip(roles, slots.results, strict=True))
+
+    schedule: Schedule
+    match op:
+        case InputFeatures():
+            schedule = GatherFeatures(
+                target,
+                border=op.border,
+                change_scale=float(op.change_scale),
+                change_gain=float(op.change_gain),
+                **writing("features", "far", "near", "own"),
+            )
+            data["constants"] = op.dither.tobytes()
+        case Heads():
+            schedule = ApplyHeads(
+                target,
+                channels=op.channels,
+                sharpness_limit=float(op.sharpness_limit),
+                correlation_gain=float(op.correlation_gain),
+                **writing("feature", "gates", "mix", "shape"),
+            )
+        case Reconstruct():
+            schedule = ReconstructPixels(
+                target,
+                taps=3 if op.preset == "M" else 4,
+                mixes_linearly=op.preset == "L",
+                gate_gain=float(op.gate_gain),
+                **writing("packed", "history", "half"),
+            )
+        case Downsample():
+            schedule = DownsamplePixels(target, **writing("output"))
+    return slots.stage([name], schedule, results[0].grid, data)
+
+
+def _token_stage(
+    node: Node, inputs: list[Stored], results: list[Stored], target: Target, pick: Picker
+) -> Stage:
+    op, slots, shift = node.op, Slots(results), (0, 0)
+    bound = [slots.bind(each) for each in inputs]
+    (result, *merged), grid = slots.results, results[0].grid
+    match op:
+        case TokenMerge():
+            layer = tokens.TokenLayer(channels=bound[0].channels, source=bound[0], merged=result)
+            arrays, grid = {"merge": op.weight, "merge_bias": op.bias}, inputs[0].grid
+        case TokenExpand():
+            layer = tokens.TokenLayer(channels=result.channels, coarse=bound[0], result=result)
+            arrays = {"expand": op.weight, "expand_bias": op.bias}
+        case WindowLayer():
+            layer = tokens.TokenLayer(
+                channels=op.channels,
+                heads=op.heads,
+                source=bound[-1],
+                coarse=bound[0] if op.expand is not None else None,
+                embeds=op.embed is not None,
+                result=result,
+                rounds_result=op.storage == "fp8",
+                merged=merged[0] if merged else None,
+            )
+            arrays, shift = op.arrays, (op.shift_x, op.shift_y)
+    schedule = picked(pick, tokens.candidates(layer, target), node.name, target)
+    return slots.stage([node.name], schedule, grid, layer.pack(schedule.math, arrays, shift), layer.flops)

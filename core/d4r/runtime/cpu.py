@@ -1,0 +1,64 @@
+"""Runs jobs through the reference."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from d4r import reference
+from d4r.graph import FrameValues, Graph, Sizes
+from d4r.graph.ops import Floats
+from d4r.plan import Samples
+from d4r.runtime.runner import Job, Runner, Step, over_budget
+from d4r_kernels.texels import Texels
+
+_DEFAULT_BUDGET = 512 << 20
+_RGB10A2 = Texels(channels=4, storage="unorm10")
+
+
+class CpuRunner(Runner):
+    def __init__(self, graph: Graph, memory: int | None, exact: bool) -> None:
+        self._graph, self._memory, self._exact = graph, memory, exact
+        self._pixel_bytes = reference.peak_bytes(graph)
+        self._state: dict[str, Floats] = {}
+
+    def objection(self, samples: Samples, sizes: Sizes) -> str | None:
+        if not self._graph.is_temporal:
+            return over_budget(self._pixel_bytes * math.prod(sizes.input), self._memory or _DEFAULT_BUDGET)
+        need = sum(
+            4 * shape.channels * math.prod(shape.grid.size(sizes)) for shape in self._graph.shapes.values()
+        )
+        return over_budget(need, self._memory or need)
+
+    def start(self, job: Job) -> None:
+        graph, inputs = self._graph, {} if job.frame.reset else dict(self._state)
+        for name, values in job.inputs.items():
+            missing = graph.shapes[name].channels - values.shape[2]
+            inputs[name] = reference.to_unit(values)
+            if missing:
+                inputs[name] = np.pad(inputs[name], ((0, 0), (0, 0), (0, missing)), constant_values=1)
+        results = reference.run(graph, inputs, job.frame, exact=self._exact)
+        self._state = {previous: results[source] for previous, source in graph.state.items()}
+        result, destination = results[graph.output][job.crop], job.destination
+        if job.samples.packs_result:
+            destination[...] = _RGB10A2.encode(result)
+        else:
+            destination[...] = reference.from_unit(result[..., : destination.shape[2]], destination.dtype)
+
+    def step_through(self, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
+        tensors = dict(inputs)
+        for node in self._graph.steps:
+            started = time.perf_counter()
+            values = reference.run_node(
+                node.op, [tensors[name] for name in node.inputs], frame, exact=self._exact
+            )
+            results = dict(zip(self._graph.results[node.name], values, strict=True))
+            tensors |= results
+            yield Step(node.name, results, time.perf_counter() - started)
+
+    def read_state(self) -> dict[str, Floats]:
+        return dict(self._state)
+
+    def write_state(self, state: Mapping[str, Floats]) -> None:
+        self._state = dict(state)

@@ -1,0 +1,102 @@
+"""Holds a device to the reference for a temporal model. One flipped FP8 code spreads through the layers after
+it, so each stage is judged on the inputs that the device itself gave it.
+"""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from d4r import reference
+from d4r.graph import FrameValues, WindowLayer
+from d4r.graph.ops import Floats
+from d4r.metrics import pixel_errors
+from d4r.runtime.agreement import Agreement, StageAgreement, stage_agreement
+from d4r.runtime.engine import Engine
+from d4r.runtime.stages import step_through
+from d4r.runtime.timeline import TemporalFrame, Timeline
+from d4r.runtime.verify import StageDifference, Verdict
+
+
+class Judged(NamedTuple):
+    tensor: str
+    found: StageAgreement
+    difference: Floats
+    peak: float
+
+
+def judge_frame(
+    engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats]
+) -> tuple[list[Judged], dict[str, Floats]]:
+    """Every tensor's agreement, and the device's output and state."""
+    graph, steps = engine.model.graph, step_through(engine, frame, inputs)
+    layers = {node.name for node in graph.steps if isinstance(node.op, WindowLayer)}
+    waiting: dict[str, Floats] = {}
+    judged = []
+
+    def compare(name: str, wanted: Floats) -> Floats:
+        if name not in waiting:
+            waiting.update(next(steps).results)
+        actual, storage = waiting.pop(name), graph.shapes[name].storage
+        is_merged = name not in layers and name.removesuffix(".merged") in layers
+        found = stage_agreement(actual, wanted, storage, through_layer=name in layers, merged=is_merged)
+        judged.append(Judged(name, found, pixel_errors(actual, wanted), float(np.abs(wanted).max()) or 1.0))
+        return actual
+
+    return judged, reference.run(graph, inputs, frame, watch=compare)
+
+
+def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterator[Judged]:
+    """Each frame stage by stage, and then all in one go, which must give the same values."""
+    graph, timeline = engine.model.graph, Timeline(engine._timeline.output)
+    state: dict[str, Floats] = {}
+    outputs = []
+    widened = [_widened(each) for each in frames]
+    for given in widened:
+        values = dict(given)
+        job = TemporalFrame(graph, timeline, values.pop("color"), values, None, False).job
+        timeline.advance(job.frame)
+        judged, results = judge_frame(engine, job.frame, {**job.inputs, **({} if job.frame.reset else state)})
+        yield from judged
+        state = {previous: results[source] for previous, source in graph.state.items()}
+        outputs.append(results[graph.output])
+    for actual, wanted in zip(list(engine.stream(widened)), outputs, strict=True):
+        found = stage_agreement(actual, wanted, "f16")
+        yield Judged(
+            "the whole frame", found._replace(is_same=found.identical == 1), pixel_errors(actual, wanted), 1.0
+        )
+
+
+def _widened(frame: Mapping[str, Any]) -> dict[str, Any]:
+    """In f32 and with alpha, as stages are stepped through."""
+    color = reference.to_unit(frame["color"])
+    opaque = np.pad(color, ((0, 0), (0, 0), (0, 4 - color.shape[2])), constant_values=1)
+    return {
+        **frame,
+        "color": opaque,
+        **{name: reference.to_unit(frame[name]) for name in ("motion", "depth")},
+    }
+
+
+def judge_temporal(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Verdict:
+    """For a new engine. Its figures are those of the first stage that differs, or else of the least close."""
+    worst = None
+    for each in judge_frames(engine, frames):
+        if worst is None or (
+            worst.found.is_same and (not each.found.is_same or each.found.psnr < worst.found.psnr)
+        ):
+            worst = each
+    assert worst
+    started = time.perf_counter()
+    engine.run(**_widened(frames[-1]))
+    milliseconds = (time.perf_counter() - started) * 1e3
+    relative = worst.found.largest_error / worst.peak
+    stage = None if worst.found.is_same else StageDifference(worst.tensor, relative, worst.difference)
+    return Verdict(
+        Agreement(relative, worst.found.psnr, worst.found.is_same),
+        milliseconds,
+        None,
+        worst.difference,
+        stage,
+    )

@@ -1,0 +1,49 @@
+"""Rounding to narrow floats without leaving f32, and tests that survive compilers that assume no NaN."""
+
+from d4r_shaders import Value, clamp, f32, fma, maximum, select, u32, vector
+
+LARGEST_FP8 = 448.0
+LARGEST_F16 = 65504.0
+
+
+def _nearest(value: Value, mantissa_bits: int, least_exponent: int) -> Value:
+    """Ties to even. Adding a number whose last place is the wanted step leaves the rounding to the adder."""
+    power = maximum((value.bits_as(u32) & 0x7F800000).bits_as(f32), 2.0**least_exponent)
+    shift = 23 - mantissa_bits
+    # The same number is added as a product and taken away as bits, so that no compiler cancels the two.
+    large = (power.bits_as(u32) + (shift << 23 | 1 << 22)).bits_as(f32)
+    return fma(power, 1.5 * 2.0**shift, value) - large
+
+
+def nearest_fp8(value: Value) -> Value:
+    """E4M3, for values that are known to lie within ±448."""
+    return _nearest(value, 3, -6)
+
+
+def to_fp8(value: Value) -> Value:
+    return nearest_fp8(clamp(value, -LARGEST_FP8, LARGEST_FP8))
+
+
+def nearest_f16(value: Value) -> Value:
+    """For values that are known to lie within f16's range."""
+    return _nearest(value, 10, -14)
+
+
+def is_finite(value: Value) -> Value:
+    """Whether all its lanes are."""
+    largest, *others = ((lane.bits_as(u32) & 0x7FFFFFFF) for lane in lanes(value))
+    for other in others:
+        largest = maximum(largest, other)
+    return largest < 0x7F800000
+
+
+def is_nan(value: Value) -> Value:
+    return (value.bits_as(u32) & 0x7FFFFFFF) > 0x7F800000
+
+
+def finite_or_zero(values: Value) -> Value:
+    return vector(*(select(is_finite(lane), lane, 0.0) for lane in values))
+
+
+def lanes(value: Value) -> list[Value]:
+    return [value] if value.type.lanes == 1 else list(value)

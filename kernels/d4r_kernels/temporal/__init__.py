@@ -1,0 +1,1 @@
+"""The kernels round a temporal upscaler's network."""

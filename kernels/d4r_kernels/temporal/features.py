@@ -1,0 +1,149 @@
+"""The network's input: motion candidates, the history seen through each, and dithered rounding to FP8."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+
+from d4r_kernels.fields import CONSTANTS
+from d4r_kernels.index import Index
+from d4r_kernels.rounding import finite_or_zero, to_fp8
+from d4r_kernels.temporal.frame import FRAME
+from d4r_kernels.temporal.stage import THREADS, Light, PixelStage, is_within, rgb
+from d4r_kernels.tensors import GROUP, Features
+from d4r_kernels.texels import Texels
+from d4r_shaders import (
+    Kernel,
+    Value,
+    Variable,
+    clamp,
+    f32,
+    f32x4,
+    i32,
+    kernel,
+    log2,
+    maximum,
+    minimum,
+    pack_exact,
+    pack_half,
+    select,
+    sqrt,
+    typed,
+    u32,
+    unpack_half,
+    vector,
+    when,
+)
+
+# The slots of the colour, the recurrent feature, the four histories and the motion's change. Others are 0.
+_SLOTS = (0, 1, 4, 2, 3, 6, 7, 5, 8, 9, 12, 13, 16, 17, 20, 21, 24, 25, 28, 29)
+_FARTHEST_MOTION = 1e9
+"""Pixels. Squares of it are still finite."""
+
+
+def _dithered(pair: Value, noise: Value) -> Value:
+    """Two values as FP8 in f16: seven bits of noise are added below FP8's last place, and then cut off."""
+    halves = pack_half(*clamp(finite_or_zero(pair), -1024.0, 1024.0))
+    powers = halves & 0xFC00FC00
+    raised = pack_half(*(unpack_half(halves) + unpack_half(powers | noise * 0x10001)))
+    cut = pack_exact(*(unpack_half(raised) - unpack_half(powers))) & 0xFF80FF80
+    return pack_exact(*to_fp8(unpack_half(cut)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatherFeatures(PixelStage):
+    """The constants are the dither numbers, [page][y][x]."""
+
+    features: Features
+    far: Texels
+    near: Texels
+    own: Texels
+    color: Texels
+    motion: Texels
+    depth: Texels
+    previous_far: Texels
+    previous_half: Texels
+    previous_feature: Texels
+    exposure: Texels | None = None
+    previous_exposure: Texels | None = None
+    change_scale: float
+    change_gain: float
+    border: int
+
+    def trace(self) -> Kernel:
+        @kernel(self.target, workgroup_size=THREADS)
+        def gather_features() -> None:
+            stored = self.corner() + self.thread()
+            with when(is_within(stored, vector(*self.features.extent()[:2]))):
+                place = stored.to(i32) - self.border
+                distance = maximum(place, 0 - place)
+                pixel = self.color.inside(minimum(distance, 2 * FRAME.render.to(i32) - 2 - distance))
+                far, near, own = self._candidates(pixel)
+                slots = dict(zip(_SLOTS, self._values(pixel, far, near, own), strict=True))
+
+                x, y = distance.to(u32) % 16
+                number = (FRAME.number * 16 + y) * 16 + x
+                noise = CONSTANTS[number // 4][number % 4].to(u32) >> 9
+                at = self.features.pixel(Index(stored[0]), Index(stored[1]))
+                for first in range(0, self.features.channels, GROUP):
+                    words = (
+                        _dithered(vector(slots[slot], slots[slot + 1]), noise) if slot in slots else 0
+                        for slot in range(first, first + GROUP, 2)
+                    )
+                    self.features.buffer(writable=True)[self.features.address(at, Index.of(first)).value] = (
+                        vector(*words)
+                    )
+                with when(is_within(place.to(u32), FRAME.render)):
+                    for image, motion in ((self.far, far), (self.near, near), (self.own, own)):
+                        image.store(pixel[0], pixel[1], motion)
+
+        return gather_features
+
+    def _candidates(self, pixel: Value) -> list[Value]:
+        """The motion of the farthest and the nearest of 3×3 pixels, and the pixel's own."""
+        sign = select(FRAME.depth_inverted, 1.0, -1.0)
+        farthest = nearest = pixel
+        least = most = self.depth.load(*pixel) * sign
+        for dy, dx in product((-1, 0, 1), repeat=2):
+            if dx or dy:
+                other = self.depth.inside(pixel.to(i32) + vector(typed(dx, i32), dy))
+                nearness = self.depth.load(*other) * sign
+                farthest, least = (
+                    select(nearness < least, *each) for each in ((other, farthest), (nearness, least))
+                )
+                nearest, most = (
+                    select(nearness > most, *each) for each in ((other, nearest), (nearness, most))
+                )
+        motions = (
+            (self.motion.load(*at) + FRAME.motion_offset) * FRAME.motion_scale
+            for at in (farthest, nearest, pixel)
+        )
+        return [clamp(finite_or_zero(each), -_FARTHEST_MOTION, _FARTHEST_MOTION) for each in motions]
+
+    def _values(self, pixel: Value, far: Value, near: Value, own: Value) -> list[Value]:
+        light, color = Light(self.exposure, self.previous_exposure), self.color.load(*pixel)
+        centre = pixel.to(f32) + 0.5
+        scene = centre - FRAME.jitter
+        start = scene * FRAME.ratio
+
+        recurrent = Variable(typed(0.0, f32x4))
+        earlier = scene + FRAME.previous_jitter + far * FRAME.inverse_ratio
+        with when(FRAME.is_usable(start + far)):
+            recurrent.value = self.previous_feature.bilinear(earlier)
+        values = [*light.present(color), *recurrent.value]
+
+        to_half_size = self.previous_half.size() / FRAME.reconstruction.to(f32)
+        brightening = light.exposure / light.previous_exposure
+        unseen = light.compress(finite_or_zero(rgb(color) * light.exposure))
+        for position in (start + far, start + own, start + near, centre * FRAME.ratio + own):
+            history = Variable(unseen)
+            with when(FRAME.is_usable(position)):
+                stored = self.previous_half.bilinear(position * to_half_size) * light.range
+                history.value = light.compress(light.expand(stored) * brightening)
+            values.extend(history.value)
+
+        change = Variable(typed(0.0, f32))
+        with when(FRAME.has_history):
+            scale = FRAME.inverse_ratio * (self.change_scale * 540 / FRAME.render[1].to(f32))
+            dx, dy = (far - self.previous_far.bilinear(earlier)) * scale
+            change.value = log2(1.0 + sqrt(dx * dx + dy * dy)) * (self.change_gain * math.log(2))
+        return [*values, change.value]

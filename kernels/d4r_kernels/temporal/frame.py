@@ -1,0 +1,74 @@
+"""The buffer of a frame's own values: how the host fills it, and how kernels read it."""
+
+import math
+import struct
+
+from d4r_shaders import Buffer, Value, f32, i32, u32x4, vector
+
+Size = tuple[int, int]
+Pair = tuple[float, float]
+
+_BUFFER = Buffer("frame", u32x4)
+_LAYOUT = struct.Struct("<4I 4I 4f 4f 4f 4i 2f I 4x")
+FRAME_BYTES = _LAYOUT.size
+
+
+def pack_frame(
+    *,
+    render: Size,
+    output: Size,
+    number: int,
+    reset: bool,
+    depth_inverted: bool,
+    jitter: Pair,
+    previous_jitter: Pair,
+    motion_scale: Pair,
+    motion_offset: Pair,
+) -> bytes:
+    large = [3 * length // 2 for length in output]
+    ratio = [each / length for each, length in zip(large, render, strict=True)]
+    steps = [2 * length * each for size in (large, output) for length, each in zip(size, jitter, strict=True)]
+    return _LAYOUT.pack(
+        *(*render, *output),
+        *(*large, number % 8, reset),
+        *(*jitter, *previous_jitter),
+        *(motion_scale[0] * ratio[0], motion_scale[1] * ratio[1], *motion_offset),
+        *(*ratio, 1 / ratio[0], 1 / ratio[1]),
+        *map(math.floor, steps),
+        *(steps[0] % 1, steps[1] % 1, depth_inverted),
+    )
+
+
+def _pair(entry: int, first: int) -> Value:
+    return vector(_BUFFER[entry][first], _BUFFER[entry][first + 1])
+
+
+class _Frame:
+    """Pairs are x, then y."""
+
+    render = property(lambda _: _pair(0, 0))
+    output = property(lambda _: _pair(0, 2))
+    reconstruction = property(lambda _: _pair(1, 0))
+    number = property(lambda _: _BUFFER[1][2], doc="Modulo 8.")
+    has_history = property(lambda _: _BUFFER[1][3].equals(0))
+    jitter = property(lambda _: _pair(2, 0).bits_as(f32))
+    previous_jitter = property(lambda _: _pair(2, 2).bits_as(f32))
+    motion_scale = property(lambda _: _pair(3, 0).bits_as(f32), doc="To reconstruction pixels.")
+    motion_offset = property(lambda _: _pair(3, 2).bits_as(f32))
+    ratio = property(lambda _: _pair(4, 0).bits_as(f32), doc="Reconstruction size over render size.")
+    inverse_ratio = property(lambda _: _pair(4, 2).bits_as(f32))
+    # Which texel a pixel falls into must not depend on a driver's rounding, so it is found in integers,
+    # in steps of a texel over twice the size. The jitter is given in whole steps and the rest of one.
+    reconstruction_steps = property(lambda _: _pair(5, 0).bits_as(i32))
+    output_steps = property(lambda _: _pair(5, 2).bits_as(i32))
+    reconstruction_rest = property(lambda _: _pair(6, 0).bits_as(f32))
+    depth_inverted = property(lambda _: _BUFFER[6][2].equals(1))
+
+    def is_usable(self, position: Value) -> Value:
+        """Whether the history has a value at a position in reconstruction pixels."""
+        (x, y), (width, height) = position, self.reconstruction.to(f32)
+        usable: Value = self.has_history & (x >= 0.0) & (x <= width) & (y >= 0.0) & (y <= height)
+        return usable
+
+
+FRAME = _Frame()

@@ -1,0 +1,222 @@
+"""Resamples the frame to the reconstruction size, and blends it with the history."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from d4r_kernels.rounding import finite_or_zero, is_finite
+from d4r_kernels.temporal.frame import FRAME
+from d4r_kernels.temporal.stage import ACROSS, DOWN, THREADS, Light, PixelStage, is_within, rgb
+from d4r_kernels.texels import Texels, mix
+from d4r_shaders import (
+    Kernel,
+    Shared,
+    Value,
+    Variable,
+    barrier,
+    boolean,
+    clamp,
+    exp2,
+    f32,
+    f32x4,
+    floor,
+    fma,
+    i32,
+    kernel,
+    local_index,
+    loop,
+    maximum,
+    minimum,
+    select,
+    typed,
+    u32,
+    vector,
+    when,
+)
+
+# The taps of a block's pixels at the least ratio, 1.5: 21 × 4 steps from the first cell to the last.
+_STAGED_WIDTH, _STAGED_HEIGHT = 25, 8
+_PLANE = _STAGED_WIDTH * _STAGED_HEIGHT
+
+
+class _Resampled(NamedTuple):
+    total_weight: Value
+    color: Value
+    mix: Value
+    gates: Value
+
+
+def _cell(pixel: Value) -> tuple[Value, Value]:
+    """The render texel whose centre lies before a pixel's, signed, and the steps between the two."""
+    texel_steps = 2 * FRAME.reconstruction
+    # Half a texel is added rather than taken away, to stay unsigned.
+    steps = (2 * pixel + 1) * FRAME.render + FRAME.reconstruction + FRAME.reconstruction_steps.to(u32)
+    whole = steps // texel_steps
+    return whole.to(i32) - 1, steps - whole * texel_steps
+
+
+def _catmull_rom(history: Texels, position: Value) -> Value:
+    """Without its four corner texels, which leaves twelve."""
+    corner = floor(position - 0.5)
+    t = position - 0.5 - corner
+    low, high = -0.5 * t * (1.0 - t) * (1.0 - t), -0.5 * t * t * (1.0 - t)
+    first = fma(t * t, fma(t, 1.5, -2.5), 1.0)
+    weights = (low, first, 1.0 - low - first - high, high)
+    places = [history.inside(corner.to(i32) + step) for step in (-1, 0, 1, 2)]
+    result = vector(0.0, 0.0, 0.0)
+    for row, column in product(range(4), repeat=2):
+        if row in (1, 2) or column in (1, 2):
+            texel = history.load(places[column][0], places[row][1])
+            result = fma(texel, weights[column][0] * weights[row][1], result)
+    outer = low + high
+    return result * (1.0 / (1.0 - outer[0] * outer[1]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconstructPixels(PixelStage):
+    """A thread takes an even row's pixel and the one below, which share their taps."""
+
+    block = (ACROSS, 2 * DOWN)
+
+    packed: Texels
+    history: Texels
+    half: Texels
+    color: Texels
+    gates: Texels
+    mix: Texels
+    shape: Texels
+    far: Texels
+    near: Texels
+    own: Texels
+    previous_history: Texels
+    exposure: Texels | None = None
+    previous_exposure: Texels | None = None
+    taps: int
+    """Along each axis, from one texel before the cell."""
+    mixes_linearly: bool
+    """Whether the two histories are mixed in linear light, rather than compressed."""
+    gate_gain: float
+
+    def trace(self) -> Kernel:
+        @kernel(self.target, workgroup_size=THREADS)
+        def reconstruct() -> None:
+            light = Light(self.exposure, self.previous_exposure)
+            staged = Shared("staged", f32x4, 3 * _PLANE)
+            origin = self._stage(staged, light)
+            barrier()
+
+            upper = self.corner() + self.thread() * vector(1, 2)
+            cell, steps = _cell(upper)
+            first_tap = (cell - 1 - origin).to(u32)
+            row_steps = [steps, steps + FRAME.render * vector(0, 2)]
+            to_texels = 0.5 / FRAME.reconstruction.to(f32)
+            offsets = [(each.to(f32) + FRAME.reconstruction_rest) * to_texels for each in row_steps]
+            resampled = self._resample(staged, first_tap[1] * _STAGED_WIDTH + first_tap[0], offsets)
+
+            kept = Variable(vector(0.0, 0.0, 0.0))
+            for row in (0, 1):
+                pixel = upper + vector(0, row)
+                with when(is_within(pixel, FRAME.reconstruction)):
+                    is_past_half = (
+                        select(a < b, 0, 1) for a, b in zip(row_steps[row], FRAME.reconstruction, strict=True)
+                    )
+                    nearest = self.color.inside(cell + vector(*is_past_half).to(i32))
+                    position = cell.to(f32) + 0.5 + offsets[row]
+                    kept.value += self._blend(light, pixel, nearest, position, resampled[row])
+            self._store_half(light, upper, kept.value)
+
+        return reconstruct
+
+    def _stage(self, staged: Shared, light: Light) -> Value:
+        """Decode and compress each of the block's taps once. Returns the first one's signed place."""
+        origin = _cell(self.corner())[0] - 1
+        last = _cell(self.corner() + vector(ACROSS - 1, 2 * DOWN - 2))[0] + (self.taps - 2)
+        width, height = (last - origin + 1).to(u32)
+        for item in loop(width * height, start=local_index(), step=THREADS):
+            row = item // width
+            column = item - row * width
+            x, y = self.color.inside(origin + vector(column, row).to(i32))
+            # The exponent's coefficients, for a power of two.
+            shape = self.shape.load(x, y) * (vector(-0.5, -0.5, -1.0) * math.log2(math.e))
+            planes = (light.present(self.color.load(x, y)), self.mix.load(x, y), self.gates.load(x, y))
+            for plane, values in enumerate(planes):
+                staged[row * _STAGED_WIDTH + column + plane * _PLANE] = vector(*values, shape[plane])
+        return origin
+
+    def _resample(self, staged: Shared, first_tap: Value, offsets: list[Value]) -> list[_Resampled]:
+        totals = [Variable(typed(0.0, f32)) for _ in offsets]
+        sums = [[Variable(vector(0.0, 0.0, 0.0)) for _ in range(3)] for _ in offsets]
+        for row in loop(self.taps, unroll=not self.target.software):
+            for column in range(self.taps):
+                planes = [
+                    staged[first_tap + row * _STAGED_WIDTH + (column + plane * _PLANE)] for plane in range(3)
+                ]
+                along_x, along_y, across = (plane[3] for plane in planes)
+                dx = (column - 1.0) - offsets[0][0]
+                for offset, total, held in zip(offsets, totals, sums, strict=True):
+                    dy = (row.to(f32) - 1.0) - offset[1]
+                    weight = exp2(fma(fma(along_y, dy, across * dx), dy, along_x * (dx * dx)))
+                    total.value += weight
+                    for each, plane in zip(held, planes, strict=True):
+                        each.value = fma(rgb(plane), weight, each.value)
+        return [
+            _Resampled(total.value, *(each.value * (1.0 / maximum(total.value, 1e-30)) for each in held))
+            for total, held in zip(totals, sums, strict=True)
+        ]
+
+    def _candidates(self, nearest: Value, position: Value, weights: Value) -> tuple[Value, Value, Value]:
+        """The two likeliest motions, and the second one's share."""
+        motions = (self.far.load(*nearest), self.own.bilinear(position), self.near.load(*nearest))
+        ranked = [vector(*motion, weight) for motion, weight in zip(motions, weights, strict=True)]
+        for at in (0, 1, 0):
+            a, b = ranked[at : at + 2]
+            ranked[at : at + 2] = select(b[2] > a[2], b, a), select(b[2] > a[2], a, b)
+        trust = clamp(vector(ranked[0][2], ranked[1][2]) * 1.1 - 0.05, 0.0, 1.0)
+        share = trust[1] / maximum(trust[0] + trust[1], 1e-10)
+        first, second = (vector(each[0], each[1]) for each in ranked[:2])
+        return first, second, select(share < 1 / 255, 0.0, share)
+
+    def _old_color(
+        self, light: Light, pixel: Value, nearest: Value, position: Value, weights: Value
+    ) -> tuple[Value, Value]:
+        """In this frame's exposure, and whether it is any good."""
+        first, second, share = self._candidates(nearest, position, weights)
+        # Mostly the two agree, and one look at the history is enough.
+        is_single = share.equals(0.0) | (first[0].equals(second[0]) & first[1].equals(second[1]))
+        is_good, old = Variable(typed(True, boolean)), Variable(vector(0.0, 0.0, 0.0))
+        for turn in loop(select(is_single, 1, 2)):
+            earlier = pixel.to(f32) + 0.5 + select(turn.equals(0), first, second)
+            is_usable, sample = FRAME.is_usable(earlier), Variable(old.value)
+            with when(is_usable):
+                stored = _catmull_rom(self.previous_history, earlier)
+                sample.value = light.expand(stored) if self.mixes_linearly else stored
+            with when(select(is_usable, 0, 1).equals(1)):
+                color = rgb(self.color.load(*nearest)) * light.previous_exposure
+                is_good.value = is_finite(color)
+                sample.value = (
+                    finite_or_zero(color) if self.mixes_linearly else light.compress(finite_or_zero(color))
+                )
+            old.value = mix(old.value, sample.value, select(turn.equals(0), 1.0, share))
+        linear = old.value if self.mixes_linearly else light.expand(old.value)
+        return linear * (light.exposure / light.previous_exposure), is_good.value
+
+    def _blend(self, light: Light, pixel: Value, nearest: Value, position: Value, new: _Resampled) -> Value:
+        """Store what is kept and what is shown. Returns the first, in linear light."""
+        current = light.expand(new.color)
+        old, is_good = self._old_color(light, pixel, nearest, position, new.mix)
+        old = select(is_good & is_finite(old), old, current)
+        coverage = minimum(new.total_weight * new.gates[0] * self.gate_gain, 1.0)
+        keep, show = (mix(old, current, fma(coverage, 1.0 - new.gates[at], new.gates[at])) for at in (1, 2))
+        self.history.store(pixel[0], pixel[1], light.compress(keep))
+        self.packed.store(pixel[0], pixel[1], light.compress(show) * (1 / light.range))
+        return keep
+
+    def _store_half(self, light: Light, upper: Value, column_sum: Value) -> None:
+        sums = Shared("column_sums", f32x4, THREADS)
+        sums[local_index()] = vector(*column_sum, 0.0)
+        barrier()
+        place = upper // 2
+        with when((local_index() & 1).equals(0) & is_within(place, FRAME.reconstruction // 2)):
+            mean = (column_sum + rgb(sums[local_index() + 1])) * 0.25
+            self.half.store(place[0], place[1], light.compress(mean) * (1 / light.range))

@@ -1,0 +1,83 @@
+"""What the temporal kernels share: their images, the exposure, and the compression of HDR colour."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from d4r_kernels.index import ceil_div
+from d4r_kernels.rounding import finite_or_zero
+from d4r_kernels.schedule import Grid, Schedule
+from d4r_kernels.temporal.frame import FRAME
+from d4r_kernels.texels import Texels
+from d4r_shaders import (
+    Value,
+    clamp,
+    exp2,
+    f32,
+    fma,
+    local_index,
+    log2,
+    maximum,
+    minimum,
+    select,
+    typed,
+    vector,
+    workgroup_id,
+)
+
+THREADS = 128
+ACROSS, DOWN = 32, 4
+_SLOPE = 0.36 * math.log10(2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelStage(Schedule):
+    """A workgroup is 32×4 threads."""
+
+    block: ClassVar[tuple[int, int]] = (ACROSS, DOWN)
+    """The pixels that it covers."""
+
+    def grid(self, width: int, height: int) -> Grid:
+        return ceil_div(width, self.block[0]), ceil_div(height, self.block[1]), 1
+
+    def corner(self) -> Value:
+        return vector(workgroup_id()[0], workgroup_id()[1]) * vector(*self.block)
+
+    def thread(self) -> Value:
+        return vector(local_index() % ACROSS, local_index() // ACROSS)
+
+
+def is_within(place: Value, size: Value) -> Value:
+    return (place[0] < size[0]) & (place[1] < size[1])
+
+
+def rgb(texel: Value) -> Value:
+    return vector(texel[0], texel[1], texel[2])
+
+
+class Light:
+    """A frame's exposure and compression. Without an exposure image (LDR), all of it changes nothing."""
+
+    def __init__(self, exposure: Texels | None, previous: Texels | None = None) -> None:
+        self._is_hdr = exposure is not None
+        self.range = 2.45 if self._is_hdr else 1.0
+        """The compressed value that integer images store as their largest code."""
+        self.exposure = self._read(exposure)
+        self.previous_exposure = select(FRAME.has_history, self._read(previous), 1.0)
+
+    @staticmethod
+    def _read(image: Texels | None) -> Value:
+        stored = image.load(0, 0) if image else typed(1.0, f32)
+        return select(stored.equals(0.0), 1.0, stored)
+
+    def compress(self, linear: Value) -> Value:
+        return log2(maximum(fma(linear, 100.0, 1.0), 1e-4)) * _SLOPE if self._is_hdr else linear
+
+    def expand(self, compressed: Value) -> Value:
+        if not self._is_hdr:
+            return compressed
+        return (exp2(clamp(compressed, 1e-4, 3.0) * (1 / _SLOPE)) - 1.0) * 0.01
+
+    def present(self, color: Value) -> Value:
+        """This frame's colour as the network and the filters see it: exposed, finite and compressed."""
+        return self.compress(minimum(finite_or_zero(rgb(color) * self.exposure), 32752.0))

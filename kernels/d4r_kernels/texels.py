@@ -1,0 +1,164 @@
+"""Images of up to four channels, which kernels read and write a whole pixel at a time."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r_kernels.fields import Site
+from d4r_kernels.index import round_up
+from d4r_kernels.rounding import LARGEST_F16, lanes
+from d4r_kernels.tensors import SIZES, Tensor
+from d4r_shaders import (
+    Buffer,
+    Value,
+    clamp,
+    f32,
+    floor,
+    i32,
+    pack_half,
+    select,
+    typed,
+    u32,
+    u32x2,
+    u32x4,
+    unpack_half,
+    vector,
+)
+
+_FIELD_BITS = {"unorm8": (8,) * 4, "snorm8": (8,) * 4, "unorm10": (10, 10, 10, 2), "unorm11": (11, 11, 10)}
+"""Normalised integers share one word, the first channel in the low bits."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Texels(Tensor):
+    storage: str
+    """f32, f16, or one of the normalised integers."""
+    pool: str | None = None
+    """A buffer that it shares with others, since a kernel has only eight bindings."""
+    writable: bool = False
+    """Whether this kernel writes to its buffer."""
+
+    @property
+    def pixel_bytes(self) -> int:
+        if self.storage in _FIELD_BITS:
+            return 4
+        return round_up((4 if self.channels == 3 else self.channels) * (2 if self.storage == "f16" else 4), 4)
+
+    @property
+    def element(self) -> str:
+        return {"f16": "float16", "f32": "float32"}.get(self.storage, "uint32")
+
+    @property
+    def binding(self) -> str:
+        return self.pool or super().binding
+
+    @property
+    def _fields(self) -> list[tuple[int, int, int]]:
+        """Each channel's first bit, number of bits, and code for 1.0."""
+        widths = _FIELD_BITS[self.storage][: self.channels]
+        sign = self.storage == "snorm8"
+        starts = accumulate(widths, initial=0)
+        return [(start, bits, (1 << bits - sign) - 1) for start, bits in zip(starts, widths, strict=False)]
+
+    # On the host
+
+    def decode(self, stored: NDArray[Any]) -> NDArray[np.float32]:
+        if self.storage not in _FIELD_BITS:
+            return super().decode(stored)
+        starts, bits, ones = np.array(self._fields).T
+        codes = stored >> starts & (1 << bits) - 1
+        values: NDArray[np.float32] = (np.where(codes > ones, codes - (1 << bits), codes) / ones).astype("f4")
+        return values
+
+    def encode(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self.storage not in _FIELD_BITS:
+            return super().encode(values)
+        starts, bits, ones = np.array(self._fields).T
+        codes = np.rint(np.nan_to_num(values).clip(-(self.storage == "snorm8"), 1) * ones).astype(np.int64)
+        words: NDArray[Any] = ((codes & (1 << bits) - 1) << starts).sum(axis=2, keepdims=True)
+        return words.astype(np.uint32)
+
+    # In a kernel
+
+    def _compute(self, site: Site) -> Value:
+        texel = self.load(site.x.at_most(self.extent()[0] - 1).value, site.y.value)
+        return texel if self.channels == 1 else texel[site.channel.at_most(self.channels - 1).value]
+
+    def _locate(self, x: Value | int, y: Value | int) -> tuple[Buffer, list[Value]]:
+        """Its own buffer is one of whole pixels. A pool is one of words."""
+        words, pixel = self.pixel_bytes // 4, self.extent()[2] * y + x
+        if self.pool is None:
+            element = {1: u32, 2: u32x2, 4: u32x4}[words]
+            return Buffer(self.binding, element, writable=self.writable), [pixel]
+        first = SIZES[self.slot][3] + pixel * words
+        return Buffer(self.pool, u32, writable=self.writable), [first + step for step in range(words)]
+
+    def load(self, x: Value | int, y: Value | int) -> Value:
+        """A pixel that exists: a vector of its channels, or a scalar if it has one."""
+        buffer, places = self._locate(x, y)
+        words = [word for place in places for word in lanes(buffer[place])]
+        if self.storage == "f32":
+            values = [word.bits_as(f32) for word in words]
+        elif self.storage == "f16":
+            values = [value for word in words for value in unpack_half(word)]
+        elif self.storage == "snorm8":  # With the sign in the word's top bit, a code counts 2²⁴ times.
+            values = [
+                ((words[0] << 24 - start) & 0xFF000000).bits_as(i32).to(f32) * (2.0**-24 / one)
+                for start, _, one in self._fields
+            ]
+        else:
+            values = [((words[0] >> start) & one).to(f32) * (1 / one) for start, _, one in self._fields]
+        return values[0] if self.channels == 1 else vector(*values[: self.channels])
+
+    def store(self, x: Value | int, y: Value | int, texel: Value) -> None:
+        """Finite values. They are rounded to the nearest, and saturate."""
+        buffer, places = self._locate(x, y)
+        if self.storage in _FIELD_BITS:
+            words = [self._codes(lanes(texel))]
+        else:
+            values = lanes(clamp(texel, -LARGEST_F16, LARGEST_F16) if self.storage == "f16" else texel)
+            values += [typed(0.0, f32)] * (self.pixel_elements - self.channels)
+            if self.storage == "f16":
+                words = [pack_half(*values[at : at + 2]) for at in range(0, len(values), 2)]
+            else:
+                words = [value.bits_as(u32) for value in values]
+        for place, content in zip(
+            places, words if len(places) == len(words) else [vector(*words)], strict=True
+        ):
+            buffer[place] = content
+
+    def _codes(self, values: list[Value]) -> Value:
+        """Halves round away from zero."""
+        word = typed(0, u32)
+        for value, (start, bits, one) in zip(values, self._fields, strict=True):
+            if self.storage == "snorm8":
+                scaled = clamp(value, -1.0, 1.0) * float(one)
+                code = (scaled + select(scaled < 0.0, -0.5, 0.5)).to(i32).to(u32) & (1 << bits) - 1
+            else:
+                code = (clamp(value, 0.0, 1.0) * float(one) + 0.5).to(u32)
+            word = code << start | word
+        return word
+
+    def size(self) -> Value:
+        """Width and height, as floats."""
+        return vector(*self.extent()[:2]).to(f32)
+
+    def inside(self, place: Value) -> Value:
+        """The nearest place in the image to a pair of signed coordinates."""
+        return clamp(place, 0, vector(*self.extent()[:2]).to(i32) - 1).to(u32)
+
+    def bilinear(self, position: Value) -> Value:
+        """At a finite position in its own pixels, whose centres lie at halves. The edge is clamped."""
+        centred = clamp(position - 0.5, -1.0, self.size())
+        corner = floor(centred)
+        (left, top), (right, bottom) = (self.inside(corner.to(i32) + step) for step in (0, 1))
+        across, down = centred - corner
+        upper, lower = (mix(self.load(left, y), self.load(right, y), across) for y in (top, bottom))
+        return mix(upper, lower, down)
+
+
+def mix(a: Value, b: Value, share: Value) -> Value:
+    return a + (b - a) * share

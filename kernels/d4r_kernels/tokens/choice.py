@@ -1,0 +1,41 @@
+"""Which token schedules suit a layer on a target."""
+
+from collections.abc import Iterator
+
+from d4r_kernels.tokens.layer import TokenLayer
+from d4r_kernels.tokens.schedule import TokenSchedule
+from d4r_kernels.tokens.tile_math import SubgroupTiles, ThreadTiles, TileMath
+from d4r_shaders import Target
+
+# Windows, threads, heads and hidden channels, for each width of token. The fastest comes first.
+_ON_MATRIX_UNITS = {
+    32: [(8, 128, 2, 64), (4, 128, 2, 64)],
+    64: [(4, 128, 2, 128), (4, 128, 1, 64)],
+    96: [(4, 128, 2, 128), (4, 128, 1, 64)],
+    128: [(4, 256, 2, 128), (4, 256, 1, 64)],
+}
+_SMALLEST_ON_MATRIX_UNITS = [(4, 256, 1, 32), (4, 128, 1, 32)]
+_IN_THREADS = {
+    32: [(4, 64, 1, 64)],
+    64: [(2, 64, 2, 128), (2, 64, 1, 64)],
+    96: [(2, 96, 1, 96)],
+    128: [(2, 128, 1, 64)],
+}
+_SMALLEST_IN_THREADS = [(2, 128, 1, 32), (1, 64, 1, 32)]
+_IN_SOFTWARE = [(2, 128, 1, 64)]
+"""So many subgroups that each has a tile or two, which compiles quickly."""
+
+
+def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
+    options: list[tuple[TileMath, list[tuple[int, int, int, int]]]] = []
+    if target.matrix:
+        sizes = _IN_SOFTWARE if target.software else _ON_MATRIX_UNITS[layer.width]
+        options.append((SubgroupTiles.of(target.matrix), sizes + _SMALLEST_ON_MATRIX_UNITS))
+    options.append((ThreadTiles(), _IN_THREADS[layer.width] + _SMALLEST_IN_THREADS))
+    for math, sizes in options:
+        for windows, threads, heads, hidden in sizes:
+            schedule = TokenSchedule(
+                target, layer=layer, math=math, windows=windows, threads=threads, heads=heads, hidden=hidden
+            )
+            if schedule.fits:
+                yield schedule

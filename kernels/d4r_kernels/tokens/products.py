@@ -1,0 +1,186 @@
+"""Matrix products that a workgroup's teams share, between workgroup memory and the weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from d4r_kernels.fields import CONSTANTS
+from d4r_kernels.index import Index
+from d4r_kernels.tensors import GROUP
+from d4r_kernels.tokens.tile_math import Parts, Side, TileMath
+from d4r_shaders import Buffer, Shared, Variable, loop, u32x4, when
+
+WEIGHTS = Buffer("weights", u32x4)
+
+
+class Operand(ABC):
+    """Lines of f16 values: a left operand's rows, or a right one's columns."""
+
+    @abstractmethod
+    def tile(self, math: TileMath, side: Side, line: Index, depth: Index) -> Parts:
+        """The tile that starts at a line, and at a value within it."""
+
+    def offset(self, lines: Index | int = 0, depth: Index | int = 0) -> "Operand":
+        return _Offset(self, Index.of(lines), Index.of(depth))
+
+
+@dataclass(frozen=True)
+class _Offset(Operand):
+    whole: Operand
+    lines: Index
+    depth: Index
+
+    def tile(self, math: TileMath, side: Side, line: Index, depth: Index) -> Parts:
+        return self.whole.tile(math, side, line + self.lines, depth + self.depth)
+
+
+@dataclass(frozen=True)
+class Weights(Operand):
+    start: int
+    """In vectors."""
+    lines: int
+    depth: int
+
+    def tile(self, math: TileMath, side: Side, line: Index, depth: Index) -> Parts:
+        span = math.span(side)
+        at, stride = math.locate(
+            side, line // span, depth // math.k, self.lines // span, self.depth // math.k
+        )
+        return math.load_operand(side, WEIGHTS, at + self.start, stride)
+
+
+def pitch_for(width: int) -> int:
+    """In vectors. Odd, so that the lines of a tile fall into different banks."""
+    return width // GROUP | 1
+
+
+@dataclass(frozen=True)
+class Staged(Operand):
+    """Lines in workgroup memory. With `joined`, so many of them are seen side by side, as one."""
+
+    array: Shared
+    width: int
+    start: int = 0
+    joined: int = 1
+
+    def in_fours(self) -> "Staged":
+        return replace(self, joined=4)
+
+    @property
+    def stride(self) -> int:
+        return self.joined * pitch_for(self.width)
+
+    def at(self, line: Index, value: Index) -> Index:
+        within = value // GROUP
+        if self.joined > 1:
+            within = value // self.width * pitch_for(self.width) + value % self.width // GROUP
+        return line * self.stride + within + self.start
+
+    def tile(self, math: TileMath, side: Side, line: Index, depth: Index) -> Parts:
+        return math.load_operand(side, self.array, self.at(line, depth), self.stride)
+
+    def sums(self, math: TileMath, row: Index, column: Index) -> Parts:
+        return math.load_sums(self.array, self.at(row, column), self.stride, half=True)
+
+    def store(self, math: TileMath, sums: Parts, row: Index, column: Index, *, exact: bool) -> None:
+        math.store(sums, self.array, self.at(row, column), self.stride, exact=exact)
+
+
+@dataclass(frozen=True)
+class Teams:
+    math: TileMath
+    count: int
+    unroll: bool
+
+    def bias(self, start: int, column: Index) -> Parts:
+        """The same constants in every row. `start` counts vectors."""
+        return self.math.load_sums(CONSTANTS, column // 4 + start, 0, half=False)
+
+    def share(self, items: int) -> Iterator[Index]:
+        """This team's part of so many items."""
+        if self.unroll and items % self.count == 0:
+            return (self.math.team() + first for first in range(0, items, self.count))
+        return map(Index, loop(items, start=self.math.team().value, step=self.count))
+
+    def split(self, rows: int, columns: int) -> tuple[int, int]:
+        """Teams down and across a result: as many as divide it evenly, with the fewest tiles to read."""
+        row_tiles, column_tiles = rows // self.math.m, columns // self.math.n
+        splits = [
+            (down, across)
+            for down, across in product(range(1, row_tiles + 1), range(1, column_tiles + 1))
+            if down * across <= self.count and row_tiles % down == column_tiles % across == 0
+        ]
+        # Weights are usually on the right, and cost twice what workgroup memory does.
+        return min(
+            splits, key=lambda each: (-each[0] * each[1], row_tiles // each[0] + 2 * column_tiles // each[1])
+        )
+
+
+class Sums:
+    """Tiles that one team adds products to. They start as `first`, or as zeros."""
+
+    def __init__(
+        self, teams: Teams, rows: list[Index], columns: list[Index], first: Parts | None = None
+    ) -> None:
+        self._teams, self._rows, self._columns = teams, rows, columns
+        self._held: dict[tuple[Index, Index], list[Variable[Any]]] = {
+            place: [Variable(part) for part in first or teams.math.zero()] for place in product(rows, columns)
+        }
+
+    def _mine(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def __getitem__(self, place: tuple[Index, Index]) -> Parts:
+        return [held.value for held in self._held[place]]
+
+    def _set(self, row: Index, column: Index, parts: Parts) -> None:
+        for held, part in zip(self._held[row, column], parts, strict=True):
+            held.value = part
+
+    def update(self, function: Callable[[Parts, Index, Index], Parts]) -> None:
+        """Replace each tile, given it with its first row and column."""
+        with self._mine():
+            for place in self._held:
+                self._set(*place, function(self[place], *place))
+
+    def for_each(self, function: Callable[[Parts, Index, Index], None]) -> None:
+        with self._mine():
+            for place in self._held:
+                function(self[place], *place)
+
+    def add(self, left: Operand, right: Operand, depth: int) -> None:
+        math = self._teams.math
+        with self._mine():
+            for step in range(depth // math.k) if self._teams.unroll else loop(depth // math.k):
+                at = Index.of(step) * math.k
+                rights = [right.tile(math, "right", column, at) for column in self._columns]
+                for row in self._rows:
+                    tile = left.tile(math, "left", row, at)
+                    for column, other in zip(self._columns, rights, strict=True):
+                        self._set(row, column, math.multiply_add(tile, other, self[row, column]))
+
+
+class SharedSums(Sums):
+    """A whole result, of which each team holds a block. Teams that are left over wait."""
+
+    def __init__(self, teams: Teams, rows: int, columns: int) -> None:
+        math = teams.math
+        down, across = teams.split(rows, columns)
+        self._busy = down * across
+        top = math.team() // across * (rows // down) if down > 1 else Index()
+        left = math.team() % across * (columns // across) if across > 1 else Index()
+        super().__init__(
+            teams,
+            [top + step for step in range(0, rows // down, math.m)],
+            [left + step for step in range(0, columns // across, math.n)],
+        )
+
+    def _mine(self) -> AbstractContextManager[None]:
+        return (
+            nullcontext()
+            if self._busy == self._teams.count
+            else when(self._teams.math.team().value < self._busy)
+        )

@@ -1,0 +1,313 @@
+"""A whole layer in one kernel. Tokens stay in workgroup memory, and the residual in registers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from d4r_kernels.fields import CONSTANTS
+from d4r_kernels.index import Index, ceil_div
+from d4r_kernels.rounding import LARGEST_FP8, nearest_fp8, to_fp8
+from d4r_kernels.schedule import Grid, Schedule
+from d4r_kernels.temporal.frame import FRAME
+from d4r_kernels.tensors import GROUP
+from d4r_kernels.tokens.functions import MERGE_LIMIT, NORM_EPSILON, activation, attention_weight
+from d4r_kernels.tokens.layer import HEAD, WINDOW, TokenLayer
+from d4r_kernels.tokens.products import Operand, SharedSums, Staged, Sums, Teams, pitch_for
+from d4r_kernels.tokens.tile_math import Parts, SubgroupTiles, TileMath, pack_group, unpack_group
+from d4r_kernels.tokens.windows import Windows
+from d4r_shaders import (
+    Kernel,
+    Shared,
+    Value,
+    barrier,
+    clamp,
+    f32,
+    f32x4,
+    fma,
+    i32,
+    kernel,
+    local_index,
+    loop,
+    minimum,
+    select,
+    sqrt,
+    typed,
+    u32x4,
+    vector,
+    when,
+    workgroup_id,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenSchedule(Schedule):
+    """A workgroup takes a row of windows, so that each weight tile that it reads serves them all."""
+
+    layer: TokenLayer
+    math: TileMath
+    windows: int
+    threads: int
+    heads: int
+    """Heads between barriers."""
+    hidden: int
+    """The MLP's channels between barriers."""
+
+    @property
+    def tokens(self) -> int:
+        return self.windows * WINDOW
+
+    @property
+    def teams(self) -> Teams:
+        unroll = isinstance(self.math, SubgroupTiles) and not self.target.software
+        return Teams(self.math, self.threads // self.math.team_size, unroll)
+
+    @property
+    def attention_starts(self) -> tuple[int, int, int]:
+        """In the scratch memory, after the queries: the values, the attention weights, and the end."""
+        values = self.tokens * pitch_for(self.heads * HEAD)
+        weights = values + self.heads * HEAD * pitch_for(self.tokens)
+        return values, weights, weights + self.tokens * pitch_for(self.heads * WINDOW)
+
+    @property
+    def scratch_vectors(self) -> int:
+        layer = self.layer
+        needs = [self.tokens // 4 * pitch_for(each.channels) for each in (layer.coarse, layer.merged) if each]
+        if layer.heads:
+            needs += [
+                self.attention_starts[2],
+                self.tokens * pitch_for(max(self.hidden, layer.embeds * layer.width)),
+            ]
+        return max(needs)
+
+    @property
+    def workgroup_memory(self) -> int:
+        return 16 * (self.tokens * pitch_for(self.layer.width) + self.scratch_vectors) + 4 * self.threads
+
+    @property
+    def fits(self) -> bool:
+        layer, math = self.layer, self.math
+        line_parts, rest = divmod(self.threads, self.tokens)
+        changes_grid = layer.coarse is not None or layer.merged is not None
+        return (
+            max(math.m, math.n, math.k) <= WINDOW
+            and self.threads % math.team_size == 0
+            and not (changes_grid and self.tokens // 4 % math.m)
+            and not (layer.heads and (rest or layer.width // GROUP % line_parts))
+            and layer.heads % self.heads == 4 * layer.width % self.hidden == 0
+            and self.threads <= self.target.workgroup_size
+            and self.workgroup_memory <= self.target.workgroup_memory
+        )
+
+    def grid(self, width: int, height: int) -> Grid:
+        shift = 2 if self.layer.heads else 0
+        return ceil_div(width + shift, 4 * self.windows), ceil_div(height + shift, 4), 1
+
+    def trace(self) -> Kernel:
+        @kernel(self.target, workgroup_size=self.threads)
+        def transform_tokens() -> None:
+            _Workgroup(self).run()
+
+        return transform_tokens
+
+
+class _Workgroup:
+    """Each step starts with its input visible to all, and ends with a barrier."""
+
+    def __init__(self, schedule: TokenSchedule) -> None:
+        self.schedule, self.layer, self.math, self.teams = (
+            schedule,
+            schedule.layer,
+            schedule.math,
+            schedule.teams,
+        )
+        self.weights, self.constants = self.layer.weights, self.layer.constants
+        width = self.layer.width
+        self.lines = Staged(Shared("tokens", u32x4, schedule.tokens * pitch_for(width)), width)
+        self.scratch = Shared("scratch", u32x4, schedule.scratch_vectors)
+
+    def run(self) -> None:
+        schedule, layer = self.schedule, self.layer
+        shift_x, shift_y, _, _ = CONSTANTS[self.constants["shift"]].to(i32)
+        if layer.heads:
+            shift_x = select((FRAME.number & 1).equals(0), shift_x, 2 - shift_x)
+        column, row, _ = workgroup_id().to(i32)
+        corner = vector(column * (2 * schedule.windows) - minimum(shift_x, 1), row * 2 - minimum(shift_y, 1))
+        windows = Windows(corner, schedule.windows, schedule.threads, not schedule.target.software)
+        whole = layer.result or layer.source
+        assert whole
+        width, height, _ = whole.extent()
+
+        # The launch is sized for the larger shift.
+        with when((corner[0] * 2 < width.to(i32)) & (corner[1] * 2 < height.to(i32))):
+            if layer.source:
+                windows.gather(layer.source, self.lines, border=2 * layer.embeds)
+            if layer.coarse:
+                coarse = Staged(self.scratch, layer.coarse.channels)
+                windows.gather(layer.coarse, coarse, coarse=True)
+            barrier()
+            if layer.coarse:
+                self._expand(coarse)
+            if layer.embeds:
+                self._embed()
+            if layer.heads:
+                self._block()
+            if layer.result:
+                windows.scatter(self.lines, layer.result)
+            if layer.merged:
+                windows.scatter(self._merge(layer.merged.channels), layer.merged, coarse=True)
+
+    def _steps(self, count: int) -> Iterator[Index]:
+        return map(Index, loop(count)) if count > 1 else iter([Index()])
+
+    def _dense(self, source: Operand, rows: int, name: str, first: Index | int = 0, columns: int = 0) -> Sums:
+        """source · weights + bias, for all the columns or some."""
+        weights = self.weights[name]
+        sums = SharedSums(self.teams, rows, columns or weights.lines)
+        if (bias := self.constants.get(f"{name}_bias")) is not None:
+            sums.update(lambda _, row, column: self.teams.bias(bias, column + first))
+        sums.add(source, weights.offset(first), weights.depth)
+        return sums
+
+    def _store(self, sums: Sums, place: Staged, to_fp8: Callable[[Value], Value] | None = None) -> None:
+        """Through a function that ends in FP8, or else rounded to f16."""
+
+        def store(tile: Parts, row: Index, column: Index) -> None:
+            values = self.math.map(to_fp8, tile) if to_fp8 else tile
+            place.store(self.math, values, row, column, exact=to_fp8 is not None)
+
+        sums.for_each(store)
+
+    def _expand(self, coarse: Staged) -> None:
+        sums, cells = self._dense(coarse, self.schedule.tokens // 4, "expand"), self.lines.in_fours()
+        if self.layer.source:
+            sums.update(
+                lambda tile, *at: self.math.map(
+                    lambda z, skip: to_fp8(z) + skip, tile, cells.sums(self.math, *at)
+                )
+            )
+        self._store(sums, cells, None if self.layer.source else to_fp8)
+        barrier()
+
+    def _embed(self) -> None:
+        between = Staged(self.scratch, self.layer.width)
+        sums = self._dense(self.lines, self.schedule.tokens, "embed")
+        self._store(sums, between, lambda z: nearest_fp8(clamp(z, 0.0, LARGEST_FP8)))
+        barrier()
+        self._store(self._dense(between, self.schedule.tokens, "embedded"), self.lines)
+        barrier()
+
+    def _merge(self, channels: int) -> Staged:
+        merged = Staged(self.scratch, channels)
+        sums = self._dense(self.lines.in_fours(), self.schedule.tokens // 4, "merge")
+        self._store(sums, merged, lambda z: nearest_fp8(clamp(z, -MERGE_LIMIT, MERGE_LIMIT)))
+        barrier()
+        return merged
+
+    def _block(self) -> None:
+        schedule, layer, math = self.schedule, self.layer, self.math
+        residual = SharedSums(self.teams, schedule.tokens, layer.width)
+
+        def add_bias(name: str) -> None:
+            start = self.constants[name]
+            residual.update(
+                lambda tile, _, column: math.map(Value.__add__, tile, self.teams.bias(start, column))
+            )
+
+        residual.update(lambda _, row, column: self.lines.sums(math, row, column))
+        add_bias("projection_bias")
+        self._normalise("attention_gain")
+        for step in self._steps(layer.heads // schedule.heads):
+            attended = self._attend(step * schedule.heads)
+            residual.add(
+                attended, self.weights["projection"].offset(depth=step * attended.width), attended.width
+            )
+            barrier()
+
+        self._store(residual, self.lines)
+        add_bias("output_bias")
+        barrier()
+        self._normalise("mlp_gain")
+        hidden = Staged(self.scratch, schedule.hidden)
+        for step in self._steps(4 * layer.width // hidden.width):
+            sums = self._dense(self.lines, schedule.tokens, "hidden", step * hidden.width, hidden.width)
+            self._store(sums, hidden, lambda z: nearest_fp8(minimum(activation(z), LARGEST_FP8)))
+            barrier()
+            residual.add(hidden, self.weights["output"].offset(depth=step * hidden.width), hidden.width)
+            barrier()
+
+        self._store(residual, self.lines, to_fp8 if layer.rounds_result else None)
+        barrier()
+
+    def _normalise(self, gain: str) -> None:
+        """In place. A few threads share each token, and add up its squares through workgroup memory."""
+        tokens, threads, lines = self.schedule.tokens, self.schedule.threads, self.lines
+        share = lines.width * tokens // threads
+        token, first = Index(local_index()) % tokens, Index(local_index()) // tokens * share
+        channels = [first + step for step in range(0, share, GROUP)]
+        groups = [unpack_group(lines.array[lines.at(token, channel).value]) for channel in channels]
+        squares = typed(0.0, f32x4)
+        for four in (four for group in groups for four in group):
+            squares = fma(four, four, squares)
+        partial = Shared("squares", f32, threads)
+        partial[local_index()] = sum(squares, typed(NORM_EPSILON * tokens / threads, f32))
+        barrier()
+        total = sum(
+            (partial[(token + at).value] for at in range(tokens, threads, tokens)), partial[token.value]
+        )
+        factor = 1.0 / sqrt(total)
+        for channel, group in zip(channels, groups, strict=True):
+            gains = (CONSTANTS[(channel // 4 + self.constants[gain] + part).value] for part in (0, 1))
+            low, high = (to_fp8(four * (each * factor)) for four, each in zip(group, gains, strict=True))
+            lines.array[lines.at(token, channel).value] = pack_group(low, high, exact=True)
+        barrier()
+
+    def _attend(self, first_head: Index) -> Staged:
+        """A few heads' results, side by side. They take the queries' place."""
+        schedule, math, teams = self.schedule, self.math, self.teams
+        tokens, heads = schedule.tokens, schedule.heads
+        values_start, weights_start, _ = schedule.attention_starts
+        queries = Staged(self.scratch, heads * HEAD)
+        # Transposed, for they are a right operand whose k runs over tokens.
+        values = Staged(self.scratch, tokens, values_start)
+        weights = Staged(self.scratch, heads * WINDOW, weights_start)
+
+        self._store(
+            self._dense(self.lines, tokens, "query", first_head * HEAD, queries.width), queries, to_fp8
+        )
+        transposed = SharedSums(teams, queries.width, tokens)
+        transposed.add(self.weights["value"].offset(first_head * HEAD), self.lines, self.layer.width)
+        self._store(transposed, values)
+        barrier()
+
+        for head, window, row, (key,) in self._head_tiles(WINDOW, 1):
+            at = (((first_head + head) * WINDOW + row) * WINDOW + key) // 4 + self.constants["score_bias"]
+            bias = math.load_sums(CONSTANTS, at, WINDOW // 4, half=False)
+            scores, own = Sums(teams, [row], [key], bias), queries.offset(window, head * HEAD)
+            scores.add(own, own, HEAD)
+            weight = math.map(attention_weight, scores[row, key])
+            weights.store(math, weight, window + row, head * WINDOW + key, exact=False)
+        barrier()
+
+        # The division by a row's sum comes last. A product with ones puts that sum in every column.
+        for head, window, row, columns in self._head_tiles(HEAD, HEAD // math.n if teams.unroll else 1):
+            own, anywhere = weights.offset(window, head * WINDOW), Index()
+            totals, results = Sums(teams, [row], [anywhere]), Sums(teams, [row], columns)
+            totals.add(own, self.weights["ones"], WINDOW)
+            results.add(own, values.offset(head * HEAD, window), WINDOW)
+            factors = math.map(lambda total: 1.0 / total, totals[row, anywhere])
+            for column in columns:
+                result = math.map(lambda value, factor: to_fp8(value * factor), results[row, column], factors)
+                queries.store(math, result, window + row, head * HEAD + column, exact=True)
+        barrier()
+        return queries
+
+    def _head_tiles(self, width: int, together: int) -> Iterator[tuple[Index, Index, Index, list[Index]]]:
+        """This team's part of a 16×`width` result for each head and window, `together` tiles at a time.
+
+        Yields the head, the window's first token, a row within it, and columns.
+        """
+        math, windows = self.math, self.schedule.windows
+        across, down = width // (math.n * together), WINDOW // math.m
+        for item in self.teams.share(self.schedule.heads * windows * down * across):
+            pair, first = item // (across * down), item % across * (math.n * together)
+            columns = [first + tile * math.n for tile in range(together)]
+            yield pair // windows, pair % windows * WINDOW, item // across % down * math.m, columns

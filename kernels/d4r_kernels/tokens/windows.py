@@ -1,0 +1,53 @@
+"""Moves a row of windows between device memory and workgroup memory."""
+
+from collections.abc import Iterator
+
+from d4r_kernels.index import Index, ceil_div
+from d4r_kernels.tensors import GROUP, Features
+from d4r_kernels.tokens.products import Staged
+from d4r_shaders import Value, clamp, i32, local_index, loop, maximum, minimum, u32, vector, when
+
+
+def _reflected(place: Value, size: Value) -> Value:
+    """Without repeating the edge. The clamp is for windows that lie wholly outside."""
+    distance = maximum(place, 0 - place)
+    return maximum(minimum(distance, 2 * size - 2 - distance), 0)
+
+
+class Windows:
+    """`count` windows side by side. `corner` is signed, and counts cells of 2×2 tokens: shifts are even."""
+
+    def __init__(self, corner: Value, count: int, threads: int, unroll: bool) -> None:
+        self._corner, self._count, self._threads, self._unroll = corner, count, threads, unroll
+
+    def _items(self, count: int) -> Iterator[Index]:
+        if self._unroll and count % self._threads == 0:
+            return (Index(local_index()) + first for first in range(0, count, self._threads))
+        return map(Index, loop(count, start=local_index(), step=self._threads))
+
+    def _pieces(self, tensor: Features, *, coarse: bool) -> Iterator[tuple[Value, Index, Index]]:
+        """This thread's vectors: each one's signed place in the tensor, its line, and its first channel."""
+        groups = ceil_div(tensor.channels, GROUP)
+        for item in self._items(self._count * (4 if coarse else 16) * groups):
+            line = item // groups
+            cell = line if coarse else line // 4
+            place = self._corner + vector((cell // 4 * 2 + cell % 2).value, (cell // 2 % 2).value).to(i32)
+            if not coarse:
+                place = place * 2 + vector((line % 2).value, (line // 2 % 2).value).to(i32)
+            yield place, line, item % groups * GROUP
+
+    def gather(self, tensor: Features, staged: Staged, *, coarse: bool = False, border: int = 0) -> None:
+        """Outside the grid, tokens come from the tensor's border if it has one, and else by reflection."""
+        size = vector(*tensor.extent()[:2]).to(i32)
+        for place, line, channel in self._pieces(tensor, coarse=coarse):
+            x, y = (clamp(place + border, 0, size - 1) if border else _reflected(place, size)).to(u32)
+            words = tensor.packed_group(Index(x), Index(y), channel // GROUP)
+            staged.array[staged.at(line, channel).value] = words
+
+    def scatter(self, staged: Staged, tensor: Features, *, coarse: bool = False) -> None:
+        width, height, _ = tensor.extent()
+        for place, line, channel in self._pieces(tensor, coarse=coarse):
+            x, y = place.to(u32)  # Left of or above the grid these wrap round.
+            with when((x < width) & (y < height)):
+                at = tensor.address(tensor.pixel(Index(x), Index(y)), channel)
+                tensor.buffer(writable=True)[at.value] = staged.array[staged.at(line, channel).value]
