@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from d4r.cli import bench, compare, devices, inspect, pack, run, verify
+from d4r.cli import bench, compare, devices, export, inspect, pack, replay, run, verify
 from d4r.cli.common import say
 from d4r.errors import Error, InputError
 
@@ -17,8 +17,10 @@ app = typer.Typer(
 for command in (
     run.run,
     pack.pack,
+    export.export,
     inspect.inspect,
     verify.verify,
+    replay.replay,
     compare.compare,
     bench.bench,
     devices.devices,

@@ -6,10 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from d4r.cli import common
+from d4r.cli.captures import SOURCE_HELP, inspect_capture
+from d4r.errors import InputError
 from d4r.files import check_folder, write_folder
 from d4r.formats import load
+from d4r.formats.captures import Capture, is_capture
 from d4r.formats.code_object import read_code_object
-from d4r.graph import Conv, Elementwise, Op, Resize
+from d4r.graph import Conv, Elementwise, Graph, Op, Resize, WindowLayer
+from d4r.graph.shapes import GRIDS, Grid
 from d4r.model import Model
 from d4r.plan.fusion import fuse
 from d4r.runtime import prebuild
@@ -22,6 +26,8 @@ _KERNEL_COLUMNS = {
     "spills": "spills",
     "LDS bytes": "lds_bytes",
 }
+_PICTURE_FACTS = ("scale", "reach", "flops_per_pixel", "safe_precision", "f16_psnr")
+"""They say nothing about a temporal model."""
 
 
 def _summary(op: Op) -> str:
@@ -30,6 +36,9 @@ def _summary(op: Op) -> str:
             return f"conv {weight.shape[3]}×{weight.shape[2]}"
         case Elementwise(function=name) | Resize(mode=name):
             return name
+        case WindowLayer():
+            extras = "".join(f", {name}" for name in ("embed", "expand", "merge") if name in op.arrays)
+            return f"{op.kind} ({op.heads} heads, shift {op.shift_x} {op.shift_y}{extras})"
     return op.kind
 
 
@@ -38,9 +47,25 @@ def _describe_kernel(name: str, code: bytes) -> dict[str, Any]:
     return {"file": name, "bytes": len(code), **resources}
 
 
-def _describe(model: Model) -> dict[str, Any]:
-    graph = model.graph
-    stages = [
+def _grid_name(grid: Grid) -> str:
+    """Only the tokens' coarser grids have no name of their own."""
+    names = {each: name for name, each in GRIDS.items()}
+    return names.get(grid) or f"{'render' if grid.multiple == 1 else 'padded'}/{1 / grid.ratio}"
+
+
+def _stages(graph: Graph) -> list[dict[str, Any]]:
+    if graph.is_temporal:
+        return [
+            {
+                "name": node.name,
+                "layers": [node.name],
+                "operations": [_summary(node.op)],
+                "channels": graph.shapes[node.name].channels,
+                "grid": _grid_name(graph.shapes[node.name].grid),
+            }
+            for node in graph.steps
+        ]
+    return [
         {
             "name": part.root,
             "layers": list(reversed(part.nodes)),
@@ -50,7 +75,11 @@ def _describe(model: Model) -> dict[str, Any]:
         }
         for part in fuse(graph)
     ]
-    return {
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    graph = model.graph
+    report = {
         "name": model.name,
         "architecture": model.architecture,
         "scale": model.scale,
@@ -62,21 +91,32 @@ def _describe(model: Model) -> dict[str, Any]:
         "safe_precision": model.safe_precision,
         "f16_psnr": model.f16_psnr,
         "licence": model.licence,
-        "stages": stages,
+        "stages": _stages(graph),
         "kernels": [_describe_kernel(*each) for each in model.kernels.items()],
     }
+    return {key: value for key, value in report.items() if not (graph.is_temporal and key in _PICTURE_FACTS)}
 
 
 def inspect(
-    model_name: common.ModelArgument,
+    source: Annotated[str, typer.Argument(metavar="PATH", help=SOURCE_HELP)],
     emit: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write its kernels as WGSL, SPIR-V and HIP source.")
+    ] = None,
+    textures: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Save a capture's dumped images as EXR.")
     ] = None,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Describe a model, the stages that its layers fuse into, and the kernels that it carries."""
-    model = load(model_name)
+    """Describe a model with its stages and kernels, or a capture with its launches and resources."""
+    if is_capture(Path(source)):
+        if emit:
+            raise InputError("--emit takes a model; make one from the capture with `d4r pack`")
+        inspect_capture(Capture(Path(source)), textures, overwrite=overwrite, as_json=as_json)
+        return
+    model = load(source)
+    if textures:
+        raise InputError(f"--textures takes a capture, and {source} is a model")
     report = _describe(model)
     if emit:
         check_folder(emit, overwrite=overwrite)
@@ -93,7 +133,12 @@ def inspect(
     common.print_table(None, facts)
     print()
     rows = [
-        [each["name"], ", ".join(each["operations"]) or "convert", each["channels"], f"×{each['scale']}"]
+        [
+            each["name"],
+            ", ".join(each["operations"]) or "convert",
+            each["channels"],
+            each.get("grid") or f"×{each['scale']}",
+        ]
         for each in stages
     ]
     common.print_table(("stage", "operations", "channels", "size"), rows)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from d4r.cli import common
+from d4r.cli.captures import SOURCE_HELP, FrameOption, LdrOption
 from d4r.files import check_destination
 from d4r.formats import load, package
 from d4r.runtime.prebuild import prebuild
@@ -14,8 +15,10 @@ from d4r.runtime.probes import worst_f16_psnr
 
 
 def pack(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help=common.MODEL_HELP)],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.d4r")],
+    frame: FrameOption = None,
+    ldr: LdrOption = False,
     licence: Annotated[
         str | None, typer.Option(help="The weights' licence, to record in the package.")
     ] = None,
@@ -29,8 +32,8 @@ def pack(
     wgsl: Annotated[bool, typer.Option("--wgsl", help="Build WGSL into it.")] = False,
     overwrite: common.OverwriteOption = False,
 ) -> None:
-    """Make a .d4r package from a model file."""
-    model = load(source)
+    """Make a .d4r package from a model file or a capture."""
+    model = load(source, frame=frame, ldr=ldr)
     check_destination(output, overwrite=overwrite, sources=(Path(source),))
     architectures = [name.strip().lower() for names in hip or () for name in names.split(",")]
     kernels = prebuild(model.graph, architectures, spirv=spirv, wgsl=wgsl)
@@ -38,12 +41,12 @@ def pack(
         common.say(
             f"left out {len(dropped)} of the source's kernels: a package carries only what this run built"
         )
-    model = replace(
-        model, licence=licence or model.licence, f16_psnr=worst_f16_psnr(model.graph), kernels=kernels
-    )
+    f16_psnr = None if model.graph.is_temporal else worst_f16_psnr(model.graph)
+    model = replace(model, licence=licence or model.licence, f16_psnr=f16_psnr, kernels=kernels)
     package.write(model, output)
-    common.say(
-        f"wrote {output}: {model.architecture} ×{model.scale}, safe in {model.safe_precision} "
-        f"(f16 gives {model.f16_psnr} dB on the hardest probe)"
-        + (f", with {len(kernels)} kernels" if kernels else "")
-    )
+    summary = model.architecture
+    if f16_psnr is not None:
+        summary += (
+            f" ×{model.scale}, safe in {model.safe_precision} (f16 gives {f16_psnr} dB on the hardest probe)"
+        )
+    common.say(f"wrote {output}: {summary}" + (f", with {len(kernels)} kernels" if kernels else ""))

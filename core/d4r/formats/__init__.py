@@ -1,12 +1,15 @@
 """Model files → models."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from d4r.errors import Error, InputError
+from d4r.formats import captures
 from d4r.model import Model
 from d4r.networks.bicubic import bicubic
+from d4r.networks.temporal import preset_of
 from d4r.runtime.plugins import plugins
 
 DEFAULT_MODEL = "bicubic"
@@ -18,24 +21,41 @@ _BUILT_IN = {
 }
 
 
-def load(source: str | os.PathLike[str] = DEFAULT_MODEL) -> Model:
-    """The model in a file or package, or the built-in one of that name. No code from the file is run."""
-    if isinstance(source, str) and source in _BUILT_IN:
-        return _BUILT_IN[source](source)
-    path = Path(source)
+def load(
+    source: str | os.PathLike[str] = DEFAULT_MODEL, *, frame: int | None = None, ldr: bool = False
+) -> Model:
+    """The model in a file or folder, or the built-in one of that name. No code from the file is run.
+
+    Args:
+        frame: which of a capture's frames to take it from. By default the first.
+        ldr: give a temporal model's variant for colours in 0..1.
+    """
+    path, built_in = Path(source), _BUILT_IN.get(source) if isinstance(source, str) else None
     try:
-        if not path.exists():
+        if not (built_in or path.exists()):
             raise InputError(f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}")
-        return _through_plugins(path)
+        if (frame is not None or ldr) and not built_in and captures.is_capture(path):
+            return captures.read_model(captures.Capture(path), frame or 0, ldr=ldr)
+        if frame is not None:
+            raise InputError("it is not a capture, so it has no frames to choose from")
+        model = built_in(str(source)) if built_in else _through_plugins(path)
+        return _as_ldr(model) if ldr else model
     except InputError as error:
         raise InputError(f"cannot load the model {path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot load the model {path}: {error.strerror or error}") from None
 
 
+def _as_ldr(model: Model) -> Model:
+    variant = replace(preset_of(model), hdr=False).model(model.name)
+    return replace(model, architecture=variant.architecture, graph=variant.graph)
+
+
 def _through_plugins(path: Path) -> Model:
     """Each is asked on its own, in pluggy's order, so that one that crashes keeps no other from answering."""
-    reason = "it is not a .d4r package, a PyTorch checkpoint or a safetensors file"
+    reason = (
+        "it is not a .d4r package, a PyTorch checkpoint, a safetensors file, a capture or a preset folder"
+    )
     for hook in reversed(plugins().manager.hook.d4r_load_model.get_hookimpls()):
         try:
             model = hook.function(*(path for _ in hook.argnames))

@@ -8,6 +8,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from d4r.errors import InputError
 from d4r.files import replacing
 from d4r.formats import safetensors
@@ -15,10 +18,12 @@ from d4r.formats.archive import Archive
 from d4r.graph import OPS, Graph, Node
 from d4r.graph.ops import Floats
 from d4r.model import Model
+from d4r.networks.temporal import plain_settings
 
 MANIFEST = "model.json"
 FORMAT_VERSION = 1
 KERNELS = "kernels/"
+_EXTRAS = "extras/"
 _WEIGHTS = "weights.safetensors"
 _MAX_MANIFEST_BYTES = 32 << 20
 
@@ -27,7 +32,11 @@ def write(model: Model, path: Path) -> None:
     """The same model always gives the same bytes."""
     weights: dict[str, Floats] = {}
     graph = [_describe_node(node, weights) for node in model.graph.nodes]
-    files = {_WEIGHTS: safetensors.write(weights), **model.kernels}
+    files = {
+        _WEIGHTS: safetensors.write({name: _narrowed(array) for name, array in weights.items()}),
+        **{_EXTRAS + name: content for name, content in model.extras.items()},
+        **model.kernels,
+    }
     manifest = {
         "format": "d4r",
         "version": FORMAT_VERSION,
@@ -49,12 +58,18 @@ def write(model: Model, path: Path) -> None:
             archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
 
 
+def _narrowed(array: Floats) -> NDArray[Any]:
+    """As f16, if that loses nothing."""
+    with np.errstate(all="ignore"):
+        halves = array.astype(np.float16)
+    return halves if (halves == array).all() else array
+
+
 def _describe_node(node: Node, weights: dict[str, Floats]) -> dict[str, Any]:
     """A node as JSON. Its arrays go into `weights`."""
     tensors = {name: f"{node.name}.{name}" for name in node.op.arrays}
     weights.update((tensors[name], array) for name, array in node.op.arrays.items())
-    values = {each.name: getattr(node.op, each.name) for each in fields(node.op) if each.name not in tensors}
-    settings = {name: value for name, value in values.items() if value is not None}
+    settings = {name: value for name, value in plain_settings(node.op).items() if value is not None}
     described = {
         "name": node.name,
         "op": node.op.kind,
@@ -71,7 +86,7 @@ def read(archive: Archive) -> Model:
     if _WEIGHTS not in hashes:
         raise InputError(f"{MANIFEST} lists no hash for {_WEIGHTS}")
     weights: dict[str, Floats] = {}
-    kernels = {}
+    kernels, extras = {}, {}
     for name, expected in hashes.items():
         content = archive.read(name)
         if hashlib.sha256(content).hexdigest() != expected:
@@ -80,6 +95,8 @@ def read(archive: Archive) -> Model:
             weights = safetensors.read(content)
         elif name.startswith(KERNELS):
             kernels[name] = content
+        elif name.startswith(_EXTRAS):
+            extras[name.removeprefix(_EXTRAS)] = content
     f16_psnr = _member(_member(manifest, "precision", dict), "f16_psnr", float | int | None)
     if f16_psnr is not None and not -math.inf < f16_psnr < 1000:
         raise InputError(f"`f16_psnr` in {MANIFEST} is no figure in dB")
@@ -90,6 +107,7 @@ def read(archive: Archive) -> Model:
         licence=_member(manifest, "licence", str | None),
         f16_psnr=f16_psnr,
         kernels=kernels,
+        extras=extras,
     )
     for name, inferred in (("scale", model.scale), ("reach", model.reach)):
         if _member(manifest, name, int) != inferred:
@@ -97,13 +115,17 @@ def read(archive: Archive) -> Model:
     return model
 
 
-def _parse(content: bytes) -> Any:
+def parse_json(content: bytes) -> Any:
     if len(content) > _MAX_MANIFEST_BYTES:
         raise InputError(f"{MANIFEST} is larger than {_MAX_MANIFEST_BYTES >> 20} MiB")
     try:
-        manifest = json.loads(content)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{MANIFEST} is not valid JSON ({error})") from None
+
+
+def _parse(content: bytes) -> Any:
+    manifest = parse_json(content)
     if not isinstance(manifest, dict) or manifest.get("format") != "d4r":
         raise InputError(f"its {MANIFEST} is not a d4r package's")
     version = _member(manifest, "version", int)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from d4r.formats import package, pytorch, safetensors
+from d4r.formats import captures, package, presets, pytorch, safetensors
 from d4r.formats.archive import ZIP_MAGIC, Folder, Zip, read_file
 from d4r.formats.checkpoint import model_from_weights
 from d4r.model import Model
@@ -12,6 +12,10 @@ from d4r.runtime.hooks import hookimpl
 @hookimpl(trylast=True)
 def d4r_load_model(path: Path) -> Model | None:
     if path.is_dir():
+        if presets.is_preset_folder(path):  # It may have a model.json too.
+            return presets.read(path)
+        if captures.is_capture(path):
+            return captures.read_model(captures.Capture(path))
         return package.read(Folder(path)) if (path / package.MANIFEST).exists() else None
     if not path.is_file():
         return None

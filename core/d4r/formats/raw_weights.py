@@ -4,7 +4,7 @@ A layout gives, for each of an operation's arrays, the byte position of every el
 through it and writing scatters, so the two cannot disagree. Zeros keep their signs both ways.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from d4r.errors import InputError
 from d4r.graph import TokenExpand, TokenMerge, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.graph.tokens import HEAD_WIDTH, WINDOW_TOKENS
-from d4r.networks.temporal import KINDS
+from d4r.networks.temporal import KINDS, LAYERS, Layer
 
 Positions = NDArray[np.intp]
 
@@ -40,7 +40,8 @@ def is_fp8(name: str) -> bool:
 def _fp8_values() -> Floats:
     import ml_dtypes
 
-    return np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    values: Floats = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return values
 
 
 def decode_fp8(codes: NDArray[np.uint8]) -> Floats:
@@ -206,3 +207,17 @@ def write_weights(arrays: Mapping[str, Floats], layout: Layout) -> bytes:
     for name, positions in layout.positions.items():
         scatter(raw, name, positions, arrays[name])
     return bytes(raw)
+
+
+def spare_name(layer: Layer) -> str:
+    """In a model's `extras`."""
+    return f"{layer.name}.spare"
+
+
+def spare_bytes(allocations: Sequence[bytes]) -> dict[str, bytes]:
+    """What follows the weights of each of LAYERS. Nothing reads it, but an exact export holds it."""
+    return {
+        spare_name(layer): spare
+        for layer, raw in zip(LAYERS, allocations, strict=True)
+        if (spare := raw[layer_layout(layer.kind).size :])
+    }

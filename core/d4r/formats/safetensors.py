@@ -1,10 +1,12 @@
 """safetensors files."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED
@@ -45,5 +47,5 @@ def read(content: bytes) -> dict[str, Floats]:
     return weights
 
 
-def write(weights: Mapping[str, Floats]) -> bytes:
+def write(weights: Mapping[str, NDArray[Any]]) -> bytes:
     return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in weights.items()})

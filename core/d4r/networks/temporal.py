@@ -1,9 +1,10 @@
 """The temporal upscaler: one frame of preset M or L as a graph with state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
+from d4r.errors import InputError
 from d4r.graph import (
     Downsample,
     Exposure,
@@ -148,3 +149,45 @@ class Preset:
         add("reconstruction", Reconstruct(preset=letter, hdr=hdr, gate_gain=constants.gate_gain))
         add("downsample", Downsample(hdr=hdr))
         return nodes
+
+
+def plain_settings(op: Op) -> dict[str, Any]:
+    """All but its arrays."""
+    arrays = op.arrays
+    return {each.name: getattr(op, each.name) for each in fields(op) if each.name not in arrays}
+
+
+def preset_of(model: Model) -> Preset:
+    """The preset that a model was made from."""
+
+    def outline(nodes: Sequence[Node]) -> dict[str, object]:
+        return {node.name: (type(node.op), node.inputs, plain_settings(node.op)) for node in nodes}
+
+    ops = {node.name: node.op for node in model.graph.nodes}
+    features, heads, blend = (ops.get(name) for name in ("features", "heads", "reconstruction"))
+    first, last = ops.get(L_INPUT.name), ops.get(L_OUTPUT.name)
+    layers = [op for layer in LAYERS if isinstance(op := ops.get(layer.name), WindowLayer)]
+    if (
+        isinstance(features, InputFeatures)
+        and isinstance(heads, Heads)
+        and isinstance(blend, Reconstruct)
+        and isinstance(first, TokenMerge | WindowLayer)
+        and isinstance(last, TokenExpand | WindowLayer)
+        and isinstance(first, WindowLayer) == isinstance(last, WindowLayer)
+        and len(layers) == len(LAYERS)
+    ):
+        change, shape = (
+            (features.change_scale, features.change_gain),
+            (heads.sharpness_limit, heads.correlation_gain),
+        )
+        preset = Preset(
+            hdr=features.hdr,
+            dither=features.dither,
+            constants=Constants(*change, *shape, blend.gate_gain),
+            first=first,
+            layers=layers,
+            last=last,
+        )
+        if outline(preset._nodes()) == outline(model.graph.nodes):
+            return preset
+    raise InputError("it is not a temporal upscaler of preset M or L")

@@ -1,0 +1,80 @@
+"""A capture's folder: its launches in order, their frames, and the preset that they belong to."""
+
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from d4r.errors import InputError
+from d4r.formats.captures.dumps import Dump, parse_dump
+from d4r.formats.captures.kernels import recognise
+from d4r.formats.captures.launch import Launch
+
+_LAUNCH = re.compile(r"replay-([0-9]+)-(.+)")
+
+
+def _launch_folders(replay: Path) -> list[tuple[int, str, Path]]:
+    names = (_LAUNCH.fullmatch(each.name) for each in replay.glob("replay-*") if each.is_dir())
+    return sorted((int(name[1]), name[2], replay / name[0]) for name in names if name)
+
+
+def is_capture(path: Path) -> bool:
+    """Whether it is a capture's folder, or the `replay` folder in one."""
+    return path.is_dir() and ((path / "replay").is_dir() or bool(_launch_folders(path)))
+
+
+class Capture:
+    def __init__(self, path: Path) -> None:
+        if not is_capture(path):
+            cause = "a capture is a folder that holds replay/" if path.exists() else "there is no such folder"
+            raise InputError(f"{path} is not a capture: {cause}")
+        replay = path / "replay" if (path / "replay").is_dir() else path
+        self.path = path
+        self.root = path if replay != path else path.resolve().parent
+        self.name = self.root.resolve().name
+        found = (parse_dump(each) for each in sorted((self.root / "dump").glob("*.bin")) if each.is_file())
+        self.dumps = [dump for dump in found if dump]
+        """All of them, with those whose launch is not in `replay/`."""
+        by_launch: defaultdict[tuple[int, str], list[Dump]] = defaultdict(list)
+        for dump in self.dumps:
+            by_launch[dump.launch, dump.kernel].append(dump)
+        turns: Counter[object] = Counter()
+        self.launches: list[Launch] = []
+        for number, kernel, folder in _launch_folders(replay):
+            role = recognise(kernel)[0] or kernel
+            self.launches.append(Launch(folder, number, kernel, turns[role], by_launch[number, kernel]))
+            turns[role] += 1
+        if not self.launches:
+            raise InputError(f"{replay} holds no launches; they are folders named replay-NUMBER-KERNEL")
+
+    @property
+    def frames(self) -> int:
+        """Whole or not."""
+        return max((launch.frame + 1 for launch in self.launches if launch.role), default=0)
+
+    def preset(self) -> str | None:
+        """M, L or K. None if it has only launches that M and L share, or unknown ones."""
+        for launches in ([each for each in self.launches if each.stage == "input"], self.launches):
+            first = {launch.preset: launch for launch in reversed(launches)}
+            if "M" in first and "L" in first:
+                raise InputError(
+                    f"{self.path} holds both presets, M ({first['M'].folder.name}) and L "
+                    f"({first['L'].folder.name}); record each into a folder of its own"
+                )
+            if letter := next((each for each in "MLK" if each in first), None):
+                return letter
+        return None
+
+    def runnable(self) -> list[Launch]:
+        """The launches of M or L."""
+        letter = self.preset()
+        if letter == "K":
+            raise InputError(
+                f"{self.path} is a capture of preset K, and running K is not supported; "
+                "`d4r inspect` decodes it, and presets M and L run"
+            )
+        return [launch for launch in self.launches if launch.role and launch.preset in (letter, None)]
+
+    def check_frame(self, frame: int) -> None:
+        if not 0 <= frame < self.frames:
+            held = f"its frames are 0 to {self.frames - 1}" if self.frames else "none of its kernels is known"
+            raise InputError(f"{self.path} has no frame {frame}; {held}")

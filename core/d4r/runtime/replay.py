@@ -1,0 +1,95 @@
+"""Runs our stages on a capture's inputs, and holds their results against the recorded ones."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from d4r.errors import InputError
+from d4r.formats.captures import Capture, Launch, NotRecordedError
+from d4r.formats.captures.kernels import STAGES
+from d4r.graph.ops import Floats
+from d4r.model import Model
+from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS
+from d4r.runtime.agreement import StageAgreement, stage_agreement
+from d4r.runtime.engine import Engine
+from d4r.runtime.replay_recording import Recording
+from d4r.runtime.replay_trials import Trial, make_trial
+from d4r.runtime.stages import step_through
+
+_STAGE_NAMES = {
+    **{stage: [stage] for stage in STAGES},
+    "tube": [layer.name for layer in LAYERS if layer.kind == "tube"],
+    L_INPUT.name: ["input"],
+    L_OUTPUT.name: ["expansion"],
+}
+
+
+@dataclass
+class Outcome:
+    """Of one launch."""
+
+    launch: Launch
+    results: dict[str, StageAgreement] = field(default_factory=dict)
+    seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
+    skipped: str | None = None
+    """What the capture lacks, if nothing could be compared."""
+
+
+def choose_launches(capture: Capture, stage: str | None, frame: int | None) -> list[Launch]:
+    """None stands for all."""
+    if stage is not None and stage not in _STAGE_NAMES:
+        raise InputError(f"there is no stage {stage!r:.40}; choose from {', '.join(_STAGE_NAMES)}")
+    launches = capture.runnable()
+    if frame is not None:
+        capture.check_frame(frame)
+    stages = STAGES if stage is None else _STAGE_NAMES[stage]
+    launches = [each for each in launches if each.stage in stages and frame in (None, each.frame)]
+    if not launches:
+        wanted = ("" if stage is None else f"{stage} ") + "launch of preset M or L"
+        where = "" if frame is None else f" in frame {frame}"
+        raise InputError(f"there is nothing to compare: {capture.path} has no {wanted}{where}")
+    for launch in launches:
+        launch.check_supported()
+    return launches
+
+
+def _run(trial: Trial, outcome: Outcome, open_engine: Callable[[Model], Engine]) -> None:
+    results: dict[str, Floats] = {}
+    model = Model(name=str(outcome.launch.stage), architecture=outcome.launch.kernel, graph=trial.graph)
+    with open_engine(model) as engine:
+        for step in step_through(engine, trial.frame, trial.inputs):
+            results |= step.results
+            outcome.seconds += step.seconds
+    for name, tensor, expected, through_layer, merged in trial.checks:
+        outcome.results[name] = stage_agreement(
+            expected.like(results[tensor]), *expected, through_layer=through_layer, merged=merged
+        )
+
+
+def replay(
+    capture: Capture,
+    launches: list[Launch],
+    open_engine: Callable[[Model], Engine],
+    *,
+    half_history: Path | None = None,
+    next_launch: bool = False,
+) -> Iterator[Outcome]:
+    """With `next_launch`, a result that was not dumped is taken from the memory of the launch right after."""
+    if half_history:
+        if not half_history.is_file():
+            raise InputError(f"cannot read the half-size history {half_history}: there is no such file")
+        if sum(launch.stage == "input" for launch in launches) > 1:
+            raise InputError("a half-size history belongs to one frame; choose it with --frame")
+    by_number = {launch.number: launch for launch in capture.launches} if next_launch else {}
+    for launch in launches:
+        outcome = Outcome(launch)
+        try:
+            trial = make_trial(
+                Recording(launch, outcome.notes.append, half_history, by_number.get(launch.number + 1))
+            )
+        except NotRecordedError as error:
+            yield Outcome(launch, skipped=str(error))
+        else:
+            _run(trial, outcome, open_engine)
+            yield outcome

@@ -1,0 +1,136 @@
+"""The tensors that a recorded launch read and wrote, as the arrays that our stages take and give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from d4r.errors import InputError
+from d4r.formats.captures import Launch, NotRecordedError
+from d4r.formats.captures.dumps import RGB10A2, RGBA8, ImageDump, parse_dump, unpack_unorm
+from d4r.formats.raw_weights import decode_fp8
+from d4r.graph import FrameValues, Sizes
+from d4r.graph.ops import Floats
+from d4r.graph.shapes import CODE_LIMITS, Size, Storage
+from d4r.graph.temporal import IMAGES
+
+_OUTPUT_STORAGE: dict[int, Storage] = {RGB10A2: "unorm10", RGBA8: "unorm8"}
+
+
+class Recorded(NamedTuple):
+    values: Floats
+    storage: Storage
+
+    def like(self, result: Floats) -> Floats:
+        """A result as this one was stored: an application may take its output as integers."""
+        if self.storage not in _OUTPUT_STORAGE.values():
+            return result
+        channels = self.values.shape[2]
+        limits = np.array(CODE_LIMITS[self.storage][:channels], np.float32)
+        stored: Floats = np.floor(np.nan_to_num(result[..., :channels]).clip(0, 1) * limits + 0.5) / limits
+        return stored
+
+
+def _planes(content: bytes, size: Size) -> Floats:
+    """Tokens lie in planes of 32 channels."""
+    width, height = size
+    planes = np.frombuffer(content, np.uint8).reshape(-1, height, width, 32)
+    return decode_fp8(np.concatenate(list(planes), axis=2))
+
+
+def _packed(content: bytes, size: Size) -> Floats:
+    return unpack_unorm(np.frombuffer(content, "<u4").reshape(size[::-1]), 11, 11, 10)
+
+
+def _part(path: Path, pixels: Floats, origin: Size, size: Size, channels: int) -> Floats:
+    """An application's images may be larger than what it renders."""
+    (left, top), (width, height) = origin, size
+    part = pixels[top : top + height, left : left + width, :channels]
+    if min(origin) < 0 or part.shape != (height, width, channels):
+        held = "×".join(str(pixels.shape[axis]) for axis in (1, 0, 2))
+        raise InputError(f"{path} is {held}, and its launch takes {width}×{height}×{channels} from {origin}")
+    return np.ascontiguousarray(part)
+
+
+def _read_half_history(path: Path, size: Size) -> Floats:
+    if path.suffix.lower() == ".exr":
+        from d4r.media.pictures import read_picture
+
+        pixels = read_picture(path).colour.astype(np.float32)
+    else:
+        named = parse_dump(path)
+        dump = named if isinstance(named, ImageDump) else ImageDump(path, 0, "", 0, *size, 4, RGB10A2)
+        pixels = dump.read()
+    part = _part(path, pixels, (0, 0), size, 3)
+    return Recorded(part, "unorm10").like(part)
+
+
+@dataclass(frozen=True)
+class Recording:
+    launch: Launch
+    note: Callable[[str], None]
+    """Tells the user what was assumed."""
+    half_history: Path | None = None
+    successor: Launch | None = None
+    """A launch whose memory, as it found it, may stand in for this one's dump."""
+
+    def tokens(self, argument: str, size: Size, channels: int) -> Floats:
+        return _planes(self.launch.before(argument, size[0] * size[1] * channels), size)
+
+    def token_result(self, argument: str, size: Size, channels: int) -> Recorded:
+        return Recorded(_planes(self._after(argument, size[0] * size[1] * channels), size), "fp8")
+
+    def _after(self, argument: str, length: int) -> bytes:
+        try:
+            return self.launch.after(argument, length)
+        except NotRecordedError:
+            if self.successor and (pointer := self.successor.find(self.launch[argument])):
+                return self.successor.read(pointer, length, f"the {argument} of launch {self.launch.number}")
+            raise
+
+    def image_size(self, *roles: str) -> Size | None:
+        """Of the first of these that was dumped."""
+        dumps = (self.launch.dumps.get(self.launch.offset(role)) for role in roles)
+        return next(((each.width, each.height) for each in dumps if isinstance(each, ImageDump)), None)
+
+    def _image(self, role: str, size: Size, channels: int) -> Floats:
+        dump, origin = self.launch.image(role), f"{role}_origin"
+        pixels = dump.read()
+        if role == "color" and pixels.shape[2] == 3:
+            pixels = np.dstack([pixels, np.ones_like(pixels[..., 0])])
+        return _part(
+            dump.path, pixels, self.launch[origin] if origin in self.launch.layout else (0, 0), size, channels
+        )
+
+    def result(self, role: str, sizes: Sizes) -> Recorded:
+        shape = IMAGES[role]
+        size, storage = shape.grid.size(sizes), shape.storage or "f16"
+        if role == "packed":
+            return Recorded(_packed(self._after(role, 4 * size[0] * size[1]), size), storage)
+        if role == "output":
+            storage = _OUTPUT_STORAGE.get(self.launch.image(role).format, storage)
+        return Recorded(self._image(role, size, 3 if storage == "unorm10" else shape.channels), storage)
+
+    def input(self, role: str, frame: FrameValues) -> Floats:
+        shape = IMAGES[role.removeprefix("previous_")]
+        size = shape.grid.size(frame.sizes)
+        if role == "packed":
+            return _packed(self.launch.before(role, 4 * size[0] * size[1]), size)
+        if role == "previous_half" and self.half_history:
+            self.note(f"the previous half-size history is taken from {self.half_history}")
+            return _read_half_history(self.half_history, size)
+        try:
+            if role.endswith("exposure"):
+                return np.full((1, 1, 1), self.launch.exposure(role))
+            return self._image(role, size, shape.channels)
+        except NotRecordedError:
+            if role == "previous_half":
+                outcome = (
+                    "a reset ignores it" if frame.reset else "results will differ without --half-history FILE"
+                )
+                self.note(f"the capture lacks the previous half-size history, so zeros are used; {outcome}")
+            elif not (frame.reset and role.startswith("previous_")):
+                raise
+            return np.full((*size[::-1], shape.channels), role == "previous_exposure", np.float32)
