@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.captures import Capture, Launch, NotRecordedError
@@ -13,7 +16,7 @@ from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS
 from d4r.runtime.agreement import StageAgreement, stage_agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.replay_recording import Recording
-from d4r.runtime.replay_trials import Trial, make_trial
+from d4r.runtime.replay_trials import Check, Trial, make_trial
 from d4r.runtime.stages import step_through
 
 _STAGE_NAMES = {
@@ -54,17 +57,26 @@ def choose_launches(capture: Capture, stage: str | None, frame: int | None) -> l
     return launches
 
 
+def _judge(check: Check, result: Floats) -> StageAgreement:
+    actual, (expected, storage) = check.expected.like(result), check.expected
+    gate = partial(stage_agreement, storage=storage, through_layer=check.through_layer, merged=check.merged)
+    found = gate(actual, expected)
+    if storage == "snorm8" and check.through_layer:
+        # The feature spans −1..1, twice its peak, so it is judged on the 0..1 scale of the images beside it.
+        mapped = [((each + 1) / 2).astype(np.float32) for each in (actual, expected)]
+        return found._replace(is_same=gate(*mapped).is_same)
+    return found
+
+
 def _run(trial: Trial, outcome: Outcome, open_engine: Callable[[Model], Engine]) -> None:
-    results: dict[str, Floats] = {}
     model = Model(name=str(outcome.launch.stage), architecture=outcome.launch.kernel, graph=trial.graph)
     with open_engine(model) as engine:
-        for step in step_through(engine, trial.frame, trial.inputs):
-            results |= step.results
-            outcome.seconds += step.seconds
-    for name, tensor, expected, through_layer, merged in trial.checks:
-        outcome.results[name] = stage_agreement(
-            expected.like(results[tensor]), *expected, through_layer=through_layer, merged=merged
-        )
+        # Drivers may compile a kernel in its first launch, which must not count as its time.
+        for _ in range(1 if engine.backend == "cpu" else 2):
+            steps = list(step_through(engine, trial.frame, trial.inputs))
+    outcome.seconds = sum(step.seconds for step in steps)
+    results = {name: values for step in steps for name, values in step.results.items()}
+    outcome.results = {check.name: _judge(check, results[check.tensor]) for check in trial.checks}
 
 
 def replay(

@@ -13,8 +13,9 @@ from d4r.formats.captures.dumps import RGB10A2, RGBA8, ImageDump, parse_dump, un
 from d4r.formats.raw_weights import decode_fp8
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
-from d4r.graph.shapes import CODE_LIMITS, Size, Storage
+from d4r.graph.shapes import Size, Storage
 from d4r.graph.temporal import IMAGES
+from d4r.reference import stored
 
 _OUTPUT_STORAGE: dict[int, Storage] = {RGB10A2: "unorm10", RGBA8: "unorm8"}
 
@@ -25,12 +26,7 @@ class Recorded(NamedTuple):
 
     def like(self, result: Floats) -> Floats:
         """A result as this one was stored: an application may take its output as integers."""
-        if self.storage not in _OUTPUT_STORAGE.values():
-            return result
-        channels = self.values.shape[2]
-        limits = np.array(CODE_LIMITS[self.storage][:channels], np.float32)
-        stored: Floats = np.floor(np.nan_to_num(result[..., :channels]).clip(0, 1) * limits + 0.5) / limits
-        return stored
+        return stored(result[..., : self.values.shape[2]], self.storage)
 
 
 def _planes(content: bytes, size: Size) -> Floats:
@@ -63,8 +59,7 @@ def _read_half_history(path: Path, size: Size) -> Floats:
         named = parse_dump(path)
         dump = named if isinstance(named, ImageDump) else ImageDump(path, 0, "", 0, *size, 4, RGB10A2)
         pixels = dump.read()
-    part = _part(path, pixels, (0, 0), size, 3)
-    return Recorded(part, "unorm10").like(part)
+    return stored(_part(path, pixels, (0, 0), size, 3), "unorm10")
 
 
 @dataclass(frozen=True)
