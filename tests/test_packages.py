@@ -1,5 +1,6 @@
 import json
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,10 +9,15 @@ from hypothesis import strategies as st
 
 import d4r
 from d4r import reference
+from d4r.files import write_folder
 from d4r.formats import package
 from d4r.runtime.probes import worst_f16_psnr
 from d4r.testing.graphs import Sketch, compact, picture, random_model
+from d4r.testing.presets import random_preset
 from helpers import DATA, edited_package, unzip, write_zip
+from recorder import assert_same_graph
+
+VALUES = st.none() | st.integers() | st.floats() | st.text(max_size=4) | st.sampled_from([[], {}, [[]], True])
 
 
 def as_folder(folder):
@@ -44,6 +50,37 @@ def test_any_graph_survives_packing(tmp_path, seed):
     np.testing.assert_array_equal(
         reference.evaluate(loaded.graph, image), reference.evaluate(model.graph, image)
     )
+
+
+@pytest.mark.parametrize(("letter", "hdr"), [("M", True), ("L", False)])
+def test_a_temporal_model_survives_packing_in_f16(tmp_path, letter, hdr):
+    model = replace(random_preset(letter, hdr=hdr).model("name"), extras={"enc1.spare": b"\0\1"})
+    package.write(model, tmp_path / "a.d4r")
+    loaded, files = d4r.load(tmp_path / "a.d4r"), unzip(tmp_path / "a.d4r")
+    assert_same_graph(loaded.graph, model.graph)
+    assert (loaded.extras, loaded.graph.state) == (model.extras, model.graph.state)
+    assert len(files["weights.safetensors"]) < 2.1 * model.graph.parameters
+    with pytest.raises(d4r.InputError, match=r"enc1\.spare' fails its SHA-256"):
+        d4r.load(write_zip(tmp_path / "b.d4r", files | {"extras/enc1.spare": b"other"}))
+
+
+def test_any_value_in_a_temporal_manifest_loads_or_is_refused(tmp_path):
+    package.write(random_preset("L").model("name"), tmp_path / "a.d4r")
+    files = unzip(tmp_path / "a.d4r")
+    write_folder(tmp_path / "folder", files)
+
+    @settings(max_examples=25)
+    @given(st.data(), VALUES)
+    def check(data, value):
+        manifest = json.loads(files["model.json"])
+        settable = [node["settings"] for node in manifest["graph"] if "settings" in node]
+        parent, key = data.draw(st.sampled_from(list(places(settable))))
+        parent[key] = value
+        (tmp_path / "folder" / "model.json").write_text(json.dumps(manifest))
+        with suppress(d4r.InputError):
+            assert d4r.load(tmp_path / "folder").graph.is_temporal
+
+    check()
 
 
 def test_changed_weights_fail_the_hash(tmp_path):
@@ -91,10 +128,7 @@ def places(tree):
 
 
 @settings(max_examples=400)
-@given(
-    st.data(),
-    st.none() | st.integers() | st.floats() | st.text(max_size=4) | st.sampled_from([[], {}, [[]], True]),
-)
+@given(st.data(), VALUES)
 def test_any_value_in_a_manifest_loads_or_is_refused(tmp_path, data, value):
     def edit(manifest):
         parent, key = data.draw(st.sampled_from(list(places(manifest))))
