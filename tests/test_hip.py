@@ -22,6 +22,7 @@ from d4r.testing.suite import assert_same_picture
 from d4r_hip import HipBackend, compilers
 from d4r_hip.recording import HipRecording
 from d4r_shaders.hip import emit_hip, entry_point
+from d4r_shaders.ir import walk
 from d4r_shaders.known_targets import AMD
 from helpers import d4r_command
 
@@ -37,7 +38,7 @@ class CheckedHip(HipBackend):
         found = read_code_object(code)
         assert (found.architecture, found.entry_point) == (target.architecture, entry_point(kernel))
         assert (found.wave_size, found.lds_bytes) == (32, kernel.workgroup_memory)
-        if kernel.matrix:
+        if any(step.op == "tile_multiply" for step in walk(kernel.body)):
             listing = subprocess.run(
                 ["llvm-objdump-22", "-d", "-"], input=code, capture_output=True, check=True
             )

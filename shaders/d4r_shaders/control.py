@@ -39,3 +39,8 @@ def local_index() -> Value:
 def subgroup_index() -> Value:
     """Which of the workgroup's subgroups this is. Only for kernels that use matrix tiles."""
     return Value(tracer().pure("builtin", u32, detail="subgroup_index"))
+
+
+def lane_index() -> Value:
+    """Which of its subgroup's lanes this is. Only for kernels that use matrix tiles."""
+    return Value(tracer().pure("builtin", u32, detail="lane_index"))

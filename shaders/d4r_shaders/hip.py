@@ -21,12 +21,6 @@ template <class T> HELPER T* element(T* array, u32 index) {
   return (T*)((char*)array + index * (u32)sizeof(T));
 }
 
-HELPER f32 power_of_two(f32 x) { return __builtin_amdgcn_exp2f(x); }
-template <class T> HELPER T power_of_two(T x) {
-  for (u32 lane = 0; lane < sizeof(T) / 4; lane++) x[lane] = __builtin_amdgcn_exp2f(x[lane]);
-  return x;
-}
-
 // A fence on workgroup memory alone leaves the caches be.
 #if __clang_major__ >= 19
 #define FENCE(order) __builtin_amdgcn_fence(order, "workgroup", "local")
@@ -103,7 +97,8 @@ template <class T> HELPER void store_halves(T* array, u32 index, u32 stride, sum
 _BUILTINS = """\
   const u32x3 workgroup_id = {
     __builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workgroup_id_y(), __builtin_amdgcn_workgroup_id_z()};
-  const u32 local_index = __builtin_amdgcn_workitem_id_x(), subgroup_index = local_index / 32;\
+  const u32 local_index = __builtin_amdgcn_workitem_id_x();
+  const u32 subgroup_index = local_index / 32, lane_index = local_index % 32;\
 """
 
 
@@ -111,14 +106,19 @@ class _HipEmitter(TextEmitter):
     definition = "const {type} {name} = {value};"
     templates: ClassVar[dict[str, str]] = {
         **COMMON_TEMPLATES,
-        **{name: f"__builtin_elementwise_{name}({{all}})" for name in ("min", "max", "abs", "floor", "log2", "sqrt", "fma")},
+        **{
+            name: f"__builtin_elementwise_{name}({{all}})"
+            for name in ("min", "max", "abs", "floor", "log2", "sqrt", "fma")
+        },
         "round": "__builtin_elementwise_roundeven({0})",
-        "exp2": "power_of_two({0})",
+        "exp2": "__builtin_amdgcn_exp2f({0})",
         "select": "{0} ? {1} : {2}",
         "convert": "({type}){0}",
         "bitcast": "__builtin_bit_cast({type}, {0})",
         "vector": "{{{all}}}",
-        **dict.fromkeys(("pack_half", "pack_exact"), "__builtin_bit_cast(u32, __builtin_convertvector({0}, f16x2))"),
+        **dict.fromkeys(
+            ("pack_half", "pack_exact"), "__builtin_bit_cast(u32, __builtin_convertvector({0}, f16x2))"
+        ),
         "unpack_half": "__builtin_convertvector(__builtin_bit_cast(f16x2, {0}), f32x2)",
         "variable": "{type} {name} = {0}",
         "load": "*element({detail.name}, {0})",
@@ -126,6 +126,7 @@ class _HipEmitter(TextEmitter):
         "barrier": "workgroup_barrier()",
         "loop": "for (u32 {name} = {0}; {name} < {1}; {name} += {2})",
         "tile_zero": "{{}}",
+        **dict.fromkeys(("tile_words", "tile_from_words"), "__builtin_bit_cast({type}, {0})"),
         "tile_multiply": "multiply({all})",
         "tile_length": "8",
         "tile_get": "{0}[{1}]",
@@ -140,6 +141,12 @@ class _HipEmitter(TextEmitter):
         match instruction.op:
             case "convert" if isinstance(type, Type) and type.lanes > 1:
                 return "__builtin_convertvector({0}, {type})"
+            case "exp2" if isinstance(type, Type) and type.lanes > 1:
+                return (
+                    "{{"
+                    + ", ".join(f"__builtin_amdgcn_exp2f({{0}}[{at}])" for at in range(type.lanes))
+                    + "}}"
+                )
             case "loop":
                 # Left to itself, clang unrolls until it spills.
                 return (

@@ -4,7 +4,7 @@ A kernel is a list of instructions, each of which is also the value it yields. `
 nested list. The operations, with their operands and `detail`:
 
     constant              detail: the number. Stands in no list; emitters write it in place
-    builtin               detail: workgroup_id, local_index or subgroup_index
+    builtin               detail: workgroup_id, local_index, subgroup_index or lane_index
     add sub mul div mod and or shl shr min max lt le eq         a, b
     neg abs floor round exp2 log2 sqrt                          a
     fma                   a, b, c
@@ -23,6 +23,8 @@ nested list. The operations, with their operands and `detail`:
     loop                  start, stop, step; yields the counter. detail: whether to unroll
     tile_zero
     tile_load, tile_store index, stride; index, stride, tile. detail: a TileAccess
+    tile_words            operand tile → u32x4: this lane's part
+    tile_from_words       u32x4
     tile_multiply         left, right, sum
     tile_length           how many values of a sum tile each lane holds
     tile_get, tile_set    variable, index; variable, index, value

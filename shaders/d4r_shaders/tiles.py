@@ -11,7 +11,7 @@ from d4r_shaders.control import loop
 from d4r_shaders.ir import TileAccess
 from d4r_shaders.memory import Array, Tile, Variable
 from d4r_shaders.tracer import Tracer, tracer
-from d4r_shaders.types import TileRole, TileType, f32, u32
+from d4r_shaders.types import TileRole, TileType, f32, u32, u32x4
 from d4r_shaders.values import Value, index_of, typed
 
 _SUM = TileType("sum")
@@ -45,6 +45,16 @@ def store_tile(tile: Tile, array: Array, index: Value | int, stride: int, *, hal
     """Write a `sum` tile by rows, as f32 or rounded to the nearest f16."""
     place = (index_of(index), index_of(stride))
     _tile_tracer().effect("tile_store", None, *place, tile.instruction, detail=TileAccess(array.memory, half))
+
+
+def tile_words(operand: Tile) -> Value:
+    """This lane's part of an operand tile, where that is four registers."""
+    return Value(_tile_tracer().pure("tile_words", u32x4, operand.instruction))
+
+
+def tile_from_words(role: TileRole, words: Value) -> Tile:
+    """The tile that `tile_words` took apart, if each lane gives back its own words."""
+    return Tile(_tile_tracer().pure("tile_from_words", TileType(role), typed(words, u32x4).instruction))
 
 
 def multiply_add(left: Tile, right: Tile, sums: Tile) -> Tile:

@@ -11,7 +11,10 @@ class _WgslEmitter(TextEmitter):
     definition = "let {name} = {value};"
     templates: ClassVar[dict[str, str]] = {
         **COMMON_TEMPLATES,
-        **{name: name + "({all})" for name in ("min", "max", "abs", "floor", "round", "exp2", "log2", "sqrt", "fma")},
+        **{
+            name: name + "({all})"
+            for name in ("min", "max", "abs", "floor", "round", "exp2", "log2", "sqrt", "fma")
+        },
         "select": "select({2}, {1}, {0})",
         "convert": "{type}({0})",
         "bitcast": "bitcast<{type}>({0})",

@@ -110,7 +110,9 @@ class Plan:
     @cached_property
     def kernels(self) -> dict[str, Kernel]:
         """By key. Equal layers share one."""
-        return {stage.schedule.kernel.key: stage.schedule.kernel for stage in self.stages}
+        schedules = [stage.schedule for stage in self.stages]
+        schedules += [each.schedule for schedule in schedules for each in schedule.preparations]
+        return {schedule.kernel.key: schedule.kernel for schedule in schedules}
 
     @cached_property
     def _data_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """Runs jobs on a device, with the next one's upload and the last one's copy overlapping the work."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,9 @@ from d4r.runtime.loaded import LoadedPlan
 from d4r.runtime.runner import Job, Runner, Step, over_budget
 from d4r.runtime.selection import Choice
 from d4r.runtime.sized import Lane, SizedPlan, stage_frame
+
+WARM_UP_SECONDS = 0.3
+"""A GPU that has been idle takes a while to raise its clocks."""
 
 _IN_FLIGHT = 2
 _COPY_THREADS = min(4, os.cpu_count() or 1)
@@ -153,6 +157,10 @@ class GpuRunner(Runner):
         lane = sized.new_lane(job.inputs, job.frame.number % 2, _submission_flops(self._info), timed=True)
         self._stage(sized, lane, job)
         seconds = []
+        warm = time.perf_counter() + WARM_UP_SECONDS
+        while time.perf_counter() < warm:
+            lane.submit()
+            lane.wait()
         for _ in range(frames):
             lane.submit()
             lane.wait()

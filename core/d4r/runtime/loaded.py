@@ -1,13 +1,13 @@
 """A plan's programs and weights on a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 
 from d4r.plan import Plan
 from d4r.plan.plan import BINDING_ALIGNMENT
-from d4r.runtime.device import Binding, Command, Device, Program, Upload
+from d4r.runtime.device import Binding, Command, Device, Launch, Program, Upload
 from d4r_kernels.index import round_up
 
 
@@ -45,3 +45,11 @@ class LoadedPlan:
         blocks = [block for stage in plan.stages for block in stage.data.values()]
         bindings = iter(upload_together(device, blocks, owner))
         self.data = [{name: next(bindings) for name in stage.data} for stage in plan.stages]
+        if preparations := list(self._preparations()):
+            run_now(device, *preparations)
+
+    def _preparations(self) -> Iterator[Launch]:
+        for stage, data in zip(self.plan.stages, self.data, strict=True):
+            for schedule, start, vectors in stage.schedule.preparations:
+                part = data["weights"]._replace(offset=data["weights"].offset + 16 * start, size=16 * vectors)
+                yield Launch(self.programs[schedule.kernel.key], [part], schedule.grid(vectors, 1))

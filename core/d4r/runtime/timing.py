@@ -8,11 +8,8 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.runtime.engine import Engine
 from d4r.runtime.frames import check_output_size
-from d4r.runtime.gpu import GpuRunner
+from d4r.runtime.gpu import WARM_UP_SECONDS, GpuRunner
 from d4r.runtime.probes import rendered_frame
-
-_WARM_UP_SECONDS = 0.3
-"""A GPU that has been idle takes a while to raise its clocks."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ def measure(engine: Engine, width: int, height: int, frames: int) -> Timing:
             )
         }
     out = engine.run(**given)
-    warm = time.perf_counter() + _WARM_UP_SECONDS
+    warm = time.perf_counter() + WARM_UP_SECONDS
     while time.perf_counter() < warm:
         engine.run(**given, out=out)
     host_seconds = []

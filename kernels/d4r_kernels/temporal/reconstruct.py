@@ -118,10 +118,12 @@ class ReconstructPixels(PixelStage):
             for row in (0, 1):
                 pixel = upper + vector(0, row)
                 with when(is_within(pixel, FRAME.reconstruction)):
-                    is_past_half = (
-                        select(a < b, 0, 1) for a, b in zip(row_steps[row], FRAME.reconstruction, strict=True)
+                    # The lower pixel can lie up to one and two thirds of a texel past the cell's centre.
+                    texels_past = (
+                        select(past < half, 0, select(past < 3 * half, 1, 2))
+                        for past, half in zip(row_steps[row], FRAME.reconstruction, strict=True)
                     )
-                    nearest = self.color.inside(cell + vector(*is_past_half).to(i32))
+                    nearest = self.color.inside(cell + vector(*texels_past).to(i32))
                     position = cell.to(f32) + 0.5 + offsets[row]
                     kept.value += self._blend(light, pixel, nearest, position, resampled[row])
             self._store_half(light, upper, kept.value)
@@ -147,7 +149,7 @@ class ReconstructPixels(PixelStage):
     def _resample(self, staged: Shared, first_tap: Value, offsets: list[Value]) -> list[_Resampled]:
         totals = [Variable(typed(0.0, f32)) for _ in offsets]
         sums = [[Variable(vector(0.0, 0.0, 0.0)) for _ in range(3)] for _ in offsets]
-        for row in loop(self.taps, unroll=not self.target.software):
+        for row in loop(self.taps):
             for column in range(self.taps):
                 planes = [
                     staged[first_tap + row * _STAGED_WIDTH + (column + plane * _PLANE)] for plane in range(3)

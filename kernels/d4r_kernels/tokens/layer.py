@@ -11,13 +11,18 @@ from numpy.typing import NDArray
 from d4r_kernels.index import round_up
 from d4r_kernels.tensors import GROUP, Features
 from d4r_kernels.tokens.products import Weights
-from d4r_kernels.tokens.tile_math import TileMath
+from d4r_kernels.tokens.tile_math import Side, TileMath
 
 HEAD = 32
 WINDOW = 16
 
 _TOKEN_ORDER = [0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15]
 """A window's tokens are kept 2×2 by 2×2, so that four lines side by side are one merged or expanded token."""
+
+
+def side_of(matrix: str) -> Side:
+    """Values are computed transposed."""
+    return "left" if matrix == "value" else "right"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +115,7 @@ class TokenLayer:
             named["score_bias"] = arrays["score_bias"][:, _TOKEN_ORDER][:, :, _TOKEN_ORDER]
         matrices = []
         for name, inputs, _ in self._matrices():
-            span = math.span("left" if name == "value" else "right")
+            span = math.span(side_of(name))
             matrices.append(math.arrange(named[name].T.reshape(-1, span, inputs // math.k, math.k)))
         return {
             "weights": b"".join(each.astype("<f2").tobytes() for each in matrices),

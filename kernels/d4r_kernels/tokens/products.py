@@ -11,9 +11,9 @@ from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.index import Index
 from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.tile_math import Parts, Side, TileMath
-from d4r_shaders import Buffer, Shared, Variable, loop, u32x4, when
+from d4r_shaders import Shared, Variable, loop, when
 
-WEIGHTS = Buffer("weights", u32x4)
+FETCH, COST = False, 2
 
 
 class Operand(ABC):
@@ -46,10 +46,9 @@ class Weights(Operand):
 
     def tile(self, math: TileMath, side: Side, line: Index, depth: Index) -> Parts:
         span = math.span(side)
-        at, stride = math.locate(
-            side, line // span, depth // math.k, self.lines // span, self.depth // math.k
+        return math.load_weights(
+            side, self.start, line // span, depth // math.k, self.lines // span, self.depth // math.k
         )
-        return math.load_operand(side, WEIGHTS, at + self.start, stride)
 
 
 def pitch_for(width: int) -> int:
@@ -115,7 +114,8 @@ class Teams:
         ]
         # Weights are usually on the right, and cost twice what workgroup memory does.
         return min(
-            splits, key=lambda each: (-each[0] * each[1], row_tiles // each[0] + 2 * column_tiles // each[1])
+            splits,
+            key=lambda each: (-each[0] * each[1], row_tiles // each[0] + COST * column_tiles // each[1]),
         )
 
 
@@ -150,6 +150,13 @@ class Sums:
         with self._mine():
             for place in self._held:
                 function(self[place], *place)
+
+    def fetch(self, right: Operand, depth: int) -> None:
+        """Ask for weights ahead of the `add` that needs them, which then finds them at hand."""
+        math = self._teams.math
+        if self._teams.unroll and FETCH:
+            for at, column in product(range(0, depth, math.k), self._columns):
+                right.tile(math, "right", column, Index.of(at))
 
     def add(self, left: Operand, right: Operand, depth: int) -> None:
         math = self._teams.math

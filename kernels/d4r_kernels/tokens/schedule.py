@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.index import Index, ceil_div
+from d4r_kernels.lane_order import IntoLaneOrder
 from d4r_kernels.rounding import LARGEST_FP8, nearest_fp8, to_fp8
-from d4r_kernels.schedule import Grid, Schedule
+from d4r_kernels.schedule import Grid, Preparation, Schedule
 from d4r_kernels.temporal.frame import FRAME
 from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.functions import MERGE_LIMIT, NORM_EPSILON, activation, attention_weight
-from d4r_kernels.tokens.layer import HEAD, WINDOW, TokenLayer
+from d4r_kernels.tokens.layer import HEAD, WINDOW, TokenLayer, side_of
 from d4r_kernels.tokens.products import Operand, SharedSums, Staged, Sums, Teams, pitch_for
 from d4r_kernels.tokens.tile_math import Parts, SubgroupTiles, TileMath, pack_group, unpack_group
 from d4r_kernels.tokens.windows import Windows
@@ -36,6 +37,8 @@ from d4r_shaders import (
     when,
     workgroup_id,
 )
+
+UNROLL = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +100,17 @@ class TokenSchedule(Schedule):
             and self.workgroup_memory <= self.target.workgroup_memory
         )
 
+    @property
+    def preparations(self) -> list[Preparation]:
+        if not (isinstance(self.math, SubgroupTiles) and self.math.in_lane_order):
+            return []
+        return [
+            Preparation(
+                IntoLaneOrder(self.target, side_of(name)), each.start, each.lines * each.depth // GROUP
+            )
+            for name, each in self.layer.weights.items()
+        ]
+
     def grid(self, width: int, height: int) -> Grid:
         shift = 2 if self.layer.heads else 0
         return ceil_div(width + shift, 4 * self.windows), ceil_div(height + shift, 4), 1
@@ -156,7 +170,7 @@ class _Workgroup:
                 windows.scatter(self._merge(layer.merged.channels), layer.merged, coarse=True)
 
     def _steps(self, count: int) -> Iterator[Index]:
-        return map(Index, loop(count)) if count > 1 else iter([Index()])
+        return map(Index, loop(count)) if count > 1 and not UNROLL else map(Index.of, range(count))
 
     def _dense(self, source: Operand, rows: int, name: str, first: Index | int = 0, columns: int = 0) -> Sums:
         """source · weights + bias, for all the columns or some."""
@@ -216,10 +230,10 @@ class _Workgroup:
         add_bias("projection_bias")
         self._normalise("attention_gain")
         for step in self._steps(layer.heads // schedule.heads):
+            projection = self.weights["projection"].offset(depth=step * (schedule.heads * HEAD))
+            residual.fetch(projection, schedule.heads * HEAD)
             attended = self._attend(step * schedule.heads)
-            residual.add(
-                attended, self.weights["projection"].offset(depth=step * attended.width), attended.width
-            )
+            residual.add(attended, projection, attended.width)
             barrier()
 
         self._store(residual, self.lines)
@@ -229,9 +243,11 @@ class _Workgroup:
         hidden = Staged(self.scratch, schedule.hidden)
         for step in self._steps(4 * layer.width // hidden.width):
             sums = self._dense(self.lines, schedule.tokens, "hidden", step * hidden.width, hidden.width)
+            output = self.weights["output"].offset(depth=step * hidden.width)
+            residual.fetch(output, hidden.width)
             self._store(sums, hidden, lambda z: nearest_fp8(minimum(activation(z), LARGEST_FP8)))
             barrier()
-            residual.add(hidden, self.weights["output"].offset(depth=step * hidden.width), hidden.width)
+            residual.add(hidden, output, hidden.width)
             barrier()
 
         self._store(residual, self.lines, to_fp8 if layer.rounds_result else None)

@@ -12,13 +12,16 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from d4r_kernels.index import Index
+from d4r_kernels.lane_order import suits_lane_order
 from d4r_kernels.tensors import GROUP
 from d4r_shaders import (
     Array,
+    Buffer,
     MatrixUnits,
     Value,
     f32x4,
     fma,
+    lane_index,
     load_tile,
     local_index,
     map_tiles,
@@ -27,11 +30,15 @@ from d4r_shaders import (
     pack_half,
     store_tile,
     subgroup_index,
+    tile_from_words,
     typed,
+    u32x4,
     unpack_half,
     vector,
     zero_tile,
 )
+
+WEIGHTS = Buffer("weights", u32x4)
 
 Side = Literal["left", "right"]
 Parts = list[Any]
@@ -56,8 +63,8 @@ class TileMath(ABC):
         """Weights as [tile][line][step][k] → the order in which they are quickest to read."""
 
     @abstractmethod
-    def locate(self, side: Side, tile: Index, step: Index, tiles: int, steps: int) -> tuple[Index, int]:
-        """Where `arrange` has put a tile, and its stride, in vectors."""
+    def load_weights(self, side: Side, start: int, tile: Index, step: Index, tiles: int, steps: int) -> Parts:
+        """A tile of what `arrange` gave, which lies from vector `start` on."""
 
     @abstractmethod
     def zero(self) -> Parts: ...
@@ -86,10 +93,11 @@ class SubgroupTiles(TileMath):
     n: int
     k: int
     team_size: int
+    in_lane_order: bool
 
     @staticmethod
     def of(units: MatrixUnits) -> "SubgroupTiles":
-        return SubgroupTiles(units.m, units.n, units.k, units.subgroup_size)
+        return SubgroupTiles(units.m, units.n, units.k, units.subgroup_size, suits_lane_order(units))
 
     def team(self) -> Index:
         return Index(subgroup_index())
@@ -97,8 +105,11 @@ class SubgroupTiles(TileMath):
     def arrange(self, tiles: NDArray[Any]) -> NDArray[Any]:
         return tiles.transpose(0, 2, 1, 3)
 
-    def locate(self, side: Side, tile: Index, step: Index, tiles: int, steps: int) -> tuple[Index, int]:
-        return (tile * steps + step) * (self.span(side) * self.k // GROUP), self.k // GROUP
+    def load_weights(self, side: Side, start: int, tile: Index, step: Index, tiles: int, steps: int) -> Parts:
+        first = (tile * steps + step) * (self.span(side) * self.k // GROUP) + start
+        if self.in_lane_order:
+            return [tile_from_words(side, WEIGHTS[(first + lane_index()).value])]
+        return self.load_operand(side, WEIGHTS, first, self.k // GROUP)
 
     def zero(self) -> Parts:
         return [zero_tile()]
@@ -145,8 +156,8 @@ class ThreadTiles(TileMath):
         """Neighbouring threads take neighbouring tiles, and so read neighbouring vectors."""
         return tiles.transpose(2, 1, 0, 3)
 
-    def locate(self, side: Side, tile: Index, step: Index, tiles: int, steps: int) -> tuple[Index, int]:
-        return step * (self.span(side) * tiles) + tile, tiles
+    def load_weights(self, side: Side, start: int, tile: Index, step: Index, tiles: int, steps: int) -> Parts:
+        return self.load_operand(side, WEIGHTS, step * (self.span(side) * tiles) + tile + start, tiles)
 
     def zero(self) -> Parts:
         return [typed(0.0, f32x4)] * (2 * self.m)

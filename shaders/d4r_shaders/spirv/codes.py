@@ -26,6 +26,7 @@ class Op(IntEnum):
     ConstantFalse = 42
     Constant = 43
     ConstantComposite = 44
+    ConstantNull = 46
     Function = 54
     FunctionEnd = 56
     Variable = 59
@@ -37,6 +38,7 @@ class Op(IntEnum):
     VectorExtractDynamic = 77
     CompositeConstruct = 80
     CompositeExtract = 81
+    CompositeInsert = 82
     ConvertFToU = 109
     ConvertFToS = 110
     ConvertSToF = 111
@@ -131,6 +133,7 @@ class BuiltIn(IntEnum):
     WorkgroupId = 26
     LocalInvocationIndex = 29
     SubgroupId = 40
+    SubgroupLocalInvocationId = 41
 
 
 class ExecutionMode(IntEnum):

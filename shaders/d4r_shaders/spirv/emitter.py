@@ -51,6 +51,7 @@ _BUILTINS = {
     "workgroup_id": BuiltIn.WorkgroupId,
     "local_index": BuiltIn.LocalInvocationIndex,
     "subgroup_index": BuiltIn.SubgroupId,
+    "lane_index": BuiltIn.SubgroupLocalInvocationId,
 }
 _SUM = TileType("sum")
 
@@ -136,8 +137,10 @@ class _Emitter:
         return self._result(step, Op.VectorExtractDynamic, vector, index)
 
     def _pack_half(self, step: Instruction, pair: int) -> int:
-        halves = self.module.declare_type(Op.TypeVector, self.module.half_type(), 2)
-        return self._result(step, Op.Bitcast, self.module.value(Op.FConvert, halves, pair))
+        return self._result(step, Op.Bitcast, self.module.value(Op.FConvert, self._half_pair(), pair))
+
+    def _half_pair(self) -> int:
+        return self.module.declare_type(Op.TypeVector, self.module.half_type(), 2)
 
     # Memory
 
@@ -225,6 +228,27 @@ class _Emitter:
             tile = module.value(Op.FConvert, module.tile_type(_SUM, half=True), tile)
         layout = (module.constant(u32, codes.ROW_MAJOR), stride, *self._access(memory))
         module.statement(Op.CooperativeMatrixStoreKHR, self._element(memory, index), tile, *layout)
+
+    def _tile_words(self, step: Instruction, tile: int) -> int:
+        module = self.module
+        halves = [module.value(Op.CompositeExtract, module.half_type(), tile, at) for at in range(8)]
+        pairs = [
+            module.value(Op.CompositeConstruct, self._half_pair(), *halves[at : at + 2])
+            for at in range(0, 8, 2)
+        ]
+        words = [module.value(Op.Bitcast, module.type(u32), pair) for pair in pairs]
+        return self._result(step, Op.CompositeConstruct, *words)
+
+    def _tile_from_words(self, step: Instruction, words: int) -> int:
+        module = self.module
+        tile = module.declare_constant(Op.ConstantNull, self._type(step))
+        for word in range(4):
+            bits = module.value(Op.CompositeExtract, module.type(u32), words, word)
+            pair = module.value(Op.Bitcast, self._half_pair(), bits)
+            for part in (0, 1):
+                half = module.value(Op.CompositeExtract, module.half_type(), pair, part)
+                tile = self._result(step, Op.CompositeInsert, half, tile, 2 * word + part)
+        return tile
 
     def _tile_length(self, step: Instruction) -> int:
         return self._result(step, Op.CooperativeMatrixLengthKHR, self.module.type(_SUM))
