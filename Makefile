@@ -27,6 +27,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/headline.py $(MODEL)
+	$(BIN)/python benchmarks/temporal.py
 
 clean:
 	rm -rf .venv .tools build

@@ -12,13 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import d4r
 import peers
-from d4r.runtime.timing import Timing, measure
+from reporting import report, report_peer, time_d4r
 
 FIRST_RESULT = """
 import sys, numpy, d4r
@@ -27,18 +24,6 @@ engine = d4r.Engine(model, "vulkan")
 engine.run(numpy.full((int(sys.argv[3]), int(sys.argv[2]), model.input_channels), 128, "uint8"))
 print(flush=True)
 """
-
-
-def report(what: str, figure: float, unit: str, target: float | None = None, note: str = "") -> None:
-    if target is not None:
-        note = f"target {target:g}: {'met' if figure <= target else 'MISSED'}"
-    print(f"{what:44}{figure:9.2f} {unit:3} {note}", flush=True)
-
-
-def time_d4r(model: d4r.Model, size: tuple[int, int], frames: int, backend: str, **options: bool) -> Timing:
-    with d4r.Engine(model, backend, **options) as engine:
-        print(f"{backend}: {engine.device_name}", file=sys.stderr)
-        return measure(engine, *size, frames)
 
 
 def seconds_to_first_result(path: str, size: tuple[int, int], cache: str) -> float:
@@ -51,19 +36,6 @@ def seconds_to_first_result(path: str, size: tuple[int, int], cache: str) -> flo
         if not child.stdout.readline():
             raise RuntimeError("the process gave no result")
         return time.perf_counter() - started
-
-
-def report_peer(
-    name: str, ours: float, peer: Callable[..., float], *arguments: object, **options: bool
-) -> None:
-    """Each peer gets a process of its own, so that it has the card to itself."""
-    try:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            milliseconds = process.submit(peer, *arguments, **options).result()
-    except Exception as error:
-        print(f"{name:44}not measured: {error}")
-    else:
-        report(name, milliseconds, "ms", note=f"{milliseconds / ours:.2f}× d4r's time")
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -43,12 +44,19 @@ def pytorch(model: Model, width: int, height: int, frames: int, *, compiled: boo
     torch.backends.cudnn.benchmark = True
     run = torch.compile(network, mode="reduce-overhead") if compiled else network
     image = on_gpu(np.random.default_rng(0).random((1, model.input_channels, height, width)))
+    return cuda_milliseconds(lambda: run(image), frames)
+
+
+def cuda_milliseconds(run: Callable[[], object], frames: int) -> float:
+    """After as many frames to warm up."""
+    import torch
+
     times = []
     with torch.inference_mode():
         for _ in range(2 * frames):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
-            run(image)
+            run()
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end))

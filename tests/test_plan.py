@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import d4r
 from d4r.graph import Conv, Sizes
+from d4r.networks.random_presets import random_preset
 from d4r.plan import Samples, make_plan
 from d4r.plan.tiling import cut
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import Sketch, compact, picture, random_model
-from d4r.testing.presets import random_preset
 from d4r_shaders import MatrixUnits, Target
 
 UNITS = MatrixUnits(m=16, n=16, k=16, subgroup_size=32, operand_registers=4, registers=255)

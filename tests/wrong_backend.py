@@ -15,6 +15,8 @@ class WrongBackend(WgpuBackend):
         self.compiled += 1
         if fault == "crash":
             raise DeviceError("the card fell off the bus")
+        if fault == "tokens":
+            source = source.replace("6.28125f", "1.0f")
         if self.compiled == int(place):
             source = source.replace("fma(", "wrong_fma(")
             value = {"drift": "fma(a, b * 1.1, c)", "nan": "fma(a, b, c) / (a - a) * 0.0"}[fault]

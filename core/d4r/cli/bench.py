@@ -13,9 +13,19 @@ from d4r.runtime.engine import Engine
 from d4r.runtime.timing import measure
 
 
+def _size(option: str, text: str) -> tuple[int, int]:
+    lengths = re.fullmatch(r"([0-9]{1,9}) ?[xX×] ?([0-9]{1,9})", text.strip())
+    if not lengths:
+        raise InputError(f"{option} must look like 1280x720, not {text!r}")
+    return int(lengths[1]), int(lengths[2])
+
+
 def bench(
     model_name: common.ModelArgument,
     size: Annotated[str, typer.Option(metavar="WxH", help="The input's size.")] = "1280x720",
+    output_size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="A temporal model's output. By default twice the input.")
+    ] = None,
     frames: Annotated[int, typer.Option(min=1, max=100_000, help="Frames to take the median of.")] = 30,
     backend: common.BackendOption = "auto",
     device: common.DeviceOption = None,
@@ -25,10 +35,7 @@ def bench(
     as_json: common.JsonOption = False,
 ) -> None:
     """Time a model: each stage and the frame on the GPU, and the frame from host to host."""
-    lengths = re.fullmatch(r"([0-9]{1,9}) ?[xX×] ?([0-9]{1,9})", size.strip())
-    if not lengths:
-        raise InputError(f"--size must look like 1280x720, not {size!r}")
-    width, height = map(int, lengths.groups())
+    width, height = _size("--size", size)
     model = load(model_name)
     with Engine(
         model,
@@ -37,6 +44,7 @@ def bench(
         device=common.device_choice(device),
         matrix_units=matrix_units,
         prebuilt=prebuilt,
+        output_size=_size("--output-size", output_size) if output_size else None,
     ) as engine:
         timing = measure(engine, width, height, frames)
         if prebuilt:

@@ -13,8 +13,6 @@ from d4r.formats.captures import Capture
 from d4r.formats.captures.dumps import FORMATS, ImageDump
 from d4r.formats.captures.survey import Survey
 
-SOURCE_HELP = "A model file, a package, a preset folder, a capture or a built-in name."
-
 FrameOption = Annotated[
     int | None, typer.Option("--frame", metavar="N", help="The capture's frame to take, counted from 0.")
 ]

@@ -17,7 +17,7 @@ from d4r.runtime.gpu import GpuRunner
 if TYPE_CHECKING:
     from d4r.media.pictures import Picture
 
-MODEL_HELP = "A checkpoint (.pth, .safetensors), a .d4r package or a built-in name."
+MODEL_HELP = "A model file, a package, a preset folder, a capture or a built-in name."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 BackendOption = Annotated[str, typer.Option("--backend", help="auto, vulkan, hip, wgpu, cpu or a plugin.")]
@@ -33,6 +33,9 @@ MatrixOption = Annotated[
 ]
 PrebuiltOption = Annotated[
     bool, typer.Option("--prebuilt", help="Use the package's own kernels. They are code: trust their source.")
+]
+ExactOption = Annotated[
+    bool, typer.Option("--exact", help="Run window layers in stepped arithmetic, on cpu.")
 ]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Report as JSON.")]

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 import typer
 
 from d4r.cli import common
-from d4r.cli.captures import SOURCE_HELP, FrameOption, LdrOption
+from d4r.cli.captures import FrameOption, LdrOption
 from d4r.errors import InputError
 from d4r.files import check_folder, write_folder
 from d4r.formats import load, presets
 
 
 def export(
-    source: Annotated[str, typer.Argument(metavar="MODEL", help=SOURCE_HELP)],
+    source: Annotated[str, typer.Argument(metavar="MODEL", help=common.MODEL_HELP)],
     form: Annotated[Literal["preset"], typer.Option("--format", help="preset: a folder for M or L.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER")],
     frame: FrameOption = None,

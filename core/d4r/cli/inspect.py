@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from d4r.cli import common
-from d4r.cli.captures import SOURCE_HELP, inspect_capture
+from d4r.cli.captures import inspect_capture
 from d4r.errors import InputError
 from d4r.files import check_folder, write_folder
 from d4r.formats import load
@@ -98,7 +98,7 @@ def _describe(model: Model) -> dict[str, Any]:
 
 
 def inspect(
-    source: Annotated[str, typer.Argument(metavar="PATH", help=SOURCE_HELP)],
+    source: Annotated[str, typer.Argument(metavar="PATH", help=common.MODEL_HELP)],
     emit: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write its kernels as WGSL, SPIR-V and HIP source.")
     ] = None,

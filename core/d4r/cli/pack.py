@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from d4r.cli import common
-from d4r.cli.captures import SOURCE_HELP, FrameOption, LdrOption
+from d4r.cli.captures import FrameOption, LdrOption
 from d4r.files import check_destination
 from d4r.formats import load, package
 from d4r.runtime.prebuild import prebuild
@@ -15,7 +15,7 @@ from d4r.runtime.probes import worst_f16_psnr
 
 
 def pack(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=common.MODEL_HELP)],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.d4r")],
     frame: FrameOption = None,
     ldr: LdrOption = False,

@@ -29,7 +29,7 @@ def replay(
     backend: common.BackendOption = "auto",
     device: common.DeviceOption = None,
     matrix_units: common.MatrixOption = True,
-    exact: Annotated[bool, typer.Option("--exact", help="Use stepped arithmetic, on cpu.")] = False,
+    exact: common.ExactOption = False,
     half_history: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="The previous half-size history, as raw RGB10A2 or as EXR."),

@@ -37,9 +37,7 @@ def run(
     form: Annotated[
         FrameFormat | None, typer.Option("--format", help="How frames are written. By default exr.")
     ] = None,
-    exact: Annotated[
-        bool, typer.Option("--exact", help="Run a temporal model in stepped arithmetic, on the cpu.")
-    ] = False,
+    exact: common.ExactOption = False,
     matrix_units: common.MatrixOption = True,
     prebuilt: common.PrebuiltOption = False,
     overwrite: common.OverwriteOption = False,

@@ -39,6 +39,7 @@ def measure(engine: Engine, width: int, height: int, frames: int) -> Timing:
     model = engine.model
     check_output_size(width, height, model.scale)
     if model.is_temporal:
+        engine._timeline.following((width, height), {})  # Refuses a size before it is allocated.
         given = rendered_frame(width, height, 1)
     else:
         given = {

@@ -8,11 +8,11 @@ import pytest
 
 from d4r.graph import FrameValues, Graph, Input, Node, Sizes
 from d4r.model import Model
-from d4r.networks.temporal import KINDS
+from d4r.networks.random_presets import random_fp8, random_layer, random_preset
+from d4r.networks.temporal import KINDS, LAYERS
 from d4r.runtime.probes import rendered_frame
 from d4r.runtime.verify_temporal import Judged, judge_frame, judge_frames
 from d4r.testing.engines import Engines
-from d4r.testing.presets import random_fp8, random_layer, random_preset
 
 
 def lone_layer(kind: str, shift_x: int, shift_y: int) -> Model:
@@ -21,6 +21,14 @@ def lone_layer(kind: str, shift_x: int, shift_y: int) -> Model:
     inputs.append(Node("tokens", Input(shape.channels, "padded+2" if shape.embeds else "render", "fp8")))
     layer = Node(kind, random_layer(kind, shift_x, shift_y), tuple(node.name for node in inputs))
     return Model(name=kind, architecture="test", graph=Graph([*inputs, layer]))
+
+
+def without_layers() -> Model:
+    """Preset M less its ten layers, which carry nothing from frame to frame and take most of the time."""
+    layers = {layer.name for layer in LAYERS}
+    nodes = [node for node in random_preset("M").model("M").graph.nodes if node.name not in layers]
+    joined = [replace(node, inputs=("enc0",)) if node.name == "dec0" else node for node in nodes]
+    return Model(name="short", architecture="test", graph=Graph(joined))
 
 
 def assert_all_agree(judged: list[Judged]) -> None:
@@ -62,15 +70,7 @@ class TemporalSuite(Engines):
             assert_all_agree(list(judge_frames(engine, _awkward_frames())))
 
     def test_history_stays_on_the_device_and_can_be_reset_and_restored(self) -> None:
-        preset, backend = random_preset("M"), self.guarded()
-        # The layers carry nothing from frame to frame, and take most of the time.
-        nodes = [
-            node
-            for node in preset.model("M").graph.nodes
-            if not node.name.startswith(("tube", "enc2", "dec2", "enc1", "dec1"))
-        ]
-        nodes = [replace(node, inputs=("enc0",)) if node.name == "dec0" else node for node in nodes]
-        model = Model(name="short", architecture="test", graph=Graph(nodes))
+        model, backend = without_layers(), self.guarded()
         frames = [rendered_frame(64, 64, number) for number in range(3)]
         with self.engine(model, backend=backend) as engine:
             engine.run(**frames[0])

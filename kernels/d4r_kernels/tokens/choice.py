@@ -7,12 +7,13 @@ from d4r_kernels.tokens.schedule import TokenSchedule
 from d4r_kernels.tokens.tile_math import SubgroupTiles, ThreadTiles, TileMath
 from d4r_shaders import Target
 
-# Windows, threads, heads and hidden channels, for each width of token. The fastest comes first.
+# Windows, threads, heads and hidden channels, for each width of token. The fastest on an H100 comes first;
+# there, room for more workgroups counts for more than fewer barriers.
 _ON_MATRIX_UNITS = {
     32: [(4, 128, 1, 64)],
     64: [(4, 128, 1, 64)],
-    96: [(4, 128, 2, 64), (4, 128, 1, 64)],
-    128: [(4, 256, 2, 128), (4, 256, 1, 64)],
+    96: [(4, 256, 2, 128), (4, 256, 1, 64)],
+    128: [(2, 128, 2, 128), (4, 256, 2, 128), (4, 256, 1, 64)],
 }
 _SMALLEST_ON_MATRIX_UNITS = [(4, 256, 1, 32), (4, 128, 1, 32)]
 _IN_THREADS = {

@@ -13,8 +13,6 @@ from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.tile_math import Parts, Side, TileMath
 from d4r_shaders import Shared, Variable, loop, when
 
-FETCH, COST = False, 2
-
 
 class Operand(ABC):
     """Lines of f16 values: a left operand's rows, or a right one's columns."""
@@ -112,10 +110,9 @@ class Teams:
             for down, across in product(range(1, row_tiles + 1), range(1, column_tiles + 1))
             if down * across <= self.count and row_tiles % down == column_tiles % across == 0
         ]
-        # Weights are usually on the right, and cost twice what workgroup memory does.
         return min(
             splits,
-            key=lambda each: (-each[0] * each[1], row_tiles // each[0] + COST * column_tiles // each[1]),
+            key=lambda each: (-each[0] * each[1], row_tiles // each[0] + column_tiles // each[1]),
         )
 
 
@@ -150,13 +147,6 @@ class Sums:
         with self._mine():
             for place in self._held:
                 function(self[place], *place)
-
-    def fetch(self, right: Operand, depth: int) -> None:
-        """Ask for weights ahead of the `add` that needs them, which then finds them at hand."""
-        math = self._teams.math
-        if self._teams.unroll and FETCH:
-            for at, column in product(range(0, depth, math.k), self._columns):
-                right.tile(math, "right", column, Index.of(at))
 
     def add(self, left: Operand, right: Operand, depth: int) -> None:
         math = self._teams.math

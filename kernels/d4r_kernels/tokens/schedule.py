@@ -38,8 +38,6 @@ from d4r_shaders import (
     workgroup_id,
 )
 
-UNROLL = False
-
 
 @dataclass(frozen=True, kw_only=True)
 class TokenSchedule(Schedule):
@@ -170,7 +168,7 @@ class _Workgroup:
                 windows.scatter(self._merge(layer.merged.channels), layer.merged, coarse=True)
 
     def _steps(self, count: int) -> Iterator[Index]:
-        return map(Index, loop(count)) if count > 1 and not UNROLL else map(Index.of, range(count))
+        return map(Index, loop(count)) if count > 1 else iter([Index()])
 
     def _dense(self, source: Operand, rows: int, name: str, first: Index | int = 0, columns: int = 0) -> Sums:
         """source · weights + bias, for all the columns or some."""
@@ -231,7 +229,6 @@ class _Workgroup:
         self._normalise("attention_gain")
         for step in self._steps(layer.heads // schedule.heads):
             projection = self.weights["projection"].offset(depth=step * (schedule.heads * HEAD))
-            residual.fetch(projection, schedule.heads * HEAD)
             attended = self._attend(step * schedule.heads)
             residual.add(attended, projection, attended.width)
             barrier()
@@ -244,7 +241,6 @@ class _Workgroup:
         for step in self._steps(4 * layer.width // hidden.width):
             sums = self._dense(self.lines, schedule.tokens, "hidden", step * hidden.width, hidden.width)
             output = self.weights["output"].offset(depth=step * hidden.width)
-            residual.fetch(output, hidden.width)
             self._store(sums, hidden, lambda z: nearest_fp8(minimum(activation(z), LARGEST_FP8)))
             barrier()
             residual.add(hidden, output, hidden.width)

@@ -1,0 +1,148 @@
+"""What `Engine` does round a temporal model. The kernels' values are the suite's business."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import d4r
+from d4r.formats import package
+from d4r.graph import Graph, Node, Previous
+from d4r.networks.random_presets import random_preset
+from d4r.runtime.probes import rendered_frame
+from d4r.testing.temporal_suite import lone_layer, without_layers
+from helpers import ROOT, d4r_command, install_plugin
+
+MODEL = without_layers()
+FRAMES = [rendered_frame(64, 64, number) for number in range(3)]
+
+
+def run_all(frames, backend="vulkan", **options):
+    with d4r.Engine(MODEL, backend, **options) as engine:
+        return [engine.run(**frame) for frame in frames]
+
+
+def assert_close(actual, expected):
+    assert np.mean(np.abs(actual.astype(np.float32) - expected) <= 0.02 * np.abs(expected) + 1e-3) > 0.98
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+def test_types_channels_and_formats(backend):
+    expected = run_all(FRAMES[:2], backend, output_size=(96, 64))[1]
+    assert (expected.shape, expected.dtype) == ((64, 96, 4), np.float16)
+    # A change of type keeps the history.
+    wider = FRAMES[1] | {
+        "color": FRAMES[1]["color"][..., :3].astype(np.float64),
+        "motion": FRAMES[1]["motion"].astype(">f4"),
+    }
+    result = run_all([FRAMES[0], wider], backend, output_size=(96, 64))[1]
+    assert (result.shape, result.dtype) == ((64, 96, 3), np.float64)
+    assert_close(result, expected[..., :3])
+
+    packed = run_all(FRAMES[:2], backend, output_size=(96, 64), output_format="rgb10a2")[1]
+    assert (packed.shape, packed.dtype) == ((64, 96), np.uint32)
+    codes = np.dstack([packed >> shift & 1023 for shift in (0, 10, 20, 30)])
+    np.testing.assert_allclose(
+        codes, expected.astype(np.float32).clip(0, 1) * (1023, 1023, 1023, 3), atol=1.1
+    )
+
+
+def test_a_device_follows_the_reference_through_frames_and_takes_its_state():
+    expected = run_all(FRAMES, "cpu")
+    assert_close(run_all(FRAMES)[2], expected[2])
+    with d4r.Engine(MODEL, "cpu") as first, d4r.Engine(MODEL, "vulkan") as second:
+        list(first.stream(FRAMES[:2]))
+        second.restore_state(first.save_state())
+        assert_close(second.run(**FRAMES[2]), expected[2])
+    with (
+        d4r.Engine(random_preset("M").model("other"), "cpu") as other,
+        pytest.raises(d4r.InputError, match="same model"),
+    ):
+        other.restore_state(d4r.Engine(MODEL, "cpu").save_state())
+
+
+def test_a_new_render_size_resets_and_keeps_the_output_size():
+    larger = rendered_frame(90, 70, 1)
+    changed = run_all([FRAMES[0], larger], "cpu")[1]
+    assert changed.shape == (128, 128, 4)
+    np.testing.assert_array_equal(
+        changed,
+        run_all([rendered_frame(90, 70, 0), larger | {"reset": True}], "cpu", output_size=(128, 128))[1],
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"motion": None}, "needs `motion`"),
+        ({"motion": np.zeros((128, 128, 2), np.float32)}, r"output's size \(mvhi\)"),
+        ({"motion": np.zeros((64, 64, 2), np.uint8)}, "array of floats, and was given uint8"),
+        ({"depth": np.zeros((64, 63), np.float32)}, "`depth` must be 64×64"),
+        ({"color": np.zeros((64, 64), np.float32)}, "H×W×3 or H×W×4"),
+        ({"jitter": (0.6, 0)}, "within ±0.5"),
+        ({"jitter": (np.nan, 0)}, "within ±0.5"),
+        ({"jitter": "ab"}, "two numbers"),
+        ({"reset": "no"}, "True or False"),
+        ({"jiter": (0, 0)}, "and not jiter"),
+        ({"out": np.zeros((128, 128, 4), np.float32)}, "must be a float16 array"),
+        (rendered_frame(63, 64, 0), "from 64×64 up to the output's 128×128, not 63×64"),
+        (rendered_frame(64, 130, 0), "not 64×130"),
+    ],
+)
+def test_a_bad_frame_is_refused_and_does_not_count(change, message):
+    with d4r.Engine(MODEL, "cpu") as engine:
+        engine.run(**FRAMES[0])
+        before = engine.save_state()
+        with pytest.raises(d4r.InputError, match=message):
+            engine.run(**FRAMES[1] | change)
+        assert engine.save_state().last == before.last and engine.save_state().tensors
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (MODEL, {"output_size": (101, 100)}, "must be even"),
+        (MODEL, {"output_size": (16386, 100)}, "from 64 to 16384"),
+        (MODEL, {"output_size": 100}, r"\(width, height\)"),
+        (MODEL, {"output_format": "png"}, "rgb10a2"),
+        (MODEL, {"tile": 32}, "cannot be tiled"),
+        (MODEL, {"backend": "vulkan", "exact": True}, "only on the cpu"),
+        (
+            MODEL,
+            {"backend": "vulkan", "memory": 100_000},
+            "cannot be tiled, and at this size it would pass the memory",
+        ),
+        (MODEL, {"backend": "vulkan", "output_size": (16384, 16384)}, "bytes in a buffer"),
+        (lone_layer("tube", 0, 0), {}, "only a part"),
+        (d4r.load("bicubic"), {"exact": True}, "for temporal models"),
+        (d4r.load("bicubic"), {}, "a picture alone, and not depth"),
+    ],
+)
+def test_bad_options(model, options, message):
+    with pytest.raises(d4r.InputError, match=message), d4r.Engine(model, **options) as engine:
+        engine.run(**FRAMES[0])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("nowhere", "same channels"), ("heads", "same channels"), ("previous_far", "must be computed")],
+)
+def test_state_needs_a_fitting_source(source, message):
+    nodes = [
+        Node(node.name, replace(node.op, source=source))
+        if isinstance(node.op, Previous) and node.name == "previous_far"
+        else node
+        for node in MODEL.graph.nodes
+    ]
+    with pytest.raises(d4r.InputError, match=message):
+        Graph(nodes)
+
+
+def test_verify_judges_stage_by_stage(tmp_path):
+    package.write(MODEL, tmp_path / "model.d4r")
+    wrong = install_plugin(tmp_path, "wrong", (ROOT / "tests/wrong_backend.py").read_text())
+    done = d4r_command("verify", tmp_path / "model.d4r", "--json", FAULT="tokens:0", **wrong)
+    rows = {row["backend"]: (row["result"], row["first_stage"]) for row in json.loads(done.stdout)["devices"]}
+    assert done.returncode == 1
+    assert rows == {"vulkan": ("same", None), "wgpu": ("same", None), "wrong": ("differs", "enc0")}

@@ -1,0 +1,77 @@
+"""The kernels' roundings and stand-in functions, on every f16. A true GELU would pass the layers' gate."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import goldens
+from d4r import reference
+from d4r.runtime.device import Binding, Download, Launch, Upload
+from d4r.runtime.loaded import run_now
+from d4r.runtime.selection import select
+from d4r_kernels.rounding import nearest_f16, to_fp8
+from d4r_kernels.tokens.functions import activation, attention_weight
+from d4r_shaders import Buffer, f32, kernel, local_index, workgroup_id
+
+HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+FINITE = np.isfinite(HALVES)
+
+
+@pytest.fixture(params=["vulkan", "wgpu", "hip"])
+def on_device(request, cards):
+    cards("gfx1201")
+    backend, info = select(request.param, None)
+
+    def apply(function, values):
+        @kernel(info.target, workgroup_size=128)
+        def mapped():
+            array, at = Buffer("values", f32, writable=True), workgroup_id()[0] * 128 + local_index()
+            array[at] = function(array[at])
+
+        with ExitStack() as held:
+            device, size = held.enter_context(backend.open(info)), values.nbytes
+            program = held.enter_context(device.load(mapped, backend.compile(mapped, info.target)))
+            buffer = held.enter_context(device.allocate(size))
+            up, down = (
+                held.enter_context(device.allocate_staging(size, way)) for way in ("upload", "download")
+            )
+            with up.mapped() as memory:
+                memory[:] = values.tobytes()
+            launch = Launch(program, [Binding(buffer, 0, size)], (len(values) // 128, 1, 1))
+            run_now(device, Upload(up, buffer), launch, Download(buffer, down))
+            with down.mapped() as memory:
+                return np.frombuffer(bytes(memory), np.float32)
+
+    return apply
+
+
+def assert_primitives(on_device, fp8, activated, weights):
+    np.testing.assert_array_equal(on_device(to_fp8, HALVES)[FINITE], fp8[FINITE])
+    # The tables round each step to f16, which moves a weight by up to 1/32.
+    np.testing.assert_allclose(on_device(activation, HALVES)[FINITE], activated[FINITE], rtol=1e-3, atol=1e-3)
+    ratios = on_device(attention_weight, HALVES)[FINITE] / weights[FINITE]
+    assert np.abs(ratios - 1).max() < 0.04 and np.abs(ratios - 1)[np.abs(HALVES[FINITE]) > 1].mean() < 0.01
+
+
+def test_against_the_reference(on_device):
+    with np.errstate(all="ignore"):
+        values = HALVES.astype(np.float64)
+        tables = [
+            each(values) for each in (reference.round_fp8, reference.activation, reference.attention_weight)
+        ]
+    assert_primitives(on_device, *tables)
+
+
+def test_against_the_goldens(shared, on_device):
+    tables = goldens.arrays(shared, "primitives")
+    assert_primitives(
+        on_device,
+        *(goldens.tokens(tables[name]) for name in ("f16_to_e4m3", "activation", "attention_weight")),
+    )
+
+
+def test_rounding_to_f16_in_f32(on_device):
+    values = (np.random.default_rng(0).normal(size=4096) * np.logspace(-8, 4, 4096)).astype(np.float32)
+    values[:2] = 2049, 2051  # Ties.
+    np.testing.assert_array_equal(on_device(nearest_f16, values), values.astype(np.float16))
