@@ -28,6 +28,7 @@ lint: .venv/installed-dev
 bench: .venv/installed
 	$(BIN)/python benchmarks/headline.py $(MODEL)
 	$(BIN)/python benchmarks/temporal.py
+	$(BIN)/python benchmarks/realtime.py
 
 clean:
 	rm -rf .venv .tools build

@@ -109,3 +109,27 @@ def ncnn_on_vulkan(model: Model, width: int, height: int, frames: int) -> float:
             if status:
                 raise RuntimeError(f"ncnn failed with status {status}")
     return statistics.median(times[3:])
+
+
+def pytorch_cnn2(weights: list[np.ndarray], width: int, height: int, frames: int) -> float:
+    """Compiled, in f16, channels-last. It is given its static features, and spared the conversions."""
+    import torch
+    from torch.nn import functional
+
+    def on_gpu(array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array, dtype=torch.half, device="cuda").contiguous(
+            memory_format=torch.channels_last
+        )
+
+    layers = [on_gpu(weight) for weight in weights]
+
+    def network(static: torch.Tensor) -> torch.Tensor:
+        x = static[:, :4]
+        for at, weight in enumerate(layers):
+            x = functional.conv2d(torch.cat([x, static], dim=1), weight, padding="same")
+            x = x.relu() if 0 < at < len(layers) - 1 else x.clamp(0, 1)
+        return x
+
+    run = torch.compile(network, mode="reduce-overhead")
+    static = on_gpu(np.random.default_rng(0).random((1, 8, height, width)))
+    return cuda_milliseconds(lambda: run(static), frames)

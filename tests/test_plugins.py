@@ -35,8 +35,8 @@ def test_the_example_is_listed_inherits_the_suite_and_loads_its_format(with_exam
     done = d4r_command("verify", tmp_path / "weights.npz", "--backend", "example", **with_example)
     assert done.returncode == 0 and "same" in done.stdout
 
-    # The operations are left to the wgpu backend, which runs the same WGSL.
-    wanted = "not test_operation and not test_integer and not test_random or compact-x2"
+    # Most kernels are left to the wgpu backend, which runs the same WGSL.
+    wanted = "compact-x2 or tiled or budget or rerun or stream or timestamp or history or cnn2"
     command = [sys.executable, "-m", "pytest", "-q", "--import-mode=importlib", "-k", wanted, EXAMPLE]
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("VK_INST", "PYTEST"))

@@ -20,6 +20,8 @@ class Model:
     """The worst agreement of f16 with f32 on generated probes, in dB. Packages record it."""
     kernels: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """Prebuilt code, by its name in the package."""
+    value_places: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Where each named value first stands in the text of its effects, for messages."""
     extras: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """What an exact export needs besides the graph, by file name."""
 

@@ -3,20 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from d4r_kernels.fields import Field, Site
-from d4r_kernels.index import Index, round_up
+from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_shaders import (
     Buffer,
     Value,
     clamp,
     f32,
+    fma,
     pack_half,
-    round_even,
     select,
     u32,
     u32x4,
@@ -31,8 +32,13 @@ and where it starts in its buffer, in words."""
 GROUP = 8
 """Features are read and written this many channels at a time."""
 
+RUN = 4
+"""So many neighbouring pixels of any picture fill whole words."""
+
 Sample = Literal["uint8", "uint16", "float32"]
 _SAMPLE_BITS = {"uint8": 8, "uint16": 16, "float32": 32}
+_WHOLE, _WHOLE_BITS = 2.0**23, 0x4B000000
+"""Floats from here on are whole numbers, which their low bits count."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +92,19 @@ class Tensor(Field, ABC):
     def _pixel_inside(self, site: Site) -> Index:
         return self.pixel(site.x.at_most(self.extent()[0] - 1), site.y)
 
+    def channels_at(self, x: Index, y: Index) -> list[Value]:
+        return [self.at(Site(x, y, Index.of(channel))) for channel in range(self.channels)]
+
+    def between(self, corner: Value, fraction: Value) -> list[Value]:
+        """The bilinear mix of a pixel and those right of it and below. At the edge its fraction is 0."""
+        x, y = map(Index, corner)
+        rows = [(self.channels_at(x, row), self.channels_at(x + 1, row)) for row in self._row_pair(y)]
+        upper, lower = ([mix(a, b, fraction[0]) for a, b in zip(*row, strict=True)] for row in rows)
+        return [mix(a, b, fraction[1]) for a, b in zip(upper, lower, strict=True)]
+
+    def _row_pair(self, y: Index) -> tuple[Index, Index]:
+        return y, (y + 1).at_most(self.extent()[1] - 1)
+
     def group(self, x: Index, y: Index, group: Index) -> list[Value]:
         """Channels `GROUP · group` onward of a pixel that exists, with zeros past the last one."""
         channels = [group * GROUP + lane for lane in range(GROUP)]
@@ -94,6 +113,10 @@ class Tensor(Field, ABC):
     def packed_group(self, x: Index, y: Index, group: Index) -> Value:
         """The same as one vector of f16."""
         return _pack_halves(self.group(x, y, group))
+
+
+def mix(a: Value, b: Value, share: Value) -> Value:
+    return fma(b - a, share, a)
 
 
 def zero_past_end(field: Field, site: Site, channels: int) -> Value:
@@ -176,6 +199,11 @@ class Picture(Tensor):
     """A network's input or output, laid out as the host's array is. Integers stand for 0..1."""
 
     sample: Sample
+    slack: int = 0
+    """Bytes after the last pixel, which `between` may read and not use."""
+
+    def bytes(self, width: int, height: int) -> int:
+        return super().bytes(width, height) + self.slack
 
     @property
     def element(self) -> str:
@@ -197,6 +225,43 @@ class Picture(Tensor):
             return word.bits_as(f32)
         return ((word >> (at % per_word * self.bits).value) & largest).to(f32) * (1 / largest)
 
+    def _codes(self, words: Sequence[Value], pixels: int) -> list[list[Value]]:
+        """Whole numbers plus 2²³, from their bits. A conversion would run at a quarter of the rate."""
+        per_word, largest = 32 // self.bits, (1 << self.bits) - 1
+        codes = [
+            ((words[at // per_word] >> at % per_word * self.bits) & largest | _WHOLE_BITS).bits_as(f32)
+            for at in range(pixels * self.channels)
+        ]
+        return [codes[at : at + self.channels] for at in range(0, len(codes), self.channels)]
+
+    def channels_at(self, x: Index, y: Index) -> list[Value]:
+        step = (x % RUN).known
+        if self.sample == "float32" or self.row_multiple % RUN or step is None:
+            return super().channels_at(x, y)
+        # The whole run is read, which its other pixels then find at hand.
+        words = RUN * self.pixel_bytes // 4
+        first = (y.value * (self.extent()[2] // RUN) + (x // RUN).value) * words
+        codes = self._codes([Buffer(self.binding, u32)[first + at] for at in range(words)], RUN)[step]
+        return [(code - _WHOLE) * (1 / ((1 << self.bits) - 1)) for code in codes]
+
+    def between(self, corner: Value, fraction: Value) -> list[Value]:
+        if self.sample == "float32" or not self.slack:
+            return super().between(corner, fraction)
+        rows = []
+        for y in self._row_pair(Index(corner[1])):
+            # Two pixels' words are read at once, and shifted to start on a whole one.
+            start = self.pixel(Index(corner[0]), y).value * self.pixel_bytes
+            count, shift = ceil_div(2 * self.pixel_bytes, 4), start % 4 * 8
+            read = [Buffer(self.binding, u32)[start // 4 + at] for at in range(count + 1)]
+            words = [low >> shift | high << 1 << 31 - shift for low, high in pairwise(read)]
+            rows.append(
+                [fma(b - a, fraction[0], a - _WHOLE) for a, b in zip(*self._codes(words, 2), strict=True)]
+            )
+        return [mix(a, b, fraction[1]) * (1 / ((1 << self.bits) - 1)) for a, b in zip(*rows, strict=True)]
+
+    def write_run(self, x: Index, y: Index, pixels: Sequence[Value]) -> None:
+        self.write(x, y, [value for pixel in pixels for value in pixel])
+
     def write(self, x: Index, y: Index, values: Sequence[Value]) -> None:
         """Store samples from pixel x onward. They must fill whole words, for WGSL stores nothing smaller."""
         per_word = 32 // self.bits
@@ -210,4 +275,5 @@ class Picture(Tensor):
     def _code(self, value: Value) -> Value:
         if self.sample == "float32":
             return value.bits_as(u32)
-        return round_even(clamp(value, 0.0, 1.0) * float((1 << self.bits) - 1)).to(u32)
+        largest = (1 << self.bits) - 1
+        return fma(clamp(value, 0.0, 1.0), float(largest), _WHOLE).bits_as(u32) & largest

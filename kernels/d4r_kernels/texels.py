@@ -1,5 +1,7 @@
 """Images of up to four channels, which kernels read and write a whole pixel at a time."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -8,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r_kernels.fields import Site
-from d4r_kernels.index import round_up
+from d4r_kernels.index import Index, round_up
 from d4r_kernels.rounding import LARGEST_F16, lanes
-from d4r_kernels.tensors import SIZES, Tensor
+from d4r_kernels.tensors import SIZES, Tensor, mix
 from d4r_shaders import (
     Buffer,
     Value,
@@ -26,6 +28,7 @@ from d4r_shaders import (
     u32x4,
     unpack_half,
     vector,
+    when,
 )
 
 _FIELD_BITS = {"unorm8": (8,) * 4, "snorm8": (8,) * 4, "unorm10": (10, 10, 10, 2), "unorm11": (11, 11, 10)}
@@ -130,6 +133,15 @@ class Texels(Tensor):
         ):
             buffer[place] = content
 
+    def write_run(self, x: Index, y: Index, pixels: Sequence[Value]) -> None:
+        for step, texel in enumerate(pixels):
+            with (
+                nullcontext()
+                if self.row_multiple % len(pixels) == 0
+                else when((x + step).value < self.extent()[0])
+            ):
+                self.store((x + step).value, y.value, texel)
+
     def _codes(self, values: list[Value]) -> Value:
         """Halves round away from zero."""
         word = typed(0, u32)
@@ -158,7 +170,3 @@ class Texels(Tensor):
         across, down = centred - corner
         upper, lower = (mix(self.load(left, y), self.load(right, y), across) for y in (top, bottom))
         return mix(upper, lower, down)
-
-
-def mix(a: Value, b: Value, share: Value) -> Value:
-    return a + (b - a) * share

@@ -112,6 +112,7 @@ class _HipEmitter(TextEmitter):
         },
         "round": "__builtin_elementwise_roundeven({0})",
         "exp2": "__builtin_amdgcn_exp2f({0})",
+        "rsqrt": "1.0f / __builtin_elementwise_sqrt({0})",
         "select": "{0} ? {1} : {2}",
         "convert": "({type}){0}",
         "bitcast": "__builtin_bit_cast({type}, {0})",

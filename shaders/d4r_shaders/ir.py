@@ -5,8 +5,8 @@ nested list. The operations, with their operands and `detail`:
 
     constant              detail: the number. Stands in no list; emitters write it in place
     builtin               detail: workgroup_id, local_index, subgroup_index or lane_index
-    add sub mul div mod and or shl shr min max lt le eq         a, b
-    neg abs floor round exp2 log2 sqrt                          a
+    add sub mul div mod and or xor shl shr min max lt le eq     a, b
+    neg abs floor round exp2 log2 sqrt rsqrt                    a
     fma                   a, b, c
     select                condition, if true, if false
     convert bitcast       a

@@ -89,6 +89,9 @@ class Value:
     def __or__(self, other: Operand) -> "Value":
         return _apply("or", self, other)
 
+    def __xor__(self, other: Operand) -> "Value":
+        return _apply("xor", self._require("u32"), other)
+
     def __lshift__(self, other: Operand) -> "Value":
         return _apply("shl", self._require("u32"), other)
 
@@ -202,3 +205,7 @@ def log2(value: Value) -> Value:
 
 def sqrt(value: Value) -> Value:
     return _apply("sqrt", value)
+
+
+def inverse_sqrt(value: Value) -> Value:
+    return _apply("rsqrt", value)

@@ -15,6 +15,7 @@ class _WgslEmitter(TextEmitter):
             name: name + "({all})"
             for name in ("min", "max", "abs", "floor", "round", "exp2", "log2", "sqrt", "fma")
         },
+        "rsqrt": "inverseSqrt({0})",
         "select": "select({2}, {1}, {0})",
         "convert": "{type}({0})",
         "bitcast": "bitcast<{type}>({0})",

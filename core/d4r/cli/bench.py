@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from d4r.cli import common
+from d4r.cli import common, model_options
 from d4r.errors import InputError
 from d4r.formats import load
 from d4r.runtime.engine import Engine
@@ -21,7 +21,8 @@ def _size(option: str, text: str) -> tuple[int, int]:
 
 
 def bench(
-    model_name: common.ModelArgument,
+    model_name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=common.MODEL_HELP)] = None,
+    fx: model_options.Fx = None,
     size: Annotated[str, typer.Option(metavar="WxH", help="The input's size.")] = "1280x720",
     output_size: Annotated[
         str | None, typer.Option(metavar="WxH", help="A temporal model's output. By default twice the input.")
@@ -36,7 +37,7 @@ def bench(
 ) -> None:
     """Time a model: each stage and the frame on the GPU, and the frame from host to host."""
     width, height = _size("--size", size)
-    model = load(model_name)
+    model = load(model_name, fx=fx)
     with Engine(
         model,
         backend,

@@ -46,6 +46,11 @@ def device_choice(text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() and len(text) <= 2 else text
 
 
+def existing(*names: str | None) -> tuple[Path, ...]:
+    """Those that are paths. A chain may be too long for a name, which only os.path takes quietly."""
+    return tuple(Path(name) for name in names if name and os.path.exists(name))  # noqa: PTH110
+
+
 def printable(text: object) -> str:
     """Names come from files, which must not be able to send codes to the terminal."""
     return "".join(each if each.isprintable() else "?" for each in str(text))

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from d4r.cli import common
+from d4r.cli import common, model_options
 from d4r.cli.captures import FrameOption, LdrOption
+from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.formats import load, package
 from d4r.runtime.prebuild import prebuild
@@ -15,8 +16,16 @@ from d4r.runtime.probes import worst_f16_psnr
 
 
 def pack(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help=common.MODEL_HELP)],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.d4r")],
+    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help=common.MODEL_HELP)] = None,
+    fx: model_options.Fx = None,
+    profile: model_options.Profile = None,
+    activation: model_options.Activation = None,
+    wave: model_options.Wave = None,
+    border: model_options.Border = None,
+    mip_level: model_options.MipLevel = None,
+    blend: model_options.Blend = None,
+    network_alpha: model_options.NetworkAlpha = None,
     frame: FrameOption = None,
     ldr: LdrOption = False,
     licence: Annotated[
@@ -32,9 +41,23 @@ def pack(
     wgsl: Annotated[bool, typer.Option("--wgsl", help="Build WGSL into it.")] = False,
     overwrite: common.OverwriteOption = False,
 ) -> None:
-    """Make a .d4r package from a model file or a capture."""
-    model = load(source, frame=frame, ldr=ldr)
-    check_destination(output, overwrite=overwrite, sources=(Path(source),))
+    """Make a .d4r package from a model file, a capture or effects."""
+    if source is None and fx is None:
+        raise InputError("give a model to pack, or --fx, or both")
+    model = load(
+        source,
+        fx=fx,
+        frame=frame,
+        ldr=ldr,
+        profile=profile,
+        activation=activation,
+        wave=wave,
+        border=border,
+        mip_level=mip_level,
+        blend=blend,
+        network_alpha=network_alpha,
+    )
+    check_destination(output, overwrite=overwrite, sources=common.existing(source, fx))
     architectures = [name.strip().lower() for names in hip or () for name in names.split(",")]
     kernels = prebuild(model.graph, architectures, spirv=spirv, wgsl=wgsl)
     if dropped := model.kernels.keys() - kernels.keys():

@@ -1,22 +1,20 @@
 """`d4r run`."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from d4r.cli import common
+from d4r.cli import common, model_options
+from d4r.cli.picture import run_picture
 from d4r.cli.sequence import is_sequence, run_sequence
 from d4r.errors import InputError
-from d4r.files import check_destination
-from d4r.formats import DEFAULT_MODEL, load
+from d4r.formats import load
 from d4r.media import FrameFormat
-from d4r.model import Model
-from d4r.networks.bicubic import bicubic
 from d4r.runtime.engine import Engine
 from d4r.runtime.selection import DRIVER_ADVICE
+from d4r.runtime.values import NamedValues
 
 
 def run(
@@ -27,7 +25,25 @@ def run(
             "--output", "-o", help="A file, or a folder for frames. By default INPUT_MODEL, beside the input."
         ),
     ] = None,
-    model_name: Annotated[str, typer.Option("--model", "-m", help=common.MODEL_HELP)] = DEFAULT_MODEL,
+    model_name: Annotated[str | None, typer.Option("--model", "-m", help=common.MODEL_HELP)] = None,
+    fx: model_options.Fx = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=NUMBER", help="A named value of the effects.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option("--time", help="`t` in the effects, for a picture.")
+    ] = None,
+    other: Annotated[Path | None, typer.Option(metavar="PICTURE", help="What `blend` blends with.")] = None,
+    depth: Annotated[
+        Path | None, typer.Option(metavar="PICTURE", help="Depth, in grey.", rich_help_panel="CNN2")
+    ] = None,
+    profile: model_options.Profile = None,
+    activation: model_options.Activation = None,
+    wave: model_options.Wave = None,
+    border: model_options.Border = None,
+    mip_level: model_options.MipLevel = None,
+    blend: model_options.Blend = None,
+    network_alpha: model_options.NetworkAlpha = None,
     backend: common.BackendOption = "auto",
     device: common.DeviceOption = None,
     precision: common.PrecisionOption = "f16",
@@ -42,16 +58,33 @@ def run(
     prebuilt: common.PrebuiltOption = False,
     overwrite: common.OverwriteOption = False,
 ) -> None:
-    """Run a model on a picture, or a temporal model on rendered frames."""
+    """Run a model or effects on a picture, or a temporal model on rendered frames."""
     started = time.perf_counter()
-    model, model_path = load(model_name), Path(model_name)
+    model = load(
+        model_name,
+        fx=fx,
+        profile=profile,
+        activation=activation,
+        wave=wave,
+        border=border,
+        mip_level=mip_level,
+        blend=blend,
+        network_alpha=network_alpha,
+    )
+    values = dict(map(_setting, settings or ())) | ({} if seconds is None else {"t": seconds})
+    NamedValues(model, ()).read(values)
+    label = Path(model_name or model.name).stem
+    sources = common.existing(model_name, fx)
     if is_sequence(source):
         if not model.is_temporal:
             raise InputError(
-                f"{source} lists frames for a temporal model, but {model_name} is for single pictures; "
-                "name a temporal model with -m"
+                f"{source} lists frames for a temporal model, but {model_name or model.name} is for "
+                "single pictures; name a temporal model with -m"
             )
         _refuse("a frames.json", {"--tile": tile is not None, "--precision f32": precision == "f32"})
+        _refuse(
+            "a frames.json", {"--time": seconds is not None, "--other": bool(other), "--depth": bool(depth)}
+        )
     elif model.is_temporal:
         raise InputError(
             f"{model_name} is a temporal model, which needs motion and depth too; "
@@ -73,13 +106,21 @@ def run(
         return engine
 
     if is_sequence(source):
-        folder = output or source.with_name(f"{source.stem}_{model_path.stem}")
+        folder = output or source.with_name(f"{source.stem}_{label}")
         engine, written = run_sequence(
-            source, folder, form or "exr", open_engine, model_path=model_path, overwrite=overwrite
+            source, folder, form or "exr", open_engine, sources=sources, values=values, overwrite=overwrite
         )
     else:
-        engine, written = _run_picture(
-            source, output, model, open_engine, model_path=model_path, overwrite=overwrite
+        engine, written = run_picture(
+            source,
+            output,
+            model,
+            open_engine,
+            label=label,
+            sources=sources,
+            further={"other": other, "depth": depth},
+            values=values,
+            overwrite=overwrite,
         )
     if prebuilt:
         common.report_unbuilt(engine)
@@ -93,29 +134,9 @@ def _refuse(subject: str, options: dict[str, bool]) -> None:
             raise InputError(f"{option} does not apply to {subject}; leave it out")
 
 
-def _run_picture(
-    source: Path,
-    output: Path | None,
-    model: Model,
-    open_engine: Callable[[], Engine],
-    *,
-    model_path: Path,
-    overwrite: bool,
-) -> tuple[Engine, str]:
-    """Returns the engine, closed, and what was written."""
-    from d4r.media.pictures import Picture, check_writable, write_picture
-
-    colour, alpha = common.read_picture(source, model.scale)
-    height, width = (model.scale * length for length in colour.shape[:2])
-    suffix = ".exr" if colour.dtype.kind == "f" else ".png"
-    output = output or source.with_name(f"{source.stem}_{model_path.stem}{suffix}")
-    check_destination(output, overwrite=overwrite, sources=(source, model_path))
-    check_writable(output, width, height, alpha=alpha is not None)
-
-    with open_engine() as engine:
-        colour = engine.run(colour)
-    if alpha is not None:
-        with Engine(bicubic("alpha", model.scale, channels=1), "cpu") as alpha_engine:
-            alpha = alpha_engine.run(alpha)
-    write_picture(output, Picture(colour, alpha))
-    return engine, f"{output}: {width}×{height}"
+def _setting(text: str) -> tuple[str, float]:
+    name, _, number = text.partition("=")
+    try:
+        return name.strip().replace("-", "_"), float(number)
+    except ValueError:
+        raise InputError(f"--set takes NAME=NUMBER, not {text!r:.80}") from None

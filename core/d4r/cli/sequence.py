@@ -1,7 +1,7 @@
 """`d4r run` on a frames.json."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,8 @@ def run_sequence(
     form: FrameFormat,
     open_engine: Callable[..., Engine],
     *,
-    model_path: Path,
+    sources: tuple[Path, ...],
+    values: Mapping[str, float],
     overwrite: bool,
 ) -> tuple[Engine, str]:
     """Returns the engine, closed, and what was written."""
@@ -40,7 +41,7 @@ def run_sequence(
     sequence = read_sequence(source)
     width, height = sequence.output_size
     paths = result_paths(folder, len(sequence), form)
-    check_results(paths, overwrite=overwrite, sources=filter(Path.exists, (model_path, *sequence.files)))
+    check_results(paths, overwrite=overwrite, sources=(*sources, *sequence.files))
 
     engine = open_engine(output_size=(width, height), output_format=form if form == "rgb10a2" else None)
     hdr = any(isinstance(node.op, Exposure) for node in engine.model.graph.nodes)
@@ -52,7 +53,7 @@ def run_sequence(
     progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with engine, progress, closing(sequence.frames()) as frames:
         bar = progress.add_task("frames", total=len(paths))
-        jobs = zip(paths, engine.stream(frames), strict=True)
+        jobs = zip(paths, engine.stream({**frame, **values} for frame in frames), strict=True)
         for _ in overlapped(write, jobs, width * height * _PIXEL_BYTES):
             progress.advance(bar)
     written = f"{paths[0]} to {paths[-1].name}: {len(paths)} frames of" if paths[1:] else f"{paths[0]}:"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from d4r.cli import common
+from d4r.cli import common, model_options
 from d4r.errors import Error, InputError
 from d4r.files import check_destination
 from d4r.formats import load
@@ -18,7 +18,7 @@ from d4r.model import Model
 from d4r.reference import to_unit
 from d4r.runtime.engine import Engine
 from d4r.runtime.frames import Frame
-from d4r.runtime.probes import natural_picture, rendered_frame
+from d4r.runtime.probes import companions, natural_picture, rendered_frame
 from d4r.runtime.selection import DRIVER_ADVICE, Choice, every_match
 from d4r.runtime.verify import Expected, Verdict, judge
 from d4r.runtime.verify_temporal import judge_temporal
@@ -32,6 +32,7 @@ def verify(
         Path | None,
         typer.Argument(metavar="[INPUT]", help="A picture or a frames.json. By default one is generated."),
     ] = None,
+    fx: model_options.Fx = None,
     backend: Annotated[str, typer.Option(help="Only this backend's devices.")] = "auto",
     device: common.DeviceOption = None,
     precision: common.PrecisionOption = "f16",
@@ -47,7 +48,7 @@ def verify(
     """Run a model on every device and hold each to the reference. Exits with 1 if any differs."""
     from d4r.media.pictures import check_writable, write_difference
 
-    model = load(model_name)
+    model = load(model_name, fx=fx)
     if difference:
         inputs = (Path(model_name), *([source] if source else []))
         check_destination(difference, overwrite=overwrite, sources=inputs)
@@ -61,7 +62,8 @@ def verify(
     judging: Callable[[Engine], Verdict]
     if model.is_temporal:
         frames, options["output_size"] = _frames(source)
-        judging = partial(judge_temporal, frames=frames)
+        named = companions(model.graph, 0, 0)
+        judging = partial(judge_temporal, frames=[each | named for each in frames])
     else:
         judging = partial(judge, expected=Expected(model, _picture(model, source)))
 
@@ -102,7 +104,8 @@ def _frames(source: Path | None) -> tuple[list[dict[str, Any]], tuple[int, int] 
 def _picture(model: Model, source: Path | None) -> Floats:
     if source is None:
         return natural_picture(model.input_channels)
-    image = Frame(model.graph, to_unit(common.read_picture(source, model.scale).colour)).source
+    colour = to_unit(common.read_picture(source, model.scale).colour)
+    image = Frame(model.graph, colour, None, companions(model.graph, colour.shape[1], colour.shape[0])).source
     if not np.isfinite(image).all():
         raise InputError(f"{source} has values that are not finite, so no result for it can be judged")
     return image

@@ -1,14 +1,18 @@
 """Model files → models."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from d4r.errors import Error, InputError
 from d4r.formats import captures
 from d4r.model import Model
 from d4r.networks.bicubic import bicubic
+from d4r.networks.cnn2 import configure
+from d4r.networks.effects import with_effects
 from d4r.networks.temporal import preset_of
 from d4r.runtime.plugins import plugins
 
@@ -22,14 +26,44 @@ _BUILT_IN = {
 
 
 def load(
-    source: str | os.PathLike[str] = DEFAULT_MODEL, *, frame: int | None = None, ldr: bool = False
+    source: str | os.PathLike[str] | None = None,
+    *,
+    fx: str | os.PathLike[str] | Sequence[Mapping[str, Any]] | None = None,
+    frame: int | None = None,
+    ldr: bool = False,
+    profile: str | None = None,
+    activation: str | None = None,
+    wave: str | None = None,
+    border: str | None = None,
+    mip_level: int | None = None,
+    blend: float | None = None,
+    network_alpha: bool | None = None,
 ) -> Model:
     """The model in a file or folder, or the built-in one of that name. No code from the file is run.
 
     Args:
+        fx: effects to follow it, as text, a file or a list. With no source, there are only these.
         frame: which of a capture's frames to take it from. By default the first.
         ldr: give a temporal model's variant for colours in 0..1.
+        profile, activation, wave, border, mip_level, blend, network_alpha: for CNN2; see docs/cnn2.md.
     """
+    options: dict[str, Any] = {"profile": profile, "activation": activation, "wave": wave, "border": border}
+    options |= {"mip_level": mip_level, "blend": blend, "network_alpha": network_alpha}
+    given = {name: value for name, value in options.items() if value is not None}
+    model = None
+    if source is not None or fx is None or given or ldr or frame is not None:
+        model = _read(DEFAULT_MODEL if source is None else source, frame, ldr)
+        model = configure(model, **given) if given else model
+    if fx is not None:
+        from d4r.formats.chains import read_chain
+
+        chain = read_chain(fx)
+        model = with_effects(model, chain.steps, chain.places)
+    assert model
+    return model
+
+
+def _read(source: str | os.PathLike[str], frame: int | None, ldr: bool) -> Model:
     path, built_in = Path(source), _BUILT_IN.get(source) if isinstance(source, str) else None
     try:
         if not (built_in or path.exists()):
@@ -54,7 +88,8 @@ def _as_ldr(model: Model) -> Model:
 def _through_plugins(path: Path) -> Model:
     """Each is asked on its own, in pluggy's order, so that one that crashes keeps no other from answering."""
     reason = (
-        "it is not a .d4r package, a PyTorch checkpoint, a safetensors file, a capture or a preset folder"
+        "it is not a .d4r package, a PyTorch checkpoint, a safetensors file, a CNN2 file, "
+        "a capture or a preset folder"
     )
     for hook in reversed(plugins().manager.hook.d4r_load_model.get_hookimpls()):
         try:

@@ -1,5 +1,7 @@
 """The stage graph: what a network computes, with nothing said about how."""
 
+from d4r.graph.cnn2 import Cnn2Inputs, Cnn2Layer
+from d4r.graph.effects import Effects
 from d4r.graph.frame import FrameValues
 from d4r.graph.graph import Graph, GraphBuilder, Node
 from d4r.graph.ops import Conv, Elementwise, Input, Op, PixelShuffle, Previous, Resize
@@ -12,6 +14,7 @@ OPS: dict[str, type[Op]] = {
     for op in (
         *(Input, Previous),
         *(Conv, Elementwise, PixelShuffle, Resize),
+        *(Effects, Cnn2Inputs, Cnn2Layer),
         *(TokenMerge, TokenExpand, WindowLayer),
         *(Exposure, InputFeatures, Heads, Reconstruct, Downsample),
     )
@@ -19,8 +22,11 @@ OPS: dict[str, type[Op]] = {
 
 __all__ = [
     "OPS",
+    "Cnn2Inputs",
+    "Cnn2Layer",
     "Conv",
     "Downsample",
+    "Effects",
     "Elementwise",
     "Exposure",
     "FrameValues",

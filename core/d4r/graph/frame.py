@@ -1,8 +1,9 @@
 """What changes from frame to frame, besides the pictures."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from d4r.graph.shapes import Sizes
+from d4r.graph.shapes import Size, Sizes
 
 Pair = tuple[float, float]
 """x, then y, which runs down."""
@@ -23,3 +24,9 @@ class FrameValues:
     motion_offset: Pair = (0.0, 0.0)
     depth_inverted: bool = True
     """Whether larger is nearer."""
+    origin: Size = (0, 0)
+    """Where the input lies in the whole picture, if it is a tile."""
+    whole: Size | None = None
+    """The whole picture's size, if it is a tile."""
+    values: Mapping[str, float] = field(default_factory=dict)
+    """The graph's named values, `t` and `frame_num` among them."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from d4r.errors import InputError
+from d4r.graph.cnn2 import Cnn2Inputs, Cnn2Layer
 from d4r.graph.ops import MAX_SCALE, Conv, Input, Op, Previous
 from d4r.graph.shapes import Shape
 
@@ -25,8 +26,8 @@ class Node:
 class Graph:
     """Nodes in running order: the first is the input and the last gives the output.
 
-    A temporal graph has further inputs, and state. Nodes that the output does not depend on, in this frame
-    or a later one, are dropped.
+    It may have further inputs, and a temporal graph has state. Nodes that the output does not depend on, in
+    this frame or a later one, are dropped.
     """
 
     def __init__(self, nodes: Iterable[Node]) -> None:
@@ -50,8 +51,14 @@ class Graph:
         self.inputs = tuple(node.name for node in self.nodes if type(node.op) is Input)
         self.state = {node.name: node.op.source for node in self.nodes if isinstance(node.op, Previous)}
         """What each tensor of the previous frame is called in its own."""
-        if not self.inputs or isinstance(listed[-1].op, Input):
-            raise InputError("a graph's output must be computed from an input")
+        self.optional = {node.name for node in self.nodes if isinstance(node.op, Input) and node.op.optional}
+        for node in self.nodes:
+            if self.optional.intersection(node.inputs[: 1 if isinstance(node.op, Cnn2Inputs) else None]):
+                raise InputError(f"layer {node.name!r:.80} cannot read an optional input")
+        self.value_names = tuple(dict.fromkeys(name for node in self.nodes for name in node.op.value_names))
+        self.is_local = all(node.op.is_local for node in self.nodes)
+        if self.inputs[:1] != (listed[0].name,) or isinstance(listed[-1].op, Input):
+            raise InputError("a graph's output must be computed from its first input")
 
     def _infer(self, node: Node) -> dict[str, Shape]:
         if len(node.inputs) != node.op.arity:
@@ -64,8 +71,10 @@ class Graph:
         if any(name in self.shapes for name in shapes):
             raise InputError("another layer has the same name")
         shape, first = results[""], next(iter(self.shapes.values()), None)
-        if isinstance(node.op, Input) and first and not (first.own_grid and shape.own_grid):
-            raise InputError("a picture network starts with its input, and has only one")
+        if first and bool(first.own_grid) != bool(shape.own_grid):
+            raise InputError("a picture network and a temporal graph cannot be mixed")
+        if not first and (shape.scale != 1 or getattr(node.op, "optional", None)):
+            raise InputError("the first input cannot be optional, or have a scale")
         if shape.scale > MAX_SCALE:
             raise InputError(f"it enlarges the input {shape.scale} times; the limit is {MAX_SCALE}")
         return shapes
@@ -124,7 +133,9 @@ class Graph:
 
     def flops(self, node: Node) -> int:
         """Floating-point operations in a node's convolution, for each pixel of the graph's input."""
-        return 2 * node.op.weight.size * self.shapes[node.name].scale ** 2 if isinstance(node.op, Conv) else 0
+        if not isinstance(node.op, Conv | Cnn2Layer):
+            return 0
+        return 2 * node.op.weight.size * self.shapes[node.name].scale ** 2
 
 
 @contextmanager

@@ -35,6 +35,16 @@ class Op(ABC):
         """Its results' shapes, the first unnamed. Raises InputError if settings or inputs make no sense."""
 
     @property
+    def is_local(self) -> bool:
+        """Whether each of its values depends only on the pixels within its reach."""
+        return True
+
+    @property
+    def value_names(self) -> tuple[str, ...]:
+        """The numbers that each frame must give it."""
+        return ()
+
+    @property
     def arrays(self) -> dict[str, Floats]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
@@ -53,6 +63,10 @@ class Input(Op):
     grid: str | None = None
     """In a temporal graph: one of GRIDS."""
     storage: Storage | None = None
+    scale: int | None = None
+    """For a picture network's further input: its size over the first one's."""
+    optional: bool | None = None
+    """Whether the user may leave it out. It is then 1 everywhere."""
 
     @property
     def arity(self) -> int:
@@ -61,7 +75,8 @@ class Input(Op):
     def results(self, *inputs: Shape) -> dict[str, Shape]:
         check_count("channels", self.channels, MAX_CHANNELS)
         if self.grid is None and self.storage is None:
-            return {"": Shape(self.channels)}
+            check_count("scale", 1 if self.scale is None else self.scale, MAX_SCALE)
+            return {"": Shape(self.channels, self.scale or 1)}
         check_choice("grid", self.grid, GRIDS)
         if self.storage is not None:
             check_choice("storage", self.storage, get_args(Storage))
@@ -78,7 +93,7 @@ class Previous(Input):
 
 @dataclass(frozen=True, eq=False)
 class PictureOp(Op):
-    """An operation of a picture network. It has one result, works on any part of a picture, and can fuse."""
+    """An operation of a picture network. It has one result, and works on any part of a picture."""
 
     @abstractmethod
     def infer(self, *inputs: Shape) -> Shape: ...

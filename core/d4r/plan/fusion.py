@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from d4r.graph import Conv, Elementwise, Graph, Node, PixelShuffle, Resize
+from d4r.graph import Conv, Effects, Elementwise, Graph, Node, PixelShuffle, Resize
 
 _MAX_NODES = 12
 """A part's expression is a tree, which doubles with each node that is used twice."""
@@ -26,6 +26,13 @@ class Part:
     """The pixel shuffle between the convolution and the root."""
     is_last: bool = False
     """Whether it writes the output picture. It has no nodes if all it does is convert its root."""
+    feeds_effects: bool = False
+    """Whether it writes a picture for effects to sample, which is smaller than features would be."""
+
+    @property
+    def whole_kernel(self) -> Node | None:
+        """Its only node, if that is an operation that does not fuse."""
+        return next((node for node in self.nodes.values() if not _fuses(node)), None)
 
 
 _Route = tuple[Part, tuple[Node, ...]]
@@ -41,10 +48,11 @@ def fuse(graph: Graph) -> list[Part]:
     parts = [Part(graph.output, reads={graph.output}, is_last=True)]
     wanted: dict[str, set[_Route | None]] = defaultdict(set)  # None: a reader needs it stored.
     wanted[graph.output].add((parts[0], ()))
-    for node in reversed(graph.nodes[1:]):
+    sampled = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Effects)}
+    for node in reversed(graph.steps):
         route = next(iter(wanted[node.name])) if len(wanted[node.name]) == 1 else None
         if route is None or not _can_join(graph, node, route):
-            parts.append(Part(node.name))
+            parts.append(Part(node.name, feeds_effects=node.name in sampled))
             route = (parts[-1], ())
         part, moves = route
         part.nodes[node.name] = node
@@ -54,8 +62,12 @@ def fuse(graph: Graph) -> list[Part]:
             part.shuffle = graph.shapes[part.root].scale // graph.shapes[node.name].scale
         onward = (part, moves if isinstance(node.op, Elementwise) else (*moves, node))
         for name in node.inputs:
-            wanted[name].add(None if _reads_neighbours(node) else onward)
+            wanted[name].add(None if _reads_neighbours(node) or not _fuses(node) else onward)
     return parts[::-1]
+
+
+def _fuses(node: Node) -> bool:
+    return isinstance(node.op, Conv | Elementwise | PixelShuffle | Resize)
 
 
 def _reads_neighbours(node: Node) -> bool:
@@ -64,10 +76,14 @@ def _reads_neighbours(node: Node) -> bool:
 
 def _can_join(graph: Graph, node: Node, route: _Route) -> bool:
     part, moves = route
+    if not _fuses(node):
+        return not part.nodes
     if len(part.nodes) >= _MAX_NODES or len(part.reads - {node.name} | set(node.inputs)) > _MAX_READS:
         return False
     if isinstance(node.op, Conv):
         only_shuffled = len(moves) <= 1 and all(isinstance(move.op, PixelShuffle) for move in moves)
-        group = graph.output_channels * graph.scale // graph.shapes[node.name].scale
-        return part.convolution is None and only_shuffled and not (part.is_last and group > _MAX_FUSED_GROUP)
+        root = graph.shapes[part.root]
+        group = root.channels * root.scale // graph.shapes[node.name].scale
+        is_picture = part.is_last or part.feeds_effects
+        return part.convolution is None and only_shuffled and not (is_picture and group > _MAX_FUSED_GROUP)
     return True

@@ -1,5 +1,6 @@
 """Turns each fused part of a picture network into a stage: its fields, schedule and packed weights."""
 
+from dataclasses import replace
 from fractions import Fraction
 from math import lcm
 from typing import cast
@@ -13,6 +14,7 @@ from d4r.graph.shapes import Grid
 from d4r.plan.fusion import Part, fuse
 from d4r.plan.lowering import Picker, Slots, picked
 from d4r.plan.plan import Precision, Samples, Stage, Stored
+from d4r.plan.whole_kernels import whole_kernel_stage
 from d4r_kernels.bicubic import Bicubic
 from d4r_kernels.convolution import Convolution, candidates
 from d4r_kernels.fields import CONSTANT_PADDING, Apply, Field, Nearest, PerChannel, Shuffled, Sum
@@ -20,28 +22,45 @@ from d4r_kernels.index import round_up
 from d4r_kernels.output import Output
 from d4r_kernels.pointwise import Pointwise
 from d4r_kernels.schedule import Schedule
-from d4r_kernels.tensors import GROUP, Features, Picture, Sample
+from d4r_kernels.tensors import GROUP, RUN, Features, Picture, Sample, Tensor
+from d4r_kernels.texels import Texels
 from d4r_shaders import Target
 
 
 def lower(
     graph: Graph, target: Target, precision: Precision, samples: Samples, pick: Picker
 ) -> tuple[list[Stage], dict[str, Stored]]:
-    sample = cast(Sample, samples.picture)
-    stored = {graph.input: Stored(graph.input, Picture(channels=graph.input_channels, sample=sample), Grid())}
+    parts = fuse(graph)
+    sampled = {name for part in parts if part.whole_kernel for name in part.reads}
+    stored = {
+        name: Stored(name, _input(graph, name, samples, name in sampled), graph.shapes[name].grid)
+        for name in graph.inputs
+        if name not in samples.absent
+    }
     stages = []
-    for part in fuse(graph):
+    for part in parts:
         shape = graph.shapes[part.root]
-        tensor: Features | Picture
-        if part.is_last:
-            # Four pixels of the kernel's grid always fill whole words.
-            tensor = Picture(channels=shape.channels, sample=sample, row_multiple=4 * part.shuffle)
+        tensor: Tensor
+        if part.is_last or (part.feeds_effects and not part.whole_kernel):
+            sample = cast(Sample, samples.picture if part.is_last else "float32")
+            tensor = Picture(channels=shape.channels, sample=sample, row_multiple=RUN * part.shuffle)
+        elif part.whole_kernel:
+            tensor = Texels(channels=shape.channels, storage=precision, row_multiple=RUN)
         else:
             tensor = _features(shape.channels, target, precision)
         result = Stored(part.root, tensor, shape.grid)
-        stages.append(_StageBuilder(graph, part, stored, result).build(target, pick))
+        if part.whole_kernel:
+            stages.append(whole_kernel_stage(graph, part.whole_kernel, stored, result, target))
+        else:
+            stages.append(_StageBuilder(graph, part, stored, result).build(target, pick))
         stored[part.root] = result
     return stages, stored
+
+
+def _input(graph: Graph, name: str, samples: Samples, is_sampled: bool) -> Picture:
+    sample = cast(Sample, samples.picture if name == graph.input else samples.further)
+    picture = Picture(channels=graph.shapes[name].channels, sample=sample)
+    return replace(picture, row_multiple=RUN, slack=16) if is_sampled else picture
 
 
 def _features(channels: int, target: Target, precision: Precision) -> Features:

@@ -28,6 +28,8 @@ class Samples(NamedTuple):
     """Of any other input whose storage the graph leaves open."""
     packs_result: bool = False
     """Whether the result is RGB10A2 instead."""
+    absent: frozenset[str] = frozenset()
+    """The optional inputs that were left out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +108,7 @@ class Plan:
     """By the graph's names."""
     result: Stored
     placement: Placement
+    value_names: tuple[str, ...]
 
     @cached_property
     def kernels(self) -> dict[str, Kernel]:

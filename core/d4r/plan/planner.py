@@ -21,5 +21,5 @@ def make_plan(
         stages, stored = pictures.lower(graph, target, precision, samples, pick)
     result = stages[-1].results[0]
     state = {stored[previous]: stored[source] for previous, source in graph.state.items()}
-    placement = place(stages, [*(stored[name] for name in graph.inputs), result], state)
-    return Plan(tuple(stages), stored, result, placement)
+    placement = place(stages, [*(stored[name] for name in graph.inputs if name in stored), result], state)
+    return Plan(tuple(stages), stored, result, placement, graph.value_names)

@@ -6,6 +6,7 @@ from typing import Any
 
 from d4r.graph import (
     Downsample,
+    Effects,
     Exposure,
     Graph,
     Heads,
@@ -20,6 +21,7 @@ from d4r.graph.shapes import GRIDS, Grid
 from d4r.graph.temporal import TemporalStage
 from d4r.plan.lowering import Picker, Slots, picked
 from d4r.plan.plan import Samples, Stage, Stored
+from d4r.plan.whole_kernels import whole_kernel_stage
 from d4r_kernels import tokens
 from d4r_kernels.index import round_up
 from d4r_kernels.schedule import Schedule
@@ -50,6 +52,8 @@ def lower(
         )
         if isinstance(node.op, Exposure):
             stages += _exposure(node, *inputs, *results, target=target)
+        elif isinstance(node.op, Effects):
+            stages.append(whole_kernel_stage(graph, node, stored, results[0], target))
         elif isinstance(node.op, TemporalStage):
             stages.append(_image_stage(node.name, node.op, inputs, results, target))
         else:

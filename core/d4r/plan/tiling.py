@@ -17,6 +17,10 @@ class Span(NamedTuple):
     window: slice
     kept: slice
 
+    def source(self, scale: int) -> slice:
+        """The window within an input that is `scale` times as large."""
+        return slice(self.window.start * scale, self.window.stop * scale)
+
     def crop(self, scale: int) -> slice:
         """The kept part within the window's result."""
         first = self.window.start

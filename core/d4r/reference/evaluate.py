@@ -1,11 +1,15 @@
 """Runs one node, or a whole graph, holding only the tensors that are still needed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from d4r.graph import (
+    Cnn2Inputs,
+    Cnn2Layer,
     Downsample,
+    Effects,
     Exposure,
     FrameValues,
     Graph,
@@ -21,11 +25,14 @@ from d4r.graph import (
 )
 from d4r.graph.ops import Floats
 from d4r.graph.temporal import TemporalStage
+from d4r.reference.cnn2 import cnn2_inputs, cnn2_layer
+from d4r.reference.effects import effects
 from d4r.reference.features import input_features
 from d4r.reference.heads import heads
 from d4r.reference.light import exposure
 from d4r.reference.ops import apply
 from d4r.reference.reconstruction import downsample, reconstruct
+from d4r.reference.samples import to_unit
 from d4r.reference.tokens import token_expand, token_merge, window_layer
 
 Watch = Callable[[str, Floats], Floats]
@@ -39,6 +46,12 @@ def run_node(
     images = dict(zip(op.roles, inputs, strict=True)) if isinstance(op, TemporalStage) else {}
     with np.errstate(all="ignore"):
         match op:
+            case Effects():
+                return (effects(op, inputs, frame),)
+            case Cnn2Inputs():
+                return (cnn2_inputs(op, list(inputs), frame),)
+            case Cnn2Layer():
+                return (cnn2_layer(op, list(inputs), frame),)
             case WindowLayer():
                 return window_layer(op, *inputs, frame_number=frame.number, exact=exact)
             case TokenMerge():
@@ -72,11 +85,16 @@ def run(
     exact: bool = False,
     watch: Watch | None = None,
 ) -> dict[str, Floats]:
-    """One frame: the last node's results and the state's sources. State that `inputs` lacks is zeros."""
+    """One frame: the last node's results and the state's sources.
+
+    State that `inputs` lacks is zeros, and an optional input ones.
+    """
     tensors = dict(inputs)
-    for name in graph.state.keys() - inputs.keys():
+    for name in {*graph.state, *graph.optional} - inputs.keys():
         width, height = graph.shapes[name].grid.size(frame.sizes)
-        tensors[name] = np.zeros((height, width, graph.shapes[name].channels), np.float32)
+        tensors[name] = np.full(
+            (height, width, graph.shapes[name].channels), name in graph.optional, np.float32
+        )
     wanted = (*graph.results[graph.output], *graph.state.values())
     with np.errstate(all="ignore"):
         for node, finished in _with_last_uses(graph):
@@ -88,17 +106,19 @@ def run(
     return {name: tensors[name] for name in wanted}
 
 
-def evaluate(graph: Graph, image: Floats, watch: Watch | None = None) -> Floats:
-    """A picture network's output."""
+def evaluate(graph: Graph, image: Floats, watch: Watch | None = None, **keywords: Any) -> Floats:
+    """A picture network's output. `keywords` are its further inputs and all of its named values."""
     height, width, _ = image.shape
-    frame = FrameValues(Sizes((width, height), (width * graph.scale, height * graph.scale)))
-    return run(graph, {graph.input: image}, frame, watch=watch)[graph.output]
+    values = {name: keywords[name] for name in graph.value_names}
+    frame = FrameValues(Sizes((width, height), (width * graph.scale, height * graph.scale)), values=values)
+    further = {name: to_unit(np.atleast_3d(keywords[name])) for name in graph.inputs if name in keywords}
+    return run(graph, {graph.input: image, **further}, frame, watch=watch)[graph.output]
 
 
 def peak_bytes(graph: Graph) -> int:
     """An upper bound on what `evaluate` holds at once, for each input pixel."""
     sizes = {name: 4 * shape.channels * shape.scale**2 for name, shape in graph.shapes.items()}
-    held = peak = sizes[graph.input]
+    held = peak = sum(sizes[name] for name in graph.inputs)
     for node, finished in _with_last_uses(graph):
         held += sizes[node.name]
         temporaries = 2 * max(sizes[name] for name in (node.name, *node.inputs))

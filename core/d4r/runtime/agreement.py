@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import CODE_LIMITS, Storage
-from d4r.metrics import psnr
+from d4r.metrics import pixel_errors, psnr
 from d4r.plan import Precision
 from d4r.reference import from_unit, to_unit
 
 _LARGEST_ERROR = {"f32": 1e-3, "f16": 2 / 255}
+_EDGE_SHARE = {"f32": 0.001, "f16": 0.01}
 _LOWEST_PSNR = {"f32": -math.inf, "f16": 55.0}
 
 
@@ -24,10 +25,20 @@ class Agreement(NamedTuple):
     is_same: bool
 
 
-def agreement(actual: NDArray[Any], expected: Floats, precision: Precision) -> Agreement:
-    """Integer results are held against the rounded reference, and may differ by one more code."""
+def agreement(
+    actual: NDArray[Any], expected: Floats, precision: Precision, *, has_edges: bool = False
+) -> Agreement:
+    """Integer results are held against the rounded reference, and may differ by one more code.
+
+    With `has_edges`, the worst pixels are left out: beside a threshold or the rim of a rotation, the least
+    rounding puts a value on the other side.
+    """
     values, wanted = to_unit(actual), to_unit(from_unit(expected, actual.dtype))
     code = 1 / np.iinfo(actual.dtype).max if actual.dtype.kind == "u" else 0.0
+    if has_edges and np.isfinite(values).all():
+        errors = pixel_errors(values, wanted)
+        kept = errors <= np.quantile(errors, 1 - _EDGE_SHARE[precision], method="higher")
+        values, wanted = values[kept], wanted[kept]
     with np.errstate(all="ignore"):
         largest, decibels = float(np.abs(values - wanted).max()), psnr(values, wanted)
     is_same = largest <= _LARGEST_ERROR[precision] + code and decibels >= _LOWEST_PSNR[precision]

@@ -24,8 +24,11 @@ class CpuRunner(Runner):
         self._state: dict[str, Floats] = {}
 
     def objection(self, samples: Samples, sizes: Sizes) -> str | None:
-        if not self._graph.is_temporal:
-            return over_budget(self._pixel_bytes * math.prod(sizes.input), self._memory or _DEFAULT_BUDGET)
+        graph = self._graph
+        if not graph.is_temporal:
+            need = self._pixel_bytes * math.prod(sizes.input)
+            can_be_cut = graph.is_local or len(graph.steps) > 1
+            return over_budget(need, self._memory or (_DEFAULT_BUDGET if can_be_cut else need))
         need = sum(
             4 * shape.channels * math.prod(shape.grid.size(sizes)) for shape in self._graph.shapes.values()
         )

@@ -3,9 +3,9 @@
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, Self, get_args
 
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from d4r.errors import Error, InputError
 from d4r.graph import Graph, Sizes
 from d4r.model import Model
+from d4r.networks.effects import split_at_effects
 from d4r.plan import Precision, Samples
 from d4r.plan.tiling import Tiling, cut
 from d4r.runtime.cpu import CpuRunner
@@ -21,7 +22,9 @@ from d4r.runtime.frames import Frame
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.runner import Job, Runner
 from d4r.runtime.selection import select
-from d4r.runtime.timeline import State, TemporalFrame, Timeline, check_output_size
+from d4r.runtime.timeline import KEYWORDS, State, TemporalFrame, Timeline, check_output_size
+from d4r.runtime.two_passes import TwoPasses
+from d4r.runtime.values import NamedValues
 
 
 class Engine:
@@ -90,7 +93,16 @@ class Engine:
         self._tiling = lru_cache(maxsize=8)(partial(_tiling, self._runner, model.graph, tile))
         self._objection = lru_cache(maxsize=8)(self._runner.objection)
         self._lock = threading.RLock()
-        self._release = weakref.finalize(self, self._runner.close)
+        self._named = NamedValues(model, KEYWORDS if model.is_temporal else model.graph.inputs[1:])
+        self._resources = ExitStack()
+        self._resources.callback(self._runner.close)
+        self._release = weakref.finalize(self, self._resources.close)
+        self._options: dict[str, Any] = {
+            "backend": choice.backend if choice else "cpu",
+            "precision": precision,
+        }
+        self._options |= {"device": choice and choice.info.index, "tile": tile, "memory": memory}
+        self._options |= {"matrix_units": matrix_units, "prebuilt": prebuilt}
 
     def run(
         self, image: NDArray[Any] | None = None, *, out: NDArray[Any] | None = None, **values: Any
@@ -98,7 +110,8 @@ class Engine:
         """The result for an H×W×C or H×W picture of uint8, uint16 or floats (0..1, not clamped).
 
         It has the picture's type, and goes into `out` if that is given. A temporal model also takes `motion`,
-        `depth`, `jitter`, `reset`, `motion_scale`, `motion_offset` and `depth_inverted`.
+        `depth`, `jitter`, `reset`, `motion_scale`, `motion_offset` and `depth_inverted`. CNN2 takes `depth`.
+        Effects take `t`, `frame_num`, their named values, and `other`, the picture to blend with.
         """
         with self._working():
             frame = self._frame(image, values, out)
@@ -114,14 +127,14 @@ class Engine:
     def stream(self, frames: Iterable[NDArray[Any] | Mapping[str, Any]]) -> Iterator[NDArray[Any]]:
         """Yield each frame's result in order, while the device already works on the next.
 
-        A frame is a picture, or the keywords of `run`, with the picture as `color`.
+        A frame is a picture, or the keywords of `run`, with the picture as `color`. Frames that have no
+        `t` or `frame_num` are counted.
         """
         previous = None
-        for given in frames:
+        for count, given in enumerate(frames):
             with self._working():
-                frame = (
-                    self._frame(None, dict(given)) if isinstance(given, Mapping) else self._frame(given, {})
-                )
+                image, values = (None, dict(given)) if isinstance(given, Mapping) else (given, {})
+                frame = self._frame(image, values, count=count)
                 with self._interruptible():
                     self._start(frame)
                     self._runner.finish(leaving=1)
@@ -178,17 +191,39 @@ class Engine:
             self._timeline.interrupt()
             raise
 
-    def _frame(self, image: object, values: dict[str, Any], out: object = None) -> Frame | TemporalFrame:
+    def _frame(
+        self, image: object, values: dict[str, Any], out: object = None, count: int = 0
+    ) -> Frame | TemporalFrame:
         graph = self.model.graph
-        image = values.pop("color", None) if image is None else image
+        image = values.pop("color", values.pop("image", None)) if image is None else image
+        named = self._named.read(values, count)
         if not graph.is_temporal:
-            if values:
-                raise InputError(f"this model takes a picture alone, and not {min(values)}")
-            return Frame(graph, image, out)
-        frame = TemporalFrame(graph, self._timeline, image, values, out, self._packs_result)
+            return Frame(graph, image, out, values, named)
+        frame = TemporalFrame(graph, self._timeline, image, values, out, self._packs_result, named)
         if limit := self._objection(frame.job.samples, frame.job.frame.sizes):
             raise InputError(f"a temporal model cannot be tiled, and at this size it would pass {limit}")
         return frame
+
+    @cached_property
+    def _halves(self) -> tuple[Graph, Graph] | None:
+        return None if self.model.graph.is_local else split_at_effects(self.model.graph)
+
+    def _needs_two_passes(self, frame: Frame) -> bool:
+        if self._halves is None:
+            return False
+        size, tile = frame.source.shape[1::-1], self._options["tile"]
+        return bool(
+            self._objection(frame.samples, Sizes(size, frame.target.shape[1::-1]))
+            or max(size) > (tile or max(size))
+        )
+
+    @cached_property
+    def _two_passes(self) -> TwoPasses:
+        assert self._halves
+        model, options = self.model, self._options
+        return TwoPasses(
+            self._halves, lambda graph: Engine(replace(model, graph=graph), **options), self._resources
+        )
 
     def _jobs(self, frame: Frame | TemporalFrame) -> list[Job]:
         if isinstance(frame, TemporalFrame):
@@ -197,6 +232,10 @@ class Engine:
         return list(frame.jobs(self._tiling(frame.samples, width, height)))
 
     def _start(self, frame: Frame | TemporalFrame) -> None:
+        if isinstance(frame, Frame) and self._needs_two_passes(frame):
+            self._runner.finish()
+            self._two_passes.run(frame)
+            return
         for job in self._jobs(frame):
             self._runner.start(job)
         if isinstance(frame, TemporalFrame):
@@ -209,4 +248,8 @@ def _tiling(
     def objection(across: int, down: int) -> str | None:
         return runner.objection(samples, Sizes((across, down), (across * graph.scale, down * graph.scale)))
 
+    if not graph.is_local:
+        if limit := objection(width, height):
+            raise InputError(f"effects that move pixels cannot be tiled, and this picture would pass {limit}")
+        tile = None
     return cut(width, height, graph.reach, objection, tile)

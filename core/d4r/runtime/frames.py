@@ -1,6 +1,6 @@
 """Checks the arrays that users hand in, and brings them to the form that runners take."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.plan import Samples
 from d4r.plan.tiling import Tiling
+from d4r.reference import to_unit
 from d4r.runtime.runner import Job
 
 MAX_OUTPUT_PIXELS = 1 << 30
@@ -37,19 +38,31 @@ class Frame:
     arrays. A grey picture goes through a colour network as RGB, and comes back as the result's luma.
     """
 
-    def __init__(self, graph: Graph, image: object, out: object = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        image: object,
+        out: object = None,
+        further: Mapping[str, object] = {},
+        values: Mapping[str, float] = {},
+    ) -> None:
         picture = checked_array(image)
         height, width = picture.shape[:2]
         check_output_size(width, height, graph.scale)
         source = np.atleast_3d(picture).astype(_SAMPLES[picture.dtype.name], copy=False)
         channels = source.shape[2]
         self._is_grey = channels == 1 and graph.input_channels == graph.output_channels == 3
-        if channels != graph.input_channels and not self._is_grey:
+        if channels != graph.input_channels and (channels, graph.input_channels) != (1, 3):
             raise InputError(
                 f"the model takes {graph.input_channels} channels, but the picture has {channels}"
             )
         self.source = np.broadcast_to(source, (height, width, graph.input_channels))
-        self._graph, self.samples = graph, Samples(source.dtype.name)
+        self._graph, self.values = graph, values
+        self.further = _further(graph, further, width, height)
+        sample = next((each.dtype.name for each in self.further.values()), "float32")
+        self.samples = Samples(
+            source.dtype.name, sample, absent=frozenset(graph.optional - self.further.keys())
+        )
 
         size = (height * graph.scale, width * graph.scale)
         result_channels = 1 if self._is_grey else graph.output_channels
@@ -65,9 +78,15 @@ class Frame:
 
     def jobs(self, tiling: Tiling) -> Iterator[Job]:
         scale, (width, height) = self._graph.scale, tiling.window
-        frame = FrameValues(Sizes((width, height), (width * scale, height * scale)))
+        sizes, whole = Sizes((width, height), (width * scale, height * scale)), self.source.shape[1::-1]
         for rows, columns in tiling.tiles:
-            inputs = {self._graph.input: self.source[rows.window, columns.window]}
+            frame = FrameValues(
+                sizes, origin=(columns.window.start, rows.window.start), whole=whole, values=self.values
+            )
+            inputs = {}
+            for name, picture in {self._graph.input: self.source, **self.further}.items():
+                factor = self._graph.shapes[name].scale
+                inputs[name] = picture[rows.source(factor), columns.source(factor)]
             destination = self.target[rows.destination(scale), columns.destination(scale)]
             yield Job(inputs, self.samples, frame, destination, (rows.crop(scale), columns.crop(scale)))
 
@@ -80,6 +99,30 @@ class Frame:
                 values = np.rint(values) if self._result.dtype.kind == "u" else values
             self._result[...] = values.reshape(self._result.shape)
         return self._result
+
+
+def _further(graph: Graph, given: Mapping[str, object], width: int, height: int) -> dict[str, NDArray[Any]]:
+    """The other input pictures, as H×W×C in one sample type."""
+    pictures = {}
+    for name in graph.inputs[1:]:
+        shape = graph.shapes[name]
+        wanted = (height * shape.scale, width * shape.scale, shape.channels)
+        if given.get(name) is None:
+            if name in graph.optional:
+                continue
+            raise InputError(
+                f"this model needs a second picture, `{name}`, of {wanted[1]}×{wanted[0]} pixels"
+            )
+        picture = np.atleast_3d(checked_array(given[name]))
+        if picture.shape[:2] != wanted[:2] or picture.shape[2] not in (1, shape.channels):
+            found, needed = (
+                f"{each[1]}×{each[0]} with {each[2]} channels" for each in (picture.shape, wanted)
+            )
+            raise InputError(f"`{name}` must be {needed}, but it is {found}")
+        pictures[name] = np.broadcast_to(picture.astype(_SAMPLES[picture.dtype.name], copy=False), wanted)
+    if len({each.dtype for each in pictures.values()}) > 1:
+        return {name: to_unit(each) for name, each in pictures.items()}
+    return pictures
 
 
 def checked_array(image: object) -> NDArray[Any]:

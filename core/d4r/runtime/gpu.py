@@ -20,7 +20,7 @@ from d4r.runtime.device import DeviceInfo
 from d4r.runtime.loaded import LoadedPlan
 from d4r.runtime.runner import Job, Runner, Step, over_budget
 from d4r.runtime.selection import Choice
-from d4r.runtime.sized import Lane, SizedPlan, stage_frame
+from d4r.runtime.sized import Lane, SizedPlan
 
 WARM_UP_SECONDS = 0.3
 """A GPU that has been idle takes a while to raise its clocks."""
@@ -111,7 +111,7 @@ class GpuRunner(Runner):
                 self._copy(staged[..., : values.shape[2]], values)
                 staged[..., values.shape[2] :] = 1
         if lane.frame:
-            stage_frame(lane.frame, job.frame)
+            sized.stage_frame(lane.frame, job.frame)
 
     def finish(self, *, leaving: int = 0) -> None:
         while len(self._busy) > leaving:

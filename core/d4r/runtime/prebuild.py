@@ -42,7 +42,10 @@ def _paths(graph: Graph) -> list[tuple[Precision, Samples]]:
     if graph.is_temporal:
         floats = ("float16", "float32")
         return [("f16", Samples(*each)) for each in product(floats, floats, (False, True))]
-    return list(product(get_args(Precision), map(Samples, get_args(Sample))))
+    inputs = [Samples(sample, absent=frozenset(graph.optional)) for sample in get_args(Sample)]
+    if graph.inputs[1:]:  # Second pictures are covered where they have the first one's type.
+        inputs += [Samples(sample, sample) for sample in get_args(Sample)]
+    return list(product(get_args(Precision), inputs))
 
 
 def prebuild(

@@ -45,6 +45,17 @@ def natural_picture(channels: int, width: int = 96, height: int = 64) -> Floats:
     return picture
 
 
+def companions(graph: Graph, width: int, height: int) -> dict[str, Any]:
+    """What a model needs besides a picture of this size: any second picture, and every named value."""
+    keywords: dict[str, Any] = dict.fromkeys(graph.value_names, 1.0)
+    for name in [] if graph.is_temporal else set(graph.inputs[1:]) - graph.optional:
+        channels, scale = graph.shapes[name].channels, graph.shapes[name].scale
+        keywords[name] = np.random.default_rng(1).integers(
+            0, 256, (height * scale, width * scale, channels), np.uint8
+        )
+    return keywords
+
+
 def rendered_frame(width: int, height: int, number: int) -> dict[str, Any]:
     """The keywords of `Engine.run` for a temporal model: discs that move before a backdrop that zooms.
 
@@ -84,15 +95,16 @@ def worst_f16_psnr(graph: Graph) -> float:
         replace(node, op=replace(node.op, weight=weights[node.name])) if isinstance(node.op, Conv) else node
         for node in graph.nodes
     )
-    stored = {part.root for part in fuse(graph) if not part.is_last}
+    stored = {part.root for part in fuse(graph) if not (part.is_last or part.feeds_effects)}
 
     def store(name: str, values: Floats) -> Floats:
         return _to_half(values) if name in stored else values
 
+    further = companions(graph, _SIZE, _SIZE)
     scores = [
         psnr(
-            reference.evaluate(graph, probe).clip(0, 1),
-            reference.evaluate(rounded, _to_half(probe), store).clip(0, 1),
+            reference.evaluate(graph, probe, **further).clip(0, 1),
+            reference.evaluate(rounded, _to_half(probe), store, **further).clip(0, 1),
         )
         for probe in probes(graph.input_channels).values()
     ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from d4r.plan.plan import Stored
 from d4r.runtime.device import Binding, Command, Download, Launch, Recording, Staging, Upload
 from d4r.runtime.loaded import LoadedPlan, run_now, upload_together
 from d4r.runtime.runner import Step
-from d4r_kernels.temporal.frame import FRAME_BYTES, pack_frame
+from d4r_kernels.frame import frame_bytes, pack_frame
 
 
 class Lane(NamedTuple):
@@ -34,13 +33,6 @@ class Lane(NamedTuple):
             recording.wait()
 
 
-def stage_frame(staging: Staging, frame: FrameValues) -> None:
-    values = asdict(frame)
-    render, output = values.pop("sizes")
-    with staging.mapped() as memory:
-        memory[:] = pack_frame(render=render, output=output, **values)
-
-
 class SizedPlan:
     """`owner` releases it. `parity` is that of the frame's number, which decides where the state lies."""
 
@@ -51,7 +43,9 @@ class SizedPlan:
         self._offsets = layout.offsets
         self._buffers = [self._allocate(size) for size in layout.buffer_bytes]
         bound = {buffer.name for kernel in self.plan.kernels.values() for buffer in kernel.buffers}
-        self._frame = {"frame": self._allocate(FRAME_BYTES)} if "frame" in bound else {}
+        self._frame = (
+            {"frame": self._allocate(frame_bytes(len(self.plan.value_names)))} if "frame" in bound else {}
+        )
         blocks = [stage.sizes(sizes, layout.offsets) for stage in self.plan.stages]
         self._stage_sizes = upload_together(self._device, blocks, owner)
 
@@ -108,6 +102,13 @@ class SizedPlan:
         with staging.mapped() as memory:
             yield np.ndarray(shape, tensor.element, memory, self._offsets[stored])[:, :width]
 
+    def stage_frame(self, staging: Staging, frame: FrameValues) -> None:
+        values = dict(vars(frame))
+        values["values"] = [frame.values[name] for name in self.plan.value_names]
+        render, output = values.pop("sizes")
+        with staging.mapped() as memory:
+            memory[:] = pack_frame(render=render, output=output, **values)
+
     # The rest is for looking inside a frame, and is not quick.
 
     def read(self, stored: Stored, parity: int) -> Floats:
@@ -138,7 +139,7 @@ class SizedPlan:
         self.write(inputs, 0)
         for binding in self._frame.values():
             with device.allocate_staging(binding.size, "upload") as staging:
-                stage_frame(staging, frame)
+                self.stage_frame(staging, frame)
                 run_now(device, Upload(staging, binding.buffer))
         for stage, launch in zip(self.plan.stages, self._launches(0), strict=True):
             with device.record([launch], timed=True) as recording:

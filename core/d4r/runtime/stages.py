@@ -20,8 +20,8 @@ def step_through(engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats
     for name in (*graph.inputs, *graph.state):
         width, height = graph.shapes[name].grid.size(frame.sizes)
         shape = (height, width, graph.shapes[name].channels)
-        if name in graph.state:
-            given.setdefault(name, np.zeros(shape, np.float32))
+        if name in (*graph.state, *graph.optional):
+            given.setdefault(name, np.full(shape, name in graph.optional, np.float32))
         if given[name].shape != shape:
             raise InputError(f"`{name}` has the shape {given[name].shape}, and needs {shape}")
     engine._timeline.interrupt()

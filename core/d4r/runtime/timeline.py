@@ -1,7 +1,7 @@
 """A temporal model's frames: checks what the user hands in, counts them, and decides when history is void."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -21,7 +21,7 @@ from d4r.runtime.runner import Job
 
 SMALLEST_RENDER, LARGEST_OUTPUT = 64, 16384
 _IMAGES = ("color", "motion", "depth")
-_KEYWORDS = ("motion", "depth", "jitter", "reset", "motion_scale", "motion_offset", "depth_inverted")
+KEYWORDS = ("motion", "depth", "jitter", "reset", "motion_scale", "motion_offset", "depth_inverted")
 
 
 def check_output_size(size: Any) -> Size:
@@ -110,18 +110,17 @@ class TemporalFrame:
         values: Mapping[str, Any],
         out: object,
         packs: bool,
+        named: Mapping[str, float],
     ) -> None:
         if {name: graph.shapes[name] for name in graph.inputs} != {
             name: IMAGES[name] for name in _IMAGES
         } or (graph.shapes[graph.output] != IMAGES["output"]):
             raise InputError("this model is only a part of a temporal upscaler, and cannot run frames")
-        if unknown := values.keys() - _KEYWORDS:
-            raise InputError(f"a temporal model takes {', '.join(_KEYWORDS)}, and not {min(unknown)}")
         picture = checked_array(color)
         if picture.ndim != 3 or picture.shape[2] not in (3, 4):
             raise InputError(f"the colour must be H×W×3 or H×W×4, but its shape is {picture.shape}")
         height, width, channels = picture.shape
-        frame = timeline.following((width, height), values)
+        frame = replace(timeline.following((width, height), values), values=named)
         inputs = {"color": _as_floats(picture)} | {
             name: _guide(name, values, frame.sizes) for name in _IMAGES[1:]
         }

@@ -7,9 +7,9 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.runtime.engine import Engine
-from d4r.runtime.frames import check_output_size
+from d4r.runtime.frames import Frame, check_output_size
 from d4r.runtime.gpu import WARM_UP_SECONDS, GpuRunner
-from d4r.runtime.probes import rendered_frame
+from d4r.runtime.probes import companions, rendered_frame
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ def measure(engine: Engine, width: int, height: int, frames: int) -> Timing:
                 0, 256, (height, width, model.input_channels), np.uint8
             )
         }
+    given |= companions(model.graph, width, height)
     out = engine.run(**given)
     warm = time.perf_counter() + WARM_UP_SECONDS
     while time.perf_counter() < warm:
@@ -58,7 +59,10 @@ def measure(engine: Engine, width: int, height: int, frames: int) -> Timing:
         host_seconds.append(time.perf_counter() - started)
     host = float(np.median(host_seconds)) * 1e3
 
-    job, *others = engine._jobs(engine._frame(given.pop("image", None), given, out))
+    frame = engine._frame(None, given, out)
+    if isinstance(frame, Frame) and engine._needs_two_passes(frame):
+        return Timing(host, 1)
+    job, *others = engine._jobs(frame)
     tiles, runner = 1 + len(others), engine._runner
     if not isinstance(runner, GpuRunner):
         return Timing(host, tiles)

@@ -3,12 +3,12 @@
 import math
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from d4r import reference
-from d4r.graph import FrameValues, Sizes
+from d4r.graph import Effects, FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors, psnr
 from d4r.model import Model
@@ -16,7 +16,7 @@ from d4r.plan import Precision, Samples
 from d4r.runtime.agreement import Agreement, agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.probes import probes
+from d4r.runtime.probes import companions, probes
 from d4r.runtime.stages import step_through
 
 _STAGE_TOLERANCE = {"f16": 4e-3, "f32": 1e-4}
@@ -51,20 +51,29 @@ class Expected:
     def __init__(self, model: Model, image: Floats) -> None:
         self.images = [image, *probes(model.input_channels).values()]
         with Engine(model, "cpu") as engine:
-            self.results = [engine.run(each) for each in self.images]
+            self.results = [_run(engine, each) for each in self.images]
+
+
+def _further(engine: Engine, image: Floats) -> dict[str, Any]:
+    return companions(engine.model.graph, image.shape[1], image.shape[0])
+
+
+def _run(engine: Engine, image: Floats) -> Floats:
+    return engine.run(image, **_further(engine, image))
 
 
 def judge(engine: Engine, expected: Expected) -> Verdict:
     image, wanted = expected.images[0], expected.results[0]
-    actual = engine.run(image)
+    actual, further = _run(engine, image), _further(engine, image)
     started = time.perf_counter()
-    engine.run(image, out=actual)
+    engine.run(image, out=actual, **further)
     milliseconds = (time.perf_counter() - started) * 1e3
     scores = [
-        psnr(engine.run(probe).clip(0, 1), result.clip(0, 1))
+        psnr(_run(engine, probe).clip(0, 1), result.clip(0, 1))
         for probe, result in zip(expected.images[1:], expected.results[1:], strict=True)
     ]
-    found = agreement(actual, wanted, engine.precision)
+    has_edges = any(isinstance(node.op, Effects) for node in engine.model.graph.nodes)
+    found = agreement(actual, wanted, engine.precision, has_edges=has_edges)
     verdict = Verdict(found, milliseconds, float(np.min(scores)), pixel_errors(actual, wanted))
     if not found.is_same:
         worst = np.unravel_index(verdict.difference.argmax(), verdict.difference.shape)
@@ -78,10 +87,16 @@ def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDi
     """The reference goes on from each stage's result on the device, so earlier rounding does not add up."""
     graph, samples = engine.model.graph, Samples("float32")
     assert isinstance(engine._runner, GpuRunner)
-    (across, down), _ = engine._tiling(samples, image.shape[1], image.shape[0])
+    across, down = image.shape[1::-1]
+    if graph.is_local:
+        across, down = engine._tiling(samples, across, down).window
     window = image[_around(y, down, image.shape[0]), _around(x, across, image.shape[1])]
     stored, size = engine._runner.plan(samples).stored, (window.shape[1], window.shape[0])
-    steps = step_through(engine, FrameValues(Sizes(size, size)), {graph.input: window})
+    further = _further(engine, window)
+    inputs = {name: reference.to_unit(further[name]) for name in graph.inputs if name in further}
+    steps = step_through(
+        engine, FrameValues(Sizes(size, size), values=further), {graph.input: window, **inputs}
+    )
     wrong: list[StageDifference] = []
 
     def compare(name: str, wanted: Floats) -> Floats:
@@ -92,7 +107,7 @@ def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDi
             wrong.append(difference)
         return actual
 
-    reference.evaluate(engine.model.graph, window, compare)
+    reference.evaluate(engine.model.graph, window, compare, **further)
     return wrong[0] if wrong else None
 
 

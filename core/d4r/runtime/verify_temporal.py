@@ -55,13 +55,15 @@ def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterato
     widened = [_widened(each) for each in frames]
     for given in widened:
         values = dict(given)
-        job = TemporalFrame(graph, timeline, values.pop("color"), values, None, False).job
+        job = TemporalFrame(
+            graph, timeline, values.pop("color"), values, None, False, engine._named.read(values)
+        ).job
         timeline.advance(job.frame)
         judged, results = judge_frame(engine, job.frame, {**job.inputs, **({} if job.frame.reset else state)})
         yield from judged
         state = {previous: results[source] for previous, source in graph.state.items()}
         outputs.append(results[graph.output])
-    for actual, wanted in zip(list(engine.stream(widened)), outputs, strict=True):
+    for actual, wanted in zip(list(engine.stream({"t": 0} | each for each in widened)), outputs, strict=True):
         found = stage_agreement(actual, wanted, "f16")
         yield Judged(
             "the whole frame", found._replace(is_same=found.identical == 1), pixel_errors(actual, wanted), 1.0

@@ -12,6 +12,7 @@ from d4r.runtime.agreement import agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.timing import measure
 from d4r.testing.cases import CASES
+from d4r.testing.effects_suite import EffectsSuite
 from d4r.testing.graphs import alone, compact, picture, random_model
 from d4r.testing.temporal_suite import TemporalSuite
 
@@ -29,7 +30,7 @@ def assert_same_picture(engine: Engine, image: NDArray[Any]) -> NDArray[Any]:
     return actual
 
 
-class BackendSuite(TemporalSuite):
+class BackendSuite(TemporalSuite, EffectsSuite):
     """Subclass this as `TestSomething`, and set `backend`. A backend with no device fails."""
 
     @_PRECISIONS

@@ -4,8 +4,8 @@ import struct
 from dataclasses import dataclass
 from functools import reduce
 
+from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import is_finite, nearest_f16
-from d4r_kernels.temporal.frame import FRAME
 from d4r_kernels.temporal.stage import ACROSS, THREADS, Light, PixelStage, is_within, rgb
 from d4r_kernels.texels import Texels
 from d4r_shaders import (

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import is_nan
 from d4r_kernels.schedule import Grid, Schedule
-from d4r_kernels.temporal.frame import FRAME
 from d4r_kernels.temporal.stage import THREADS
 from d4r_kernels.texels import Texels
 from d4r_shaders import (

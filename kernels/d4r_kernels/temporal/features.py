@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import product
 
 from d4r_kernels.fields import CONSTANTS
+from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index
 from d4r_kernels.rounding import finite_or_zero, to_fp8
-from d4r_kernels.temporal.frame import FRAME
 from d4r_kernels.temporal.stage import THREADS, Light, PixelStage, is_within, rgb
 from d4r_kernels.tensors import GROUP, Features
 from d4r_kernels.texels import Texels

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from d4r_kernels.elementwise import sigmoid
 from d4r_kernels.fields import Site
+from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index
-from d4r_kernels.temporal.frame import FRAME
 from d4r_kernels.temporal.stage import THREADS, PixelStage, is_within
-from d4r_kernels.tensors import Features
-from d4r_kernels.texels import Texels, mix
+from d4r_kernels.tensors import Features, mix
+from d4r_kernels.texels import Texels
 from d4r_shaders import Kernel, Value, Variable, exp2, f32, f32x4, kernel, maximum, typed, vector, when
 
 

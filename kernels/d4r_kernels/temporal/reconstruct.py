@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import finite_or_zero, is_finite
-from d4r_kernels.temporal.frame import FRAME
 from d4r_kernels.temporal.stage import ACROSS, DOWN, THREADS, Light, PixelStage, is_within, rgb
-from d4r_kernels.texels import Texels, mix
+from d4r_kernels.tensors import mix
+from d4r_kernels.texels import Texels
 from d4r_shaders import (
     Kernel,
     Shared,

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from d4r_kernels.frame import FRAME
 from d4r_kernels.index import ceil_div
 from d4r_kernels.rounding import finite_or_zero
 from d4r_kernels.schedule import Grid, Schedule
-from d4r_kernels.temporal.frame import FRAME
 from d4r_kernels.texels import Texels
 from d4r_shaders import (
     Value,

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from d4r_kernels.fields import CONSTANTS
+from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.lane_order import IntoLaneOrder
 from d4r_kernels.rounding import LARGEST_FP8, nearest_fp8, to_fp8
 from d4r_kernels.schedule import Grid, Preparation, Schedule
-from d4r_kernels.temporal.frame import FRAME
 from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.functions import MERGE_LIMIT, NORM_EPSILON, activation, attention_weight
 from d4r_kernels.tokens.layer import HEAD, WINDOW, TokenLayer, side_of

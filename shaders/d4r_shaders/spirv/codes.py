@@ -69,6 +69,7 @@ class Op(IntEnum):
     ShiftRightLogical = 194
     ShiftLeftLogical = 196
     BitwiseOr = 197
+    BitwiseXor = 198
     BitwiseAnd = 199
     ControlBarrier = 224
     LoopMerge = 246
@@ -91,6 +92,7 @@ class Glsl(IntEnum):
     Exp2 = 29
     Log2 = 30
     Sqrt = 31
+    InverseSqrt = 32
     FMin = 37
     UMin = 38
     SMin = 39

@@ -2,15 +2,20 @@
 
 import math
 import struct
+from collections.abc import Sequence
 
+from d4r_kernels.index import round_up
 from d4r_shaders import Buffer, Value, f32, i32, u32x4, vector
 
 Size = tuple[int, int]
 Pair = tuple[float, float]
 
 _BUFFER = Buffer("frame", u32x4)
-_LAYOUT = struct.Struct("<4I 4I 4f 4f 4f 4i 2f I 4x")
-FRAME_BYTES = _LAYOUT.size
+_LAYOUT = struct.Struct("<4I 4I 4f 4f 4f 4i 2f I 4x 4I")
+
+
+def frame_bytes(values: int) -> int:
+    return _LAYOUT.size + round_up(4 * values, 16)
 
 
 def pack_frame(
@@ -24,11 +29,14 @@ def pack_frame(
     previous_jitter: Pair,
     motion_scale: Pair,
     motion_offset: Pair,
+    origin: Size,
+    whole: Size | None,
+    values: Sequence[float],
 ) -> bytes:
     large = [3 * length // 2 for length in output]
     ratio = [each / length for each, length in zip(large, render, strict=True)]
     steps = [2 * length * each for size in (large, output) for length, each in zip(size, jitter, strict=True)]
-    return _LAYOUT.pack(
+    fixed = _LAYOUT.pack(
         *(*render, *output),
         *(*large, number % 8, reset),
         *(*jitter, *previous_jitter),
@@ -36,7 +44,9 @@ def pack_frame(
         *(*ratio, 1 / ratio[0], 1 / ratio[1]),
         *map(math.floor, steps),
         *(steps[0] % 1, steps[1] % 1, depth_inverted),
+        *(*origin, *(whole or render)),
     )
+    return (fixed + struct.pack(f"<{len(values)}f", *values)).ljust(frame_bytes(len(values)), b"\0")
 
 
 def _pair(entry: int, first: int) -> Value:
@@ -63,6 +73,12 @@ class _Frame:
     output_steps = property(lambda _: _pair(5, 2).bits_as(i32))
     reconstruction_rest = property(lambda _: _pair(6, 0).bits_as(f32))
     depth_inverted = property(lambda _: _BUFFER[6][2].equals(1))
+    origin = property(lambda _: _pair(7, 0), doc="Of this tile in the whole picture, in input pixels.")
+    whole = property(lambda _: _pair(7, 2), doc="The whole picture's size.")
+
+    def value(self, place: int) -> Value:
+        """One of the graph's named values."""
+        return _BUFFER[_LAYOUT.size // 16 + place // 4][place % 4].bits_as(f32)
 
     def is_usable(self, position: Value) -> Value:
         """Whether the history has a value at a position in reconstruction pixels."""

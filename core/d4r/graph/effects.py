@@ -1,0 +1,104 @@
+"""A chain of effects. docs/effects.md gives their formulas."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from d4r.errors import InputError
+from d4r.graph.checks import check_choice
+from d4r.graph.ops import Op
+from d4r.graph.shapes import Shape
+from d4r.graph.temporal import IMAGES
+from d4r_kernels.effects.expressions import ARITY
+from d4r_kernels.effects.library import EFFECTS
+
+MAX_EFFECTS = 1000
+MAX_TERMS = 20_000
+"""In all of a chain's expressions, defaults included. Each becomes code."""
+MAX_NAMES = 256
+LARGEST_NUMBER = 3.4e38
+
+SIZE_NAMES = ("width", "height")
+TIME_NAMES = ("t", "frame_num")
+RESERVED_NAMES = (
+    *("image", "color", "out", "other", "depth"),
+    *("motion", "jitter", "reset", "motion_scale", "motion_offset", "depth_inverted"),
+)
+"""`Engine.run` has keywords of these names, so a value cannot."""
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+
+Step = Mapping[str, Any]
+"""`op`, the effect's name, and every one of its parameters as an expression in postfix order: a list of
+numbers, names, and calls such as `mul()`."""
+
+
+def _check_expression(terms: Any) -> None:
+    depth = 0
+    for term in terms if isinstance(terms, list | tuple) else []:
+        if isinstance(term, str) and term.endswith("()"):
+            check_choice("function", term[:-2], ARITY)
+            depth -= ARITY[term[:-2]]
+        elif isinstance(term, str):
+            if not NAME.fullmatch(term) or term in RESERVED_NAMES:
+                raise InputError(f"a value cannot be called {term!r:.80}")
+        elif type(term) not in (int, float) or not abs(term) <= LARGEST_NUMBER:
+            raise InputError(f"{term!r:.40} is no number that a parameter can have")
+        if depth < 0:
+            break
+        depth += 1
+    if depth != 1:
+        raise InputError("a parameter is not one expression in postfix order")
+
+
+@dataclass(frozen=True, eq=False)
+class Effects(Op):
+    """Geometry first, with one sample; then colour, in order. Grey becomes RGB, and alpha only moves.
+
+    With `blend` in it, it takes a second picture of the same size.
+    """
+
+    kind = "effects"
+    chain: Sequence[Step]
+
+    def _steps(self) -> Sequence[Step]:
+        if not isinstance(self.chain, list | tuple) or len(self.chain) > MAX_EFFECTS:
+            raise InputError(f"its chain must be a list of up to {MAX_EFFECTS} effects")
+        for step in self.chain:
+            check_choice("effect", step.get("op") if isinstance(step, Mapping) else step, EFFECTS)
+            if not isinstance(step, Mapping) or step.keys() != {"op", *EFFECTS[step["op"]].defaults}:
+                raise InputError("each effect must give all of its parameters, and no other")
+        return self.chain
+
+    def expressions(self) -> Iterator[Sequence[Any]]:
+        return (step[name] for step in self.chain for name in EFFECTS[step["op"]].defaults)
+
+    @property
+    def arity(self) -> int:
+        return 1 + any(EFFECTS[step["op"]].takes_other for step in self._steps())
+
+    @property
+    def is_local(self) -> bool:
+        return all(EFFECTS[step["op"]].kind == "colour" for step in self.chain)
+
+    @property
+    def value_names(self) -> tuple[str, ...]:
+        terms = (term for expression in self.expressions() for term in expression)
+        names = (term for term in terms if isinstance(term, str) and not term.endswith("()"))
+        return tuple(dict.fromkeys(name for name in names if name not in SIZE_NAMES))
+
+    def results(self, *inputs: Shape) -> dict[str, Shape]:
+        for expression in self.expressions():
+            _check_expression(expression)
+        if sum(map(len, self.expressions())) > MAX_TERMS or len(self.value_names) > MAX_NAMES:
+            raise InputError(
+                f"its expressions may have {MAX_TERMS} terms and {MAX_NAMES} named values in all"
+            )
+        source = inputs[0]
+        if any(each.channels not in (1, 3, 4) or each.grid != source.grid for each in inputs):
+            raise InputError("effects take grey, RGB or RGBA pictures of one size")
+        if source.own_grid and inputs != (IMAGES["output"],):
+            raise InputError("in a temporal graph, effects take the output alone")
+        return {
+            "": replace(source, channels=max(source.channels, 3), reach=max(each.reach for each in inputs))
+        }

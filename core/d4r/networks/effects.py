@@ -1,0 +1,53 @@
+"""Effects alone, or after a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from d4r.errors import InputError
+from d4r.graph import Effects, Graph, Input, Node
+from d4r.graph.effects import Step
+from d4r.model import Model
+from d4r_kernels.effects.library import EFFECTS
+
+OTHER = "other"
+
+
+def with_effects(model: Model | None, steps: Sequence[Step], places: Mapping[str, str]) -> Model:
+    op = Effects(steps)
+    nodes = list(model.graph.nodes) if model else [Node("input", Input(3))]
+    inputs, names = [nodes[-1].name], {node.name for node in nodes}
+    if op.arity == 2:
+        if model and model.is_temporal:
+            raise InputError("`blend` cannot follow a temporal model")
+        if OTHER not in names:
+            nodes.append(Node(OTHER, Input(3, scale=model.scale if model else 1)))
+        inputs.append(OTHER)
+    name = next(each for number in range(len(names) + 1) if (each := f"effects{number or ''}") not in names)
+    graph = Graph([*nodes, Node(name, op, tuple(inputs))])
+    if model is None:
+        return Model(name="effects", architecture="Effects", graph=graph, value_places=places)
+    architecture = f"{model.architecture}, with effects"
+    return replace(
+        model, architecture=architecture, graph=graph, value_places={**places, **model.value_places}
+    )
+
+
+def geometry_of(graph: Graph) -> list[Model]:
+    """What its effects do to alpha: a model for each chain that moves pixels."""
+    chains = [node.op.chain for node in graph.nodes if isinstance(node.op, Effects) and not node.op.is_local]
+    moving = ([step for step in chain if EFFECTS[step["op"]].kind != "colour"] for chain in chains)
+    return [with_effects(None, steps, {}) for steps in moving]
+
+
+def split_at_effects(graph: Graph) -> tuple[Graph, Graph] | None:
+    """What comes before its last node, and that node, if it is effects that follow something."""
+    last = graph.nodes[-1]
+    if (
+        not isinstance(last.op, Effects)
+        or last.inputs[0] in graph.inputs
+        or not set(last.inputs[1:]) <= set(graph.inputs)
+    ):
+        return None
+    end = next(at for at, node in enumerate(graph.nodes) if node.name == last.inputs[0])
+    inputs = [Node(name, Input(graph.shapes[name].channels)) for name in dict.fromkeys(last.inputs)]
+    return Graph(graph.nodes[: end + 1]), Graph([*inputs, last])

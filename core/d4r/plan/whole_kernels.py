@@ -1,0 +1,82 @@
+"""Stages for the operations of picture graphs that are whole kernels already: effects, and CNN2's."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from d4r.graph import Cnn2Inputs, Cnn2Layer, Effects, Graph, Node
+from d4r.plan.lowering import Slots
+from d4r.plan.plan import Stage, Stored
+from d4r_kernels.cnn2 import ConvolveCnn2, GatherCnn2Inputs
+from d4r_kernels.effects.chain import EffectChain, Step
+from d4r_kernels.effects.library import EFFECTS
+from d4r_kernels.schedule import Schedule
+from d4r_kernels.tensors import Tensor
+from d4r_shaders import Target
+
+
+def whole_kernel_stage(
+    graph: Graph, node: Node, stored: Mapping[str, Stored], result: Stored, target: Target
+) -> Stage:
+    op, slots = node.op, Slots([result])
+    # Only an input that the user left out is not stored.
+    inputs = [slots.bind(stored[name]) if name in stored else None for name in node.inputs]
+    schedule: Schedule
+    data, flops = {}, 0
+    match op:
+        case Effects():
+            steps, constants = _apart(op)
+            schedule = EffectChain(
+                target,
+                result=slots.bind(result),
+                source=_given(inputs[0]),
+                other=_given(inputs[1]) if inputs[1:] else None,
+                steps=steps,
+                names=graph.value_names,
+                scale=graph.shapes[node.name].scale,
+            )
+            data["constants"] = np.array([*constants, 0], "<f4").tobytes()
+        case Cnn2Inputs():
+            color, depth = _given(inputs[0]), inputs[1]
+            schedule = GatherCnn2Inputs(
+                target, result=slots.bind(result), color=color, depth=depth, mip_level=op.mip_level
+            )
+        case Cnn2Layer():
+            weight, images = op.weight, tuple(dict.fromkeys(map(_given, inputs[:2])))
+            if len(images) == 1:
+                weight = np.concatenate([weight[:, :4] + weight[:, 4:8], weight[:, 8:]], axis=1)
+            schedule = ConvolveCnn2(
+                target,
+                result=slots.bind(result),
+                images=images,
+                original=_given(inputs[2]) if inputs[2:] else None,
+                size=weight.shape[3],
+                activation=op.activation,
+                wave=op.wave,
+                border=op.border,
+            )
+            data["weights"] = (
+                weight.transpose(2, 3, 1, 0).tobytes() + np.full(4, op.blend or 0, "<f4").tobytes()
+            )
+            flops = 2 * op.weight.size
+    return slots.stage([node.name], schedule, result.grid, data, flops)
+
+
+def _given(tensor: Tensor | None) -> Tensor:
+    assert tensor, "the graph lets only Cnn2Inputs read an optional input"
+    return tensor
+
+
+def _apart(op: Effects) -> tuple[tuple[Step, ...], list[float]]:
+    """A chain's structure, which decides its kernel, and its numbers, which do not."""
+
+    def shape(expression: Sequence[str | float]) -> tuple[str | None, ...]:
+        return tuple(term if isinstance(term, str) else None for term in expression)
+
+    steps = tuple(
+        Step(step["op"], tuple((name, shape(step[name])) for name in EFFECTS[step["op"]].defaults))
+        for step in op.chain
+    )
+    return steps, [
+        term for expression in op.expressions() for term in expression if not isinstance(term, str)
+    ]

@@ -1,0 +1,198 @@
+"""A new effect is a function here, and its twin in the reference. docs/effects.md has the formulas."""
+
+import math
+
+from d4r_kernels.effects.registry import EFFECTS, MIDDLE_X, MIDDLE_Y, Affine, Pixel, effect
+from d4r_kernels.tensors import mix
+from d4r_kernels.trigonometry import quick_sine, sine_and_cosine
+from d4r_shaders import (
+    Value,
+    clamp,
+    exp2,
+    f32,
+    floor,
+    fma,
+    i32,
+    inverse_sqrt,
+    maximum,
+    minimum,
+    round_even,
+    select,
+    sqrt,
+    u32,
+    vector,
+)
+
+__all__ = ["EFFECTS"]
+
+
+@effect("affine", angle=0, center_x=MIDDLE_X, center_y=MIDDLE_Y)
+def rotate(size: Value, angle: Value, center_x: Value, center_y: Value) -> Affine:
+    sine, cosine = sine_and_cosine(angle, quarter=90)
+    return Affine((vector(cosine, sine), vector(-sine, cosine)), vector(center_x, center_y))
+
+
+@effect("affine", nonzero=("amount",), amount=1, center_x=MIDDLE_X, center_y=MIDDLE_Y)
+def zoom(size: Value, amount: Value, center_x: Value, center_y: Value) -> Affine:
+    step = select(amount.equals(1.0), 1.0, 1.0 / amount)
+    return Affine((vector(step, 0.0), vector(0.0, step)), vector(center_x, center_y))
+
+
+@effect("affine", vertical=0, horizontal=("vertical", 0.5, "le()"))
+def flip(size: Value, vertical: Value, horizontal: Value) -> Affine:
+    across, down = (select(switch > 0.5, -1.0, 1.0) for switch in (horizontal, vertical))
+    return Affine((vector(across, 0.0), vector(0.0, down)), (size - 1.0) * 0.5)
+
+
+@effect(
+    "shift",
+    nonzero=("frequency",),
+    amplitude=10,
+    frequency=8,
+    decay=2,
+    phase=0,
+    center_x=MIDDLE_X,
+    center_y=MIDDLE_Y,
+)
+def ripple(
+    pixel: Pixel,
+    amplitude: Value,
+    frequency: Value,
+    decay: Value,
+    phase: Value,
+    center_x: Value,
+    center_y: Value,
+) -> Value:
+    away = pixel.place - vector(center_x, center_y)
+    square = _dot(away, away)
+    closeness = select(square > 1e-6, inverse_sqrt(square), 0.0)
+    distance = square * closeness
+    turns = phase * (0.5 / math.pi)
+    wave = quick_sine(fma(distance, (0.5 / math.pi) / frequency, floor(turns) - turns))
+    fading = exp2(distance * (decay * -math.log2(math.e) / maximum(*pixel.size)))
+    return away * (amplitude * wave * fading * closeness)
+
+
+@effect("colour", amount=1)
+def invert(colour: Value, pixel: Pixel, amount: Value) -> Value:
+    return select(amount > 0.5, 1.0 - colour, colour)
+
+
+@effect("colour", factor=1)
+def brightness(colour: Value, pixel: Pixel, factor: Value) -> Value:
+    return colour * factor
+
+
+@effect("colour", degrees=0)
+def hue_shift(colour: Value, pixel: Pixel, degrees: Value) -> Value:
+    """Hues count sixths of a turn, times the chroma, which spares a division and a case for grey."""
+    sixths = clamp(fma(round_even(degrees * (1 / 360)), -360.0, degrees) * (1 / 60), -3.0, 3.0)
+    red, green, blue = colour
+    most, least = maximum(maximum(red, green), blue), minimum(minimum(red, green), blue)
+    chroma = most - least
+    of_others = select(most.equals(green), fma(chroma, 2.0, blue - red), fma(chroma, 4.0, red - green))
+    hue = fma(chroma, sixths, select(most.equals(red), green - blue, of_others))
+    away = abs(fma(vector(0.0, -2.0, -4.0), chroma, hue))
+    shifted = clamp(most + chroma - minimum(away, abs(away - 6.0 * chroma)), least, most)
+    return select(sixths.equals(0.0), colour, shifted)
+
+
+@effect("colour", speed=1, time=("t",))
+def color_cycle(colour: Value, pixel: Pixel, speed: Value, time: Value) -> Value:
+    turns = speed * time
+    return hue_shift(colour, pixel, (turns - floor(turns)) * 360.0)
+
+
+@effect("colour", amount=1)
+def grayscale(colour: Value, pixel: Pixel, amount: Value) -> Value:
+    return fma(colour, 1.0 - amount, _luma(colour) * amount)
+
+
+@effect("colour", amount=1)
+def saturation(colour: Value, pixel: Pixel, amount: Value) -> Value:
+    return grayscale(colour, pixel, 1.0 - amount)
+
+
+@effect("colour", amount=1)
+def sepia(colour: Value, pixel: Pixel, amount: Value) -> Value:
+    rows = ((0.393, 0.769, 0.189), (0.349, 0.686, 0.168), (0.272, 0.534, 0.131))
+    return mix(colour, vector(*(_dot(colour, vector(*row)) for row in rows)), amount)
+
+
+@effect("colour", amount=1)
+def contrast(colour: Value, pixel: Pixel, amount: Value) -> Value:
+    return fma(colour, amount, 0.5 - 0.5 * amount)
+
+
+@effect("colour", brightness=0, contrast=1, saturation=1)
+def color_adjust(colour: Value, pixel: Pixel, **amounts: Value) -> Value:
+    contrasted = contrast(colour + amounts["brightness"], pixel, amounts["contrast"])
+    return saturation(contrasted, pixel, amounts["saturation"])
+
+
+@effect("colour", levels=4)
+def posterize(colour: Value, pixel: Pixel, levels: Value) -> Value:
+    steps = maximum(round_even(levels), 2.0) - 1.0
+    return round_even(clamp(colour, 0.0, 1.0) * steps) / steps
+
+
+@effect("colour", level=0.5)
+def threshold(colour: Value, pixel: Pixel, level: Value) -> Value:
+    return select(_luma(colour) >= level, vector(1.0, 1.0, 1.0), 0.0)
+
+
+@effect("colour", strength=0.5, radius=0.5)
+def vignette(colour: Value, pixel: Pixel, strength: Value, radius: Value) -> Value:
+    away = 2.0 * pixel.place + (1.0 - pixel.size)
+    distance = sqrt(_dot(away, away) / _dot(pixel.size, pixel.size))
+    ramp = clamp((distance - radius) / maximum(1.0 - radius, 1e-3), 0.0, 1.0)
+    return colour * (1.0 - strength * ramp * ramp * (3.0 - 2.0 * ramp))
+
+
+@effect("colour", intensity=0.3, spacing=2)
+def scanlines(colour: Value, pixel: Pixel, intensity: Value, spacing: Value) -> Value:
+    is_line = (pixel.place[1].to(u32) % round_even(clamp(spacing, 1.0, 2.0**30)).to(u32)).equals(0)
+    return colour * select(is_line, 1.0 - intensity, 1.0)
+
+
+@effect("colour", amount=0.1, seed=("frame_num",))
+def noise(colour: Value, pixel: Pixel, amount: Value, seed: Value) -> Value:
+    return fma(2.0 * _random(pixel, seed) - 1.0, amount, colour)
+
+
+@effect("colour", amount=0.1, seed=("frame_num",))
+def film_grain(colour: Value, pixel: Pixel, amount: Value, seed: Value) -> Value:
+    first, second, _ = _random(pixel, seed)
+    tone = clamp(_luma(colour), 0.0, 1.0)
+    return colour + (first - second) * amount * (4.0 * tone * (1.0 - tone))
+
+
+@effect("colour", takes_other=True, amount=0.5)
+def blend(colour: Value, pixel: Pixel, amount: Value) -> Value:
+    return fma(colour, 1.0 - amount, pixel.other() * amount)
+
+
+def _dot(a: Value, b: Value) -> Value:
+    first, *others = zip(a, b, strict=True)
+    total = first[0] * first[1]
+    for pair in others:
+        total = fma(*pair, total)
+    return total
+
+
+def _luma(colour: Value) -> Value:
+    return _dot(colour, vector(0.299, 0.587, 0.114))
+
+
+def _hash(number: Value) -> Value:
+    """One step of O'Neill's PCG generator, with its RXS-M-XS output."""
+    state = number * 747796405 + 2891336453
+    word = ((state >> (state >> 28) + 4) ^ state) * 277803737
+    return (word >> 22) ^ word
+
+
+def _random(pixel: Pixel, seed: Value) -> Value:
+    """Three numbers from 0 up to 1."""
+    x, y = pixel.place.to(u32)
+    start = _hash(x + _hash(y + _hash(floor(clamp(seed, -(2.0**30), 2.0**30)).to(i32).to(u32))))
+    return (_hash(start + vector(0, 1, 2)) >> 8).to(f32) * 2.0**-24

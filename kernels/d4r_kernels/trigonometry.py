@@ -1,0 +1,38 @@
+"""Sines from polynomials. Vulkan and WGSL promise only 11 bits of theirs, and only between −π and π."""
+
+import math
+
+from d4r_shaders import Value, clamp, fma, i32, round_even, select, u32
+
+# A least-squares fit of sin(2πx) / x in x², for |x| ≤ ½.
+_IN_TURNS = (6.2830541, -41.331121, 81.365468, -74.470789, 32.768526)
+
+
+def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
+    *lower, highest = coefficients
+    result = fma(x, highest, lower.pop())
+    for coefficient in reversed(lower):
+        result = fma(x, result, coefficient)
+    return result
+
+
+def quick_sine(turns: Value) -> Value:
+    """Within 2e-5."""
+    rest = turns - round_even(turns)
+    return rest * _polynomial(rest * rest, _IN_TURNS)
+
+
+def sine_and_cosine(angle: Value, quarter: float = math.pi / 2) -> tuple[Value, Value]:
+    """To the last bit or two. A quarter turn is `quarter`; at whole ones, in degrees, they are exact."""
+    quarters = round_even(angle * (1 / quarter))
+    # In two parts, of which the first has so few bits that its product is exact.
+    coarse = round(quarter * 128) / 128
+    x = fma(quarters, coarse - quarter, fma(quarters, -coarse, angle)) * (math.pi / 2 / quarter)
+    x = clamp(x, -1.0, 1.0)  # Only an angle so large that it has no fraction left gets here.
+    sine = x * _polynomial(x * x, (1.0, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880))
+    cosine = _polynomial(x * x, (1.0, -1 / 2, 1 / 24, -1 / 720, 1 / 40320))
+    quadrant = clamp(quarters, -(2.0**30), 2.0**30).to(i32).to(u32)
+    is_even = (quadrant & 1).equals(0)
+    sine, cosine = select(is_even, sine, cosine), select(is_even, cosine, -sine)
+    sign = select((quadrant & 2).equals(0), 1.0, -1.0)
+    return sine * sign, cosine * sign
