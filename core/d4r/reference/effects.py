@@ -81,7 +81,7 @@ class _Pixels(NamedTuple):
 def _rotate(place: Doubles, _: _Pixels, angle: float, center_x: float, center_y: float) -> Doubles:
     centre, cos, sin = pair((center_x, center_y)), np.cos(np.radians(angle)), np.sin(np.radians(angle))
     x, y = place - centre
-    return centre + np.stack([x * cos + y * sin, y * cos - x * sin])
+    return np.asarray(centre + np.stack([x * cos + y * sin, y * cos - x * sin]))
 
 
 def _zoom(place: Doubles, _: _Pixels, amount: float, center_x: float, center_y: float) -> Doubles:
@@ -161,7 +161,7 @@ def _color_adjust(
 
 def _posterize(colour: Doubles, _: _Pixels, levels: float) -> Doubles:
     steps = float(max(round(levels), 2) - 1)
-    return np.rint(colour.clip(0, 1) * steps) / steps
+    return np.asarray(np.rint(colour.clip(0, 1) * steps) / steps)
 
 
 def _threshold(colour: Doubles, _: _Pixels, level: float) -> Doubles:

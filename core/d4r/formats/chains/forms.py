@@ -1,0 +1,82 @@
+"""What every spelling of a chain is read into, and the words that errors share."""
+
+import difflib
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
+
+from d4r.errors import InputError
+from d4r.graph.effects import MAX_EFFECTS, MAX_TERMS
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+
+TOO_LARGE = f"a chain may have up to {MAX_BYTES >> 20} MiB of text"
+TOO_DEEP = f"a chain may have up to {MAX_DEPTH} levels of nesting"
+TOO_LONG = f"a chain may have up to {MAX_EFFECTS:,} effects, and {MAX_TERMS:,} terms in its expressions"
+
+
+class Place(NamedTuple):
+    """A character of `text`. In a list of dicts, `entry` says which value that text is."""
+
+    text: str = ""
+    offset: int = 0
+    entry: str = ""
+
+    def after(self, characters: int) -> "Place":
+        return Place(self.text, self.offset + characters, self.entry)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self}: {message}")
+
+    def __str__(self) -> str:
+        if self.entry:
+            return f"{self.entry}, column {self.offset + 1}" if self.text else self.entry
+        line = self.text.count("\n", 0, self.offset) + 1
+        column = self.offset - self.text.rfind("\n", 0, self.offset)
+        return f"line {line}, column {column}"
+
+
+class Form(NamedTuple):
+    kind: Literal["symbol", "keyword", "string", "list", "map"]
+    """Numbers are symbols."""
+    place: Place
+    """A string's is that of its first character."""
+    text: str = ""
+    """Without a keyword's colon or a string's quotes."""
+    items: Sequence["Form"] = ()
+    """A map's keys and values take turns."""
+
+    @property
+    def name(self) -> str:
+        return self.text.replace("-", "_")
+
+    def __str__(self) -> str:
+        if self.kind in ("list", "map"):
+            return f"a {self.kind}"
+        return quoted({"keyword": f":{self.text}", "string": f'"{self.text}"'}.get(self.kind, self.text))
+
+
+def quoted(text: str) -> str:
+    """Short, and on one line."""
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:40])
+    return f"`{shown}{'...' if text[40:] else ''}`"
+
+
+def unknown(what: str, name: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(name[:40].lower(), known, 1)
+    advice = f"did you mean `{nearest[0]}`?" if nearest else f"choose from {', '.join(known)}"
+    return f"{quoted(name)} is no {what}; {advice}"
+
+
+def refuse_recipe_form(head: Form) -> None:
+    """The parts of the recipe language that have no meaning in one pass over one picture."""
+    remedies = {
+        "def": "write the chain in one piece, with ->",
+        "let": "write the expression in place, or use a named value",
+        "fn": "write the expression in place",
+        "bind": "use a named value, and set it for each frame",
+        "cond": "use (if TEST THEN OTHERWISE)",
+        "case": "use (if TEST THEN OTHERWISE)",
+    }
+    if head.text in remedies:
+        raise head.place.error(f"`{head.text}` is not supported; {remedies[head.text]}")
