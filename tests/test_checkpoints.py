@@ -14,7 +14,7 @@ import d4r
 from d4r.formats.unpickle import unpickle
 from helpers import DATA, damaged, unzip, write_zip
 
-CHECKPOINTS = sorted(path.name for path in DATA.glob("*.pth"))
+CHECKPOINTS = sorted(path.name for path in DATA.glob("compact_*.pth"))
 
 
 def compact_weights(channels=3, width=4, depth=1, scale=2):
@@ -79,6 +79,11 @@ def test_compact_settings_come_from_the_weights(tmp_path, channels, width, depth
 def test_wrong_weights_are_named(tmp_path, change, message):
     with pytest.raises(d4r.InputError, match=message):
         load_weights(tmp_path, compact_weights() | change)
+
+
+def test_another_architectures_config_is_ignored(tmp_path):
+    config = {"config.num_layers": np.full(2, np.nan, np.float32)}
+    assert load_weights(tmp_path, compact_weights() | config).architecture == "Compact"
 
 
 @pytest.mark.parametrize("container", ["zip", "legacy"])

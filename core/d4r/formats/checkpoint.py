@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.errors import InputError
+from d4r.formats.cnn2 import CONFIG_KEYS, from_checkpoint
 from d4r.graph.ops import Floats
 from d4r.model import Model
-from d4r.networks import compact
+from d4r.networks import cnn2, compact
 
 _ARCHITECTURES = (compact,)
 
@@ -32,7 +33,14 @@ def as_floats(values: NDArray[Any]) -> Floats:
 
 
 def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
-    """The model whose architecture has weights of these names, as in PyTorch's `state_dict`."""
+    """The model whose architecture has weights of these names, as in PyTorch's `state_dict`.
+
+    A CNN2's settings may stand beside them, under names such as `config.mip_level`.
+    """
+    weights = dict(weights)
+    config = {
+        key: as_floats(weights.pop(f"config.{key}")) for key in CONFIG_KEYS if f"config.{key}" in weights
+    }
     for wrapper in _WRAPPERS:
         inner = {
             key.removeprefix(wrapper).removeprefix(_PARALLEL): as_floats(array)
@@ -42,10 +50,12 @@ def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
         for architecture in _ARCHITECTURES:
             if graph := architecture.build(inner):
                 return Model(name=name, architecture=architecture.NAME, graph=graph)
+        if model := from_checkpoint(name, inner, config):
+            return model
     if not weights:
         raise InputError("it holds no weights")
     examples = ", ".join(f"{key!r:.60}" for key in sorted(weights)[:3])
-    known = ", ".join(architecture.NAME for architecture in _ARCHITECTURES)
+    known = ", ".join(architecture.NAME for architecture in (*_ARCHITECTURES, cnn2))
     raise InputError(
         f"its architecture is unknown ({len(weights)} tensors, such as {examples}); d4r recognises {known}"
     )

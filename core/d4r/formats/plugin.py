@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from d4r.formats import captures, package, presets, pytorch, safetensors
+from d4r.formats import captures, cnn2, package, presets, pytorch, safetensors
 from d4r.formats.archive import ZIP_MAGIC, Folder, Zip, read_file
 from d4r.formats.checkpoint import model_from_weights
 from d4r.model import Model
@@ -21,6 +21,8 @@ def d4r_load_model(path: Path) -> Model | None:
         return None
     with path.open("rb") as file:
         start = file.read(32)
+    if start.startswith(cnn2.MAGIC):
+        return cnn2.read(path.stem, read_file(path))
     if start.startswith(ZIP_MAGIC):
         with Zip(path) as archive:
             if package.MANIFEST in archive.names:

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED, MAX_BYTES, Zip, check_size
 from d4r.formats.checkpoint import as_floats, element_type
+from d4r.formats.cnn2 import CONFIG_KEYS
 from d4r.formats.unpickle import Storage, Tensor, unpickle
 from d4r.graph.ops import Floats
 
@@ -22,7 +23,7 @@ _BIG_ENDIAN = "it was saved on a big-endian machine; save it again on another"
 
 
 def read_zip(archive: Zip) -> dict[str, Floats] | None:
-    """The tensors of a checkpoint from PyTorch 1.6 or later, or None if the zip is something else."""
+    """The tensors and config of a checkpoint from PyTorch 1.6 or later, or None for another zip."""
     pickles = [name for name in archive.names if name.rpartition("/")[2] == "data.pkl"]
     if not pickles:
         return None
@@ -82,7 +83,24 @@ def _weights(root: Any, storage_bytes: Callable[[str], bytes]) -> dict[str, Floa
         check_size(total)  # Many tensors may view one storage.
         view = as_strided(values[offset:], shape, [stride * element.itemsize for stride in strides])
         weights[name] = as_floats(view)
-    return weights
+    return _config(root) | weights
+
+
+def _config(root: Any) -> dict[str, Floats]:
+    """The settings that d4r knows, named as tensors would be. What is no plain number becomes NaN."""
+    config = dict.get(root, "config") if isinstance(root, dict) else None
+    if not isinstance(config, dict):
+        return {}
+    found = {}
+    for key in CONFIG_KEYS:
+        value = dict.get(getattr(config, "attributes", config), key)
+        if value is not None:
+            listed = value if isinstance(value, list | tuple) else [value]
+            numbers = [
+                each if type(each) in (int, float) and abs(each) < MAX_BYTES else math.nan for each in listed
+            ]
+            found[f"config.{key}"] = np.array(numbers, np.float32)
+    return found
 
 
 def _lies_within(count: int, offset: Any, shape: tuple[Any, ...], strides: tuple[Any, ...]) -> bool:

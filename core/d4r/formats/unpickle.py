@@ -63,7 +63,7 @@ class Tensor(NamedTuple):
 
 
 def _record_type() -> type[dict[Any, Any]]:
-    """A dict that swallows any arguments and state. A pickle can alter a class, so each gets its own."""
+    """A dict that takes any arguments and state. A pickle can alter a class, so each gets its own."""
 
     class Record(dict[Any, Any]):
         def __init__(self, *arguments: Any) -> None:
@@ -73,7 +73,8 @@ def _record_type() -> type[dict[Any, Any]]:
                 self.update((key, value) for key, value in pairs if isinstance(key, str))
 
         def __setstate__(self, state: Any) -> None:
-            pass
+            if isinstance(state, dict) and not self:  # An object's, such as a Namespace.
+                self.attributes = state
 
     return Record
 

@@ -1,5 +1,7 @@
 """CNN2's operations. Coordinates and mip blocks are the whole picture's, also in a tile."""
 
+from functools import reduce
+
 import numpy as np
 
 from d4r.graph import Cnn2Inputs, Cnn2Layer, Elementwise, FrameValues
@@ -25,7 +27,7 @@ def _blur_rows(source: Floats, block: int, origin: int, whole: int) -> Floats:
     blocks = np.arange(before[0], before[-1] + 2).clip(0, (whole - 1) // block)
     # Clamping repeats the picture's edge. At a tile's own edge it is wrong, but only within the overlap.
     members = (blocks * block - origin + np.arange(block)[:, None]).clip(0, len(source) - 1)
-    means = sum(source[rows] for rows in members) / np.float32(block)
+    means = reduce(np.add, (source[rows] for rows in members)) / block
     result = np.diff(means, axis=0)[before - before[0]]
     result *= (position - before).astype(np.float32)[:, None, None]
     result += means[before - before[0]]
