@@ -80,11 +80,9 @@ def configure(model: Model, **options: Any) -> Model:
     """Changes only the options given. Effects that follow the network stay."""
     try:
         network, following = take_apart(model)
-    except InputError:
+    except InputError as error:
         names = ", ".join(name.replace("_", " ") for name in options)
-        raise InputError(
-            f"only a {NAME} model takes the option {names}, and {model.name} is {model.architecture}"
-        ) from None
+        raise InputError(f"cannot set {names} for {model.name}: {error}") from None
     return replace(model, graph=Graph([*network.with_options(**options).nodes(), *following]))
 
 
