@@ -1,6 +1,7 @@
 """CNN2. With 12 channels in and 4 out, matrix tiles would be mostly padding, so threads do the sums."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
@@ -139,8 +140,17 @@ class ConvolveCnn2(Schedule):
     activation: str
     wave: str
     border: str
+    columns: int
+    """Of the kernel, that are unrolled and so share their pixels: all of them, or one."""
     across: int = 8
     rows: int = 2
+
+    def variants(self) -> Iterator["ConvolveCnn2"]:
+        """Itself, if that compiles in good time, and then forms that need fewer registers."""
+        if self.size <= 5 and not self.target.software:
+            yield self
+        yield replace(self, columns=1)
+        yield replace(self, columns=1, rows=1)
 
     @property
     def _block_height(self) -> int:
@@ -158,16 +168,17 @@ class ConvolveCnn2(Schedule):
             left = Index(workgroup_id()[0] * self.across + local_index() % self.across) * RUN
             top = workgroup_id()[1] * self._block_height + local_index() // self.across * self.rows
             with when((left.value < width) & (top < height)):
-                columns = [self._line(left.value + step, margin, 0) for step in range(RUN + 2 * margin)]
                 sums = [[Variable(typed(0.0, f32x4)) for _ in range(RUN)] for _ in range(self.rows)]
-                for dy in loop(self.size):
-                    for row, held in enumerate(sums):
-                        line = self._line(top + dy + row, margin, 1)
-                        pixels = [self._features(column, line) for column in columns]
-                        for dx, channel in product(range(self.size), range(inputs)):
-                            weights = WEIGHTS[dy * (self.size * inputs) + (dx * inputs + channel)]
-                            for step, each in enumerate(held):
-                                each.value = fma(weights, pixels[step + dx][channel], each.value)
+                for first in loop(self.size) if self.columns < self.size else [0]:
+                    steps = range(RUN + self.columns - 1)
+                    columns = [self._line(left.value + first + step, margin, 0) for step in steps]
+                    for dy in loop(self.size):
+                        first_weight = (dy * self.size + first) * inputs
+                        for row, held in enumerate(sums):
+                            line = self._line(top + dy + row, margin, 1)
+                            self._accumulate(
+                                held, [self._features(each, line) for each in columns], first_weight
+                            )
                 for row, held in enumerate(sums):
                     with when(top + row < height):
                         y = Index(top + row)
@@ -177,6 +188,15 @@ class ConvolveCnn2(Schedule):
                         self.result.write_run(left, y, run)
 
         return convolve_cnn2
+
+    def _accumulate(
+        self, sums: list[Variable[Value]], pixels: list[list[Value]], first_weight: Value
+    ) -> None:
+        inputs = len(pixels[0])
+        for dx, channel in product(range(self.columns), range(inputs)):
+            weights = WEIGHTS[first_weight + (dx * inputs + channel)]
+            for step, held in enumerate(sums):
+                held.value = fma(weights, pixels[step + dx][channel], held.value)
 
     def _line(self, shifted: Value, margin: int, axis: int) -> _Line:
         length = self.result.extent()[axis]

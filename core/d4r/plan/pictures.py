@@ -50,7 +50,7 @@ def lower(
             tensor = _features(shape.channels, target, precision)
         result = Stored(part.root, tensor, shape.grid)
         if part.whole_kernel:
-            stages.append(whole_kernel_stage(graph, part.whole_kernel, stored, result, target))
+            stages.append(whole_kernel_stage(graph, part.whole_kernel, stored, result, target, pick))
         else:
             stages.append(_StageBuilder(graph, part, stored, result).build(target, pick))
         stored[part.root] = result

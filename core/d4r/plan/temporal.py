@@ -53,7 +53,7 @@ def lower(
         if isinstance(node.op, Exposure):
             stages += _exposure(node, *inputs, *results, target=target)
         elif isinstance(node.op, Effects):
-            stages.append(whole_kernel_stage(graph, node, stored, results[0], target))
+            stages.append(whole_kernel_stage(graph, node, stored, results[0], target, pick))
         elif isinstance(node.op, TemporalStage):
             stages.append(_image_stage(node.name, node.op, inputs, results, target))
         else:

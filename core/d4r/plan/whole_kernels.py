@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from d4r.graph import Cnn2Inputs, Cnn2Layer, Effects, Graph, Node
-from d4r.plan.lowering import Slots
+from d4r.plan.lowering import Picker, Slots, picked
 from d4r.plan.plan import Stage, Stored
 from d4r_kernels.cnn2 import ConvolveCnn2, GatherCnn2Inputs
 from d4r_kernels.effects.chain import EffectChain, Step
@@ -16,7 +16,7 @@ from d4r_shaders import Target
 
 
 def whole_kernel_stage(
-    graph: Graph, node: Node, stored: Mapping[str, Stored], result: Stored, target: Target
+    graph: Graph, node: Node, stored: Mapping[str, Stored], result: Stored, target: Target, pick: Picker
 ) -> Stage:
     op, slots = node.op, Slots([result])
     # Only an input that the user left out is not stored.
@@ -45,7 +45,7 @@ def whole_kernel_stage(
             weight, images = op.weight, tuple(dict.fromkeys(map(_given, inputs[:2])))
             if len(images) == 1:
                 weight = np.concatenate([weight[:, :4] + weight[:, 4:8], weight[:, 8:]], axis=1)
-            schedule = ConvolveCnn2(
+            unrolled = ConvolveCnn2(
                 target,
                 result=slots.bind(result),
                 images=images,
@@ -54,7 +54,9 @@ def whole_kernel_stage(
                 activation=op.activation,
                 wave=op.wave,
                 border=op.border,
+                columns=weight.shape[3],
             )
+            schedule = picked(pick, unrolled.variants(), node.name, target)
             data["weights"] = (
                 weight.transpose(2, 3, 1, 0).tobytes() + np.full(4, op.blend or 0, "<f4").tobytes()
             )

@@ -40,10 +40,7 @@ def chained(text: Any, model: Model | None = None) -> Model:
 
 def random_cnn2(sizes: tuple[int, ...], **options: Any) -> Model:
     random = np.random.default_rng(0)
-    weights = [
-        random.normal(0.03 / size, 0.25 / size, (4, 12, size, size)).astype(np.float32) / size
-        for size in sizes
-    ]
+    weights = [random.normal(0.03 / k**2, 0.25 / k**2, (4, 12, k, k)).astype(np.float32) for k in sizes]
     return cnn2.build("random", weights, **options)
 
 
