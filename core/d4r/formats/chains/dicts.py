@@ -22,7 +22,12 @@ def read_json(text: str) -> list[Form]:
     try:
         return read_dicts(json.loads(text, object_pairs_hook=_Pairs, parse_int=float))
     except json.JSONDecodeError as error:
-        raise Place(text, error.pos).error(f"it is not valid JSON ({error.msg})") from None
+        cause = error.msg
+        if text.startswith(("//", "/*"), error.pos):
+            cause = "JSON has no comments"
+        elif text.startswith(("]", "}"), error.pos) and text[: error.pos].rstrip().endswith(","):
+            cause = "remove the comma before this bracket"
+        raise Place(text, error.pos).error(f"it is not valid JSON ({cause})") from None
     except RecursionError:
         raise InputError(TOO_DEEP) from None
 
