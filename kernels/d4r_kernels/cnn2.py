@@ -39,9 +39,13 @@ from d4r_shaders import (
 )
 
 WEIGHTS = Buffer("weights", f32x4)
-"""[y][x][input channel], a vector of the four outputs each; then one that starts with the blend amount."""
+"""[x][y][input], a vector of the four outputs each; then one of the blend amount.
 
-_THREADS = 128
+The inputs are the images' channels, and then u, v, the wave and 1.
+"""
+
+_ACROSS, _DOWN = 32, 4
+_THREADS = _ACROSS * _DOWN
 _ACTIVATIONS = {
     "clamp": lambda x: clamp(x, 0.0, 1.0),
     "sigmoid": FUNCTIONS["sigmoid"],
@@ -50,43 +54,78 @@ _ACTIVATIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatherCnn2Inputs(Schedule):
-    """Colour at a mip level, and depth, as one image that the layers read with a single load."""
+class _InColumns(Schedule):
+    """A thread takes a short column of pixels, so that neighbouring threads read and write side by side."""
 
     result: Picture | Texels
+    rows: int
+
+    def grid(self, width: int, height: int) -> Grid:
+        return ceil_div(width, _ACROSS), ceil_div(height, _DOWN * self.rows), 1
+
+    def corner(self) -> Value:
+        return vector(workgroup_id()[0] * _ACROSS, workgroup_id()[1] * (_DOWN * self.rows))
+
+    def top(self) -> Value:
+        """The thread's first pixel. It may lie outside."""
+        return self.corner() + vector(local_index() % _ACROSS, local_index() // _ACROSS * self.rows)
+
+    def store(self, column: list[Value]) -> None:
+        (x, top), (width, height, _), result = self.top(), self.result.extent(), self.result
+        if isinstance(result, Texels):
+            for row, pixel in enumerate(column):
+                with when((x < width) & (top + row < height)):
+                    result.store(x, top + row, pixel)
+            return
+        # A picture is stored in whole words, for which threads swap their columns for runs.
+        plane = _THREADS * self.rows
+        planes = Shared("planes", f32, result.channels * plane)
+        first = local_index() // _ACROSS * (self.rows * _ACROSS) + local_index() % _ACROSS
+        for (row, pixel), channel in product(enumerate(column), range(result.channels)):
+            planes[first + (row * _ACROSS + channel * plane)] = pixel[channel]
+        barrier()
+        for at in loop(plane, start=local_index() * RUN, step=_THREADS * RUN):
+            left = Index(workgroup_id()[0]) * _ACROSS + Index(at % _ACROSS // RUN) * RUN
+            y = self.corner()[1] + at // _ACROSS
+            with when((left.value < width) & (y < height)):
+                places = product(range(RUN), range(0, result.channels * plane, plane))
+                result.write(left, Index(y), [planes[at + (step + start)] for step, start in places])
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatherCnn2Inputs(_InColumns):
+    """Colour at a mip level, and depth, as one image that the layers read with a single load."""
+
     color: Tensor
     depth: Tensor | None
     """Without it, depth is 1."""
     mip_level: int
-
-    def grid(self, width: int, height: int) -> Grid:
-        return ceil_div(width, 8 * RUN), ceil_div(height, 16), 1
+    rows: int = 4
 
     def trace(self) -> Kernel:
         @kernel(self.target, workgroup_size=_THREADS)
         def gather_cnn2_inputs() -> None:
-            width, height, _ = self.result.extent()
-            corner = vector(workgroup_id()[0] * (8 * RUN), workgroup_id()[1] * 16)
-            left, y = (
-                Index(workgroup_id()[0] * 8 + local_index() % 8) * RUN,
-                Index(corner[1] + local_index() // 8),
+            last = vector(*self.result.extent()[:2]) - 1
+            blocks = (
+                _Blocks(self.color, self.corner(), _DOWN * self.rows, 1 << self.mip_level)
+                if self.mip_level
+                else None
             )
-            blocks = _Blocks(self.color, corner, 1 << self.mip_level) if self.mip_level else None
-            with when((left.value < width) & (y.value < height)):
-                run = []
-                for x in (left + step for step in range(RUN)):
-                    colour = blocks.enlarged(x, y) if blocks else self.color.channels_at(x, y)
-                    run.append(vector(*colour, *(self.depth.channels_at(x, y) if self.depth else [1.0])))
-                self.result.write_run(left, y, run)
+            column = []
+            for row in range(self.rows):
+                x, y = map(Index, minimum(self.top() + vector(0, row), last))
+                colour = blocks.enlarged(x, y) if blocks else self.color.channels_at(x, y)
+                column.append(vector(*colour, *(self.depth.channels_at(x, y) if self.depth else [1.0])))
+            self.store(column)
 
         return gather_cnn2_inputs
 
 
 class _Blocks:
-    """The means of the whole picture's blocks round a workgroup's 32×16 pixels, in workgroup memory."""
+    """The means of the whole picture's blocks round a workgroup's pixels, in workgroup memory."""
 
-    def __init__(self, color: Tensor, corner: Value, side: int) -> None:
-        self._side, self._across, down = side, 8 * RUN // side + 2, 16 // side + 2
+    def __init__(self, color: Tensor, corner: Value, height: int, side: int) -> None:
+        self._side, self._across, down = side, _ACROSS // side + 2, height // side + 2
         self._means = Shared("means", f32x4, self._across * down)
         self._first = floor(self._in_blocks(corner)).to(i32)
         last_block, last_pixel = (FRAME.whole - 1) // side, vector(*color.extent()[:2]).to(i32) - 1
@@ -121,105 +160,109 @@ class _Line(NamedTuple):
 
     place: Index
     """The nearest one that exists."""
-    is_inside: Value
-    share: Value
-    """u or v."""
-    wave: Value | None
+    presence: Value
+    """0 in a zero border, and else 1."""
+    features: dict[int, Value]
+    """The static features that depend on it alone, by their place after the images' channels."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvolveCnn2(Schedule):
-    """A thread keeps the sums of a run of pixels in a few rows, and makes the static features itself."""
+class ConvolveCnn2(_InColumns):
+    """u, v, the wave and 1 each depend on a column or a row alone. So their weights are summed along each
+    row of the kernel once for a thread, which spares each pixel a third of its products.
+    """
 
-    result: Picture | Texels
-    images: tuple[Tensor, ...]
-    """The layer before, and the colour and depth. Where they are one image, their weights are added."""
+    images: tuple[tuple[Tensor, int], ...]
+    """The layer before, and the colour and depth, each with the number of its channels that have weights."""
     original: Tensor | None
     """What the colour is blended with."""
     size: int
     activation: str
     wave: str
     border: str
-    columns: int
-    """Of the kernel, that are unrolled and so share their pixels: all of them, or one."""
-    across: int = 8
-    rows: int = 2
+    unrolled: int
+    """Rows of the kernel that share the pixels they load: all of them, or one."""
+    rows: int = 8
 
     def variants(self) -> Iterator["ConvolveCnn2"]:
         """Itself, if that compiles in good time, and then forms that need fewer registers."""
         if self.size <= 5 and not self.target.software:
             yield self
-        yield replace(self, columns=1)
-        yield replace(self, columns=1, rows=1)
+            yield replace(self, rows=4)
+        yield replace(self, unrolled=1, rows=4)
 
     @property
-    def _block_height(self) -> int:
-        return self.rows * _THREADS // self.across
-
-    def grid(self, width: int, height: int) -> Grid:
-        return ceil_div(width, RUN * self.across), ceil_div(height, self._block_height), 1
+    def _stored_inputs(self) -> int:
+        return sum(channels for _, channels in self.images)
 
     def trace(self) -> Kernel:
-        inputs, margin = 4 * len(self.images) + 4, self.size // 2
-
         @kernel(self.target, workgroup_size=_THREADS)
         def convolve_cnn2() -> None:
-            width, height, _ = self.result.extent()
-            left = Index(workgroup_id()[0] * self.across + local_index() % self.across) * RUN
-            top = workgroup_id()[1] * self._block_height + local_index() // self.across * self.rows
-            with when((left.value < width) & (top < height)):
-                sums = [[Variable(typed(0.0, f32x4)) for _ in range(RUN)] for _ in range(self.rows)]
-                for first in loop(self.size) if self.columns < self.size else [0]:
-                    steps = range(RUN + self.columns - 1)
-                    columns = [self._line(left.value + first + step, margin, 0) for step in steps]
-                    for dy in loop(self.size):
-                        first_weight = (dy * self.size + first) * inputs
-                        for row, held in enumerate(sums):
-                            line = self._line(top + dy + row, margin, 1)
-                            self._accumulate(
-                                held, [self._features(each, line) for each in columns], first_weight
-                            )
-                for row, held in enumerate(sums):
-                    with when(top + row < height):
-                        y = Index(top + row)
-                        run = [
-                            self._finish(each.value, left + step, y, inputs) for step, each in enumerate(held)
-                        ]
-                        self.result.write_run(left, y, run)
+            (x, top), (width, height, _) = self.top(), self.result.extent()
+            sums = [Variable(typed(0.0, f32x4)) for _ in range(self.rows)]
+            for first in loop(self.size) if self.unrolled < self.size else [0]:
+                rows = [self._line(top + first + step, 1) for step in range(self.rows + self.unrolled - 1)]
+                self._accumulate(sums, x, rows, Index.of(first))
+            column = []
+            for row, held in enumerate(sums):
+                values = [
+                    _ACTIVATIONS[self.activation](each) for each in list(held.value)[: self.result.channels]
+                ]
+                if self.original:
+                    amount = WEIGHTS[self.size**2 * (self._stored_inputs + 4)][0]
+                    before = self.original.channels_at(
+                        Index(minimum(x, width - 1)), Index(minimum(top + row, height - 1))
+                    )
+                    values[:3] = (
+                        fma(old, 1.0 - amount, new * amount)
+                        for old, new in zip(before, values[:3], strict=False)
+                    )
+                column.append(vector(*values))
+            self.store(column)
 
         return convolve_cnn2
 
-    def _accumulate(
-        self, sums: list[Variable[Value]], pixels: list[list[Value]], first_weight: Value
-    ) -> None:
-        inputs = len(pixels[0])
-        for dx, channel in product(range(self.columns), range(inputs)):
-            weights = WEIGHTS[first_weight + (dx * inputs + channel)]
-            for step, held in enumerate(sums):
-                held.value = fma(weights, pixels[step + dx][channel], held.value)
-
-    def _line(self, shifted: Value, margin: int, axis: int) -> _Line:
-        length = self.result.extent()[axis]
+    def _line(self, shifted: Value, axis: int) -> _Line:
+        length, margin = self.result.extent()[axis], self.size // 2
         place = minimum(maximum(shifted, margin) - margin, length - 1)
-        share = (place + FRAME.origin[axis]).to(f32) / FRAME.whole[axis].to(f32)
-        wave = sine_and_cosine(share * (10.0, 20.0)[axis])[0] if self.wave == "uv"[axis] else None
-        return _Line(Index(place), (shifted - margin) < length, share, wave)
+        features = {axis: (place + FRAME.origin[axis]).to(f32) / FRAME.whole[axis].to(f32)}
+        if self.wave == "uv"[axis]:
+            features[2] = sine_and_cosine(features[axis] * (10.0, 20.0)[axis])[0]
+        presence = select(shifted - margin < length, 1.0, 0.0) if self.border == "zero" else typed(1.0, f32)
+        return _Line(Index(place), presence, features)
 
-    def _features(self, column: _Line, row: _Line) -> list[Value]:
-        stored = [value for image in self.images for value in image.channels_at(column.place, row.place)]
-        wave = column.wave if self.wave == "u" else row.wave
-        assert wave is not None
-        values = [*stored, column.share, row.share, wave, typed(1.0, f32)]
-        if self.border == "clamp":
-            return values
-        inside = select(column.is_inside & row.is_inside, 1.0, 0.0)
-        return [value * inside for value in values]
-
-    def _finish(self, sums: Value, x: Index, y: Index, inputs: int) -> Value:
-        values = [_ACTIVATIONS[self.activation](each) for each in list(sums)[: self.result.channels]]
-        if self.original:
-            amount, before = WEIGHTS[self.size**2 * inputs][0], self.original.channels_at(x, y)
-            values[:3] = (
-                fma(old, 1.0 - amount, new * amount) for old, new in zip(before, values[:3], strict=False)
-            )
-        return vector(*values)
+    def _accumulate(self, sums: list[Variable[Value]], x: Value, rows: list[_Line], first_row: Index) -> None:
+        stored = self._stored_inputs
+        # For each row of the kernel: what multiplies 1, and what multiplies each of a row's own features.
+        summed = [
+            {place: Variable(typed(0.0, f32x4)) for place in (3, *rows[0].features)}
+            for _ in range(self.unrolled)
+        ]
+        for dx in loop(self.size):
+            column = self._line(x + dx, 0)
+            with when(column.presence > 0.0):
+                pixels = [
+                    [
+                        value * row.presence
+                        for image, channels in self.images
+                        for value in image.channels_at(column.place, row.place)[:channels]
+                    ]
+                    for row in rows
+                ]
+                for dy, factors in enumerate(summed):
+                    at = (Index(dx) * self.size + first_row + dy) * (stored + 4)
+                    for channel, (step, held) in product(range(stored), enumerate(sums)):
+                        held.value = fma(
+                            WEIGHTS[(at + channel).value], pixels[step + dy][channel], held.value
+                        )
+                    for place, factor in factors.items():
+                        factor.value += WEIGHTS[(at + (stored + place)).value]
+                    for place, feature in column.features.items():
+                        factors[3].value = fma(
+                            WEIGHTS[(at + (stored + place)).value], feature, factors[3].value
+                        )
+        for (dy, factors), (step, held) in product(enumerate(summed), enumerate(sums)):
+            row = rows[step + dy]
+            for place, factor in factors.items():
+                feature = row.features[place] * row.presence if place in row.features else row.presence
+                held.value = fma(factor.value, feature, held.value)

@@ -1,7 +1,6 @@
 """Images of up to four channels, which kernels read and write a whole pixel at a time."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -135,11 +134,7 @@ class Texels(Tensor):
 
     def write_run(self, x: Index, y: Index, pixels: Sequence[Value]) -> None:
         for step, texel in enumerate(pixels):
-            with (
-                nullcontext()
-                if self.row_multiple % len(pixels) == 0
-                else when((x + step).value < self.extent()[0])
-            ):
+            with when((x + step).value < self.extent()[0]):
                 self.store((x + step).value, y.value, texel)
 
     def _codes(self, values: list[Value]) -> Value:

@@ -45,7 +45,7 @@ def lower(
             sample = cast(Sample, samples.picture if part.is_last else "float32")
             tensor = Picture(channels=shape.channels, sample=sample, row_multiple=RUN * part.shuffle)
         elif part.whole_kernel:
-            tensor = Texels(channels=shape.channels, storage=precision, row_multiple=RUN)
+            tensor = Texels(channels=shape.channels, storage=precision)
         else:
             tensor = _features(shape.channels, target, precision)
         result = Stored(part.root, tensor, shape.grid)

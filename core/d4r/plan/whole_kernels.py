@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from d4r.graph import Cnn2Inputs, Cnn2Layer, Effects, Graph, Node
+from d4r.graph.ops import Floats
 from d4r.plan.lowering import Picker, Slots, picked
 from d4r.plan.plan import Stage, Stored
 from d4r_kernels.cnn2 import ConvolveCnn2, GatherCnn2Inputs
@@ -42,23 +43,26 @@ def whole_kernel_stage(
                 target, result=slots.bind(result), color=color, depth=depth, mip_level=op.mip_level
             )
         case Cnn2Layer():
-            weight, images = op.weight, tuple(dict.fromkeys(map(_given, inputs[:2])))
-            if len(images) == 1:
-                weight = np.concatenate([weight[:, :4] + weight[:, 4:8], weight[:, 8:]], axis=1)
+            flat = _lack_depth(graph, stored)
+            images = [
+                (_given(tensor), 3 if name in flat else 4)
+                for tensor, name in zip(inputs[:2], node.inputs, strict=False)
+            ]
+            weight, images = _without_repeats(op.weight, images)
             unrolled = ConvolveCnn2(
                 target,
                 result=slots.bind(result),
-                images=images,
+                images=tuple(images),
                 original=_given(inputs[2]) if inputs[2:] else None,
                 size=weight.shape[3],
                 activation=op.activation,
                 wave=op.wave,
                 border=op.border,
-                columns=weight.shape[3],
+                unrolled=weight.shape[3],
             )
             schedule = picked(pick, unrolled.variants(), node.name, target)
             data["weights"] = (
-                weight.transpose(2, 3, 1, 0).tobytes() + np.full(4, op.blend or 0, "<f4").tobytes()
+                weight.transpose(3, 2, 1, 0).tobytes() + np.full(4, op.blend or 0, "<f4").tobytes()
             )
             flops = 2 * op.weight.size
     return slots.stage([node.name], schedule, result.grid, data, flops)
@@ -67,6 +71,25 @@ def whole_kernel_stage(
 def _given(tensor: Tensor | None) -> Tensor:
     assert tensor, "the graph lets only Cnn2Inputs read an optional input"
     return tensor
+
+
+def _lack_depth(graph: Graph, stored: Mapping[str, Stored]) -> set[str]:
+    return {
+        node.name for node in graph.nodes if isinstance(node.op, Cnn2Inputs) and node.inputs[1] not in stored
+    }
+
+
+def _without_repeats(
+    weight: Floats, images: list[tuple[Tensor, int]]
+) -> tuple[Floats, list[tuple[Tensor, int]]]:
+    """Adds up the weights of equal inputs: an image that comes twice, and a depth that is 1 like the last."""
+    *parts, static = np.split(weight.copy(), 3, axis=1)
+    if images[0] == images[1]:
+        parts, images = [parts[0] + parts[1]], images[:1]
+    for part, (_, channels) in zip(parts, images, strict=True):
+        static[:, 3] += part[:, channels:].sum(axis=1)
+    kept = [part[:, :channels] for part, (_, channels) in zip(parts, images, strict=True)]
+    return np.concatenate([*kept, static], axis=1), images
 
 
 def _apart(op: Effects) -> tuple[tuple[Step, ...], list[float]]:

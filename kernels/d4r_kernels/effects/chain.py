@@ -28,10 +28,8 @@ from d4r_shaders import (
     loop,
     minimum,
     select,
-    typed,
     u32,
     vector,
-    when,
     workgroup_id,
 )
 
@@ -63,7 +61,7 @@ class EffectChain(Schedule):
     scale: int
     """Its pixels over those of the graph's input."""
     across: int = 8
-    rows: int = 4
+    rows: int = 2
 
     @property
     def _down(self) -> int:
@@ -180,13 +178,13 @@ class EffectChain(Schedule):
                 position -= effect.function(pixel, **values)
         # Floats that are not negative order as their bits do, and NaN comes after all of them.
         (x, y), (width, height) = (position + _EDGE).bits_as(u32), (pixel.size + (2 * _EDGE - 1)).bits_as(u32)
-        texel = [Variable(typed(0.0, f32)) for _ in range(self.source.channels)]
-        with when((x <= width) & (y <= height)):
-            inside = clamp(position, 0.0, pixel.size - 1.0)
-            corner = inside.to(u32)
-            for held, value in zip(texel, self.source.between(corner, inside - corner.to(f32)), strict=True):
-                held.value = value
-        return [held.value for held in texel]
+        # With no branch round them, the loads of a thread's pixels are all in flight together.
+        is_inside = (x <= width) & (y <= height)
+        inside = clamp(select(is_inside, position, 0.0), 0.0, pixel.size - 1.0)
+        corner = inside.to(u32)
+        return [
+            select(is_inside, value, 0.0) for value in self.source.between(corner, inside - corner.to(f32))
+        ]
 
 
 def _as_colour(channels: list[Value]) -> Value:
