@@ -84,7 +84,7 @@ def test_a_new_render_size_resets_and_keeps_the_output_size():
         ({"jitter": (np.nan, 0)}, "within ±0.5"),
         ({"jitter": "ab"}, "two numbers"),
         ({"reset": "no"}, "True or False"),
-        ({"jiter": (0, 0)}, "and not jiter"),
+        ({"jiter": (0, 0)}, "no `jiter`; did you mean jitter"),
         ({"out": np.zeros((128, 128, 4), np.float32)}, "must be a float16 array"),
         (rendered_frame(63, 64, 0), "from 64×64 up to the output's 128×128, not 63×64"),
         (rendered_frame(64, 130, 0), "not 64×130"),
@@ -116,7 +116,7 @@ def test_a_bad_frame_is_refused_and_does_not_count(change, message):
         (MODEL, {"backend": "vulkan", "output_size": (16384, 16384)}, "bytes in a buffer"),
         (lone_layer("tube", 0, 0), {}, "only a part"),
         (d4r.load("bicubic"), {"exact": True}, "for temporal models"),
-        (d4r.load("bicubic"), {}, "a picture alone, and not depth"),
+        (d4r.load("bicubic"), {}, "takes no `motion`"),
     ],
 )
 def test_bad_options(model, options, message):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import mul
 from typing import Any, Literal
 
 import numpy as np
@@ -17,8 +18,10 @@ from d4r_shaders import (
     clamp,
     f32,
     fma,
+    minimum,
     pack_half,
     select,
+    typed,
     u32,
     u32x4,
     unpack_half,
@@ -95,15 +98,15 @@ class Tensor(Field, ABC):
     def channels_at(self, x: Index, y: Index) -> list[Value]:
         return [self.at(Site(x, y, Index.of(channel))) for channel in range(self.channels)]
 
-    def between(self, corner: Value, fraction: Value) -> list[Value]:
-        """The bilinear mix of a pixel and those right of it and below. At the edge its fraction is 0."""
+    def between(self, corner: Value, fraction: Value, is_wanted: Value) -> list[Value]:
+        """A pixel mixed bilinearly with those right of it and below, or zeros. An edge has no fraction."""
         x, y = map(Index, corner)
-        rows = [(self.channels_at(x, row), self.channels_at(x + 1, row)) for row in self._row_pair(y)]
+        rows = [
+            (self.channels_at(x, row), self.channels_at(x + 1, row))
+            for row in (y, (y + 1).at_most(self.extent()[1] - 1))
+        ]
         upper, lower = ([mix(a, b, fraction[0]) for a, b in zip(*row, strict=True)] for row in rows)
-        return [mix(a, b, fraction[1]) for a, b in zip(upper, lower, strict=True)]
-
-    def _row_pair(self, y: Index) -> tuple[Index, Index]:
-        return y, (y + 1).at_most(self.extent()[1] - 1)
+        return [select(is_wanted, mix(a, b, fraction[1]), 0.0) for a, b in zip(upper, lower, strict=True)]
 
     def group(self, x: Index, y: Index, group: Index) -> list[Value]:
         """Channels `GROUP · group` onward of a pixel that exists, with zeros past the last one."""
@@ -225,14 +228,13 @@ class Picture(Tensor):
             return word.bits_as(f32)
         return ((word >> (at % per_word * self.bits).value) & largest).to(f32) * (1 / largest)
 
-    def _codes(self, words: Sequence[Value], pixels: int) -> list[list[Value]]:
-        """Whole numbers plus 2²³, from their bits. A conversion would run at a quarter of the rate."""
-        per_word, largest = 32 // self.bits, (1 << self.bits) - 1
-        codes = [
-            ((words[at // per_word] >> at % per_word * self.bits) & largest | _WHOLE_BITS).bits_as(f32)
-            for at in range(pixels * self.channels)
-        ]
-        return [codes[at : at + self.channels] for at in range(0, len(codes), self.channels)]
+    def _sample(self, words: Sequence[Value], at: int) -> tuple[Value, float]:
+        """A sample of some words, and the factor that brings it to 0..1. It stays in place, unshifted."""
+        word, place = divmod(at * self.bits, 32)
+        largest = (1 << self.bits) - 1
+        if place + self.bits == 32:
+            return (words[word] >> place).to(f32), 1 / largest
+        return (words[word] & largest << place).to(f32), 1 / (largest << place)
 
     def channels_at(self, x: Index, y: Index) -> list[Value]:
         step = (x % RUN).known
@@ -241,23 +243,34 @@ class Picture(Tensor):
         # The whole run is read, which its other pixels then find at hand.
         words = RUN * self.pixel_bytes // 4
         first = (y.value * (self.extent()[2] // RUN) + (x // RUN).value) * words
-        codes = self._codes([Buffer(self.binding, u32)[first + at] for at in range(words)], RUN)[step]
-        return [(code - _WHOLE) * (1 / ((1 << self.bits) - 1)) for code in codes]
+        read = [Buffer(self.binding, u32)[first + at] for at in range(words)]
+        return [mul(*self._sample(read, step * self.channels + channel)) for channel in range(self.channels)]
 
-    def between(self, corner: Value, fraction: Value) -> list[Value]:
-        if self.sample == "float32" or not self.slack:
-            return super().between(corner, fraction)
+    def between(self, corner: Value, fraction: Value, is_wanted: Value) -> list[Value]:
+        if self.sample == "float32" or not self.slack or self.row_multiple % RUN:
+            return super().between(corner, fraction, is_wanted)
+        # Two pixels' words are read at once, and shifted to start on a whole one. All rows need one shift.
+        _, height, pitch = self.extent()
+        start, row_words = corner[0] * self.pixel_bytes, pitch // RUN * self.pixel_bytes
+        shift = start % 4 * 8
+        raise_by = typed(2, u32) << 31 - shift  # For no shift it wraps round to 0.
         rows = []
-        for y in self._row_pair(Index(corner[1])):
-            # Two pixels' words are read at once, and shifted to start on a whole one.
-            start = self.pixel(Index(corner[0]), y).value * self.pixel_bytes
-            count, shift = ceil_div(2 * self.pixel_bytes, 4), start % 4 * 8
-            read = [Buffer(self.binding, u32)[start // 4 + at] for at in range(count + 1)]
-            words = [low >> shift | high << 1 << 31 - shift for low, high in pairwise(read)]
-            rows.append(
-                [fma(b - a, fraction[0], a - _WHOLE) for a, b in zip(*self._codes(words, 2), strict=True)]
-            )
-        return [mix(a, b, fraction[1]) * (1 / ((1 << self.bits) - 1)) for a, b in zip(*rows, strict=True)]
+        for y in (corner[1], minimum(corner[1] + 1, height - 1)):
+            first = y * row_words + start // 4
+            read = [
+                Buffer(self.binding, u32)[first + at] for at in range(ceil_div(2 * self.pixel_bytes, 4) + 1)
+            ]
+            rows.append([high * raise_by + (low >> shift) for low, high in pairwise(read)])
+        values = []
+        for channel in range(self.channels):
+            mixed = []
+            for words in rows:
+                (left, unit), (right, right_unit) = (
+                    self._sample(words, channel + at) for at in (0, self.channels)
+                )
+                mixed.append(fma(fma(right, right_unit / unit, -left), fraction[0], left))
+            values.append(mix(mixed[0], mixed[1], fraction[1]) * select(is_wanted, unit, 0.0))
+        return values
 
     def write_run(self, x: Index, y: Index, pixels: Sequence[Value]) -> None:
         self.write(x, y, [value for pixel in pixels for value in pixel])
@@ -269,11 +282,13 @@ class Picture(Tensor):
         for step in range(len(values) // per_word):
             word, *others = map(self._code, values[step * per_word : (step + 1) * per_word])
             for place, code in enumerate(others, start=1):
-                word |= code << place * self.bits
+                word += code * (1 << place * self.bits)
+            if self.sample != "float32":  # Each code came with the bits of its power of two.
+                word -= sum(_WHOLE_BITS << place * self.bits for place in range(per_word)) % (1 << 32)
             Buffer(self.binding, u32, writable=True)[(first + step).value] = word
 
     def _code(self, value: Value) -> Value:
         if self.sample == "float32":
             return value.bits_as(u32)
         largest = (1 << self.bits) - 1
-        return fma(clamp(value, 0.0, 1.0), float(largest), _WHOLE).bits_as(u32) & largest
+        return fma(clamp(value, 0.0, 1.0), float(largest), _WHOLE).bits_as(u32)

@@ -1,6 +1,7 @@
 """Sines from polynomials. Vulkan and WGSL promise only 11 bits of theirs, and only between −π and π."""
 
 import math
+from collections.abc import Sequence
 
 from d4r_shaders import Value, clamp, fma, i32, round_even, select, u32
 
@@ -8,7 +9,7 @@ from d4r_shaders import Value, clamp, fma, i32, round_even, select, u32
 _IN_TURNS = (6.2830541, -41.331121, 81.365468, -74.470789, 32.768526)
 
 
-def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
+def _polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
     *lower, highest = coefficients
     result = fma(x, highest, lower.pop())
     for coefficient in reversed(lower):
@@ -16,10 +17,10 @@ def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
     return result
 
 
-def quick_sine(turns: Value) -> Value:
-    """Within 2e-5."""
+def quick_sine(turns: Value, amplitude: Value) -> Value:
+    """Within 1e-5 of the amplitude."""
     rest = turns - round_even(turns)
-    return rest * _polynomial(rest * rest, _IN_TURNS)
+    return rest * _polynomial(rest * rest, [amplitude * each for each in _IN_TURNS])
 
 
 def sine_and_cosine(angle: Value, quarter: float = math.pi / 2) -> tuple[Value, Value]:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from d4r.cli import common, model_options
+from d4r.cli import common
 from d4r.cli.captures import FrameOption, LdrOption
 from d4r.errors import InputError
 from d4r.files import check_destination, check_folder, replacing, write_folder

@@ -27,7 +27,7 @@ def whole_kernel_stage(
     match op:
         case Effects():
             steps, constants = _apart(op)
-            schedule = EffectChain(
+            chain = EffectChain(
                 target,
                 result=slots.bind(result),
                 source=_given(inputs[0]),
@@ -36,6 +36,7 @@ def whole_kernel_stage(
                 names=graph.value_names,
                 scale=graph.shapes[node.name].scale,
             )
+            schedule = picked(pick, chain.variants(), node.name, target)
             data["constants"] = np.array([*constants, 0], "<f4").tobytes()
         case Cnn2Inputs():
             color, depth = _given(inputs[0]), inputs[1]

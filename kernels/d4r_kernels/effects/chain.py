@@ -1,7 +1,7 @@
 """A chain of effects as one kernel, with one sample for each pixel."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import count
 from typing import Any, NamedTuple
@@ -20,20 +20,21 @@ from d4r_shaders import (
     Kernel,
     Value,
     Variable,
-    clamp,
     f32,
     fma,
     kernel,
     local_index,
     loop,
+    maximum,
     minimum,
     select,
     u32,
     vector,
+    when,
     workgroup_id,
 )
 
-_THREADS = 128
+_ACROSS, _DOWN = 8, 16
 _EDGE = 1 / 256
 """Pixels beyond the outermost centres that still count as inside, for rounding's sake."""
 _MOST_UNROLLED = 8
@@ -60,67 +61,62 @@ class EffectChain(Schedule):
     """Of the frame's values, in their order."""
     scale: int
     """Its pixels over those of the graph's input."""
-    across: int = 8
-    rows: int = 2
+    rows: int = 3
+    """Of a thread. They are unrolled, so that its pixels share all that they can."""
 
     @property
-    def _down(self) -> int:
-        return _THREADS // self.across
+    def _is_unrolled(self) -> bool:
+        return len(self.steps) <= _MOST_UNROLLED and self.rows > 1
+
+    def variants(self) -> Iterator["EffectChain"]:
+        """Itself, if that compiles in good time, and then a form that loops over one run."""
+        if self._is_unrolled and not self.target.software:
+            yield self
+        yield replace(self, rows=1)
 
     def grid(self, width: int, height: int) -> Grid:
-        return ceil_div(width, RUN * self.across), ceil_div(height, self.rows * self._down), 1
+        return ceil_div(width, RUN * _ACROSS), ceil_div(height, self.rows * _DOWN), 1
 
     def trace(self) -> Kernel:
-        @kernel(self.target, workgroup_size=_THREADS)
+        @kernel(self.target, workgroup_size=_ACROSS * _DOWN)
         def apply_effects() -> None:
             width, height, _ = self.result.extent()
+            self.source.extent()
             is_tile = isinstance(self.result, Picture)
             origin = (FRAME.origin * self.scale).to(f32)
             size = (FRAME.whole * self.scale if is_tile else vector(width, height)).to(f32)
             effects = list(self._evaluated(size))
             mapping = self._mapping(effects, size)
-            left = Index(workgroup_id()[0] * self.across + local_index() % self.across) * RUN
-            block_top = workgroup_id()[1] * (self.rows * self._down)
-            bottom = select(left.value < width, minimum(block_top + self.rows * self._down, height), 0)
+            left = Index(workgroup_id()[0] * _ACROSS + local_index() % _ACROSS) * RUN
+            top = workgroup_id()[1] * (self.rows * _DOWN) + local_index() // _ACROSS
 
-            for y in map(
-                Index, loop(bottom, start=block_top + local_index() // self.across, step=self._down)
-            ):
-                first = vector(left.value, y.value).to(f32) + origin
+            def shade(x: Index, y: Index) -> Value:
+                def other() -> Value:
+                    assert self.other
+                    return _as_colour(self.other.channels_at(x, y))
 
-                def shade(step: Index, y: Index = y, first: Value = first) -> Value:
-                    def other() -> Value:
-                        assert self.other
-                        return _as_colour(self.other.channels_at(left + step, y))
+                pixel = Pixel(vector(x.value.to(f32) + origin[0], y.value.to(f32) + origin[1]), size, other)
+                texel = self._sample(effects, mapping, pixel) if mapping else self.source.channels_at(x, y)
+                colour = _as_colour(texel)
+                for effect, parameters in effects:
+                    if effect.kind == "colour":
+                        colour = effect.function(colour, pixel, **parameters)
+                return vector(*colour, *texel[3:])
 
-                    known = step.known
-                    pixel = Pixel(
-                        first + vector(step.value.to(f32) if known is None else float(known), 0.0),
-                        size,
-                        other,
-                    )
-                    texel = (
-                        self._sample(effects, mapping, pixel)
-                        if mapping
-                        else self.source.channels_at(left + step, y)
-                    )
-                    colour = _as_colour(texel)
-                    for effect, parameters in effects:
-                        if effect.kind == "colour":
-                            colour = effect.function(colour, pixel, **parameters)
-                    return vector(*colour, *texel[3:])
-
-                if len(effects) <= _MOST_UNROLLED and not self.target.software:
-                    run = [shade(Index.of(step)) for step in range(RUN)]
-                else:
-                    held = [Variable(vector(*[0.0] * self.result.channels)) for _ in range(RUN)]
+            # A thread's rows past the picture repeat its last one, which spares a branch between them.
+            with when((left.value < width) & (top < height)):
+                for y in (
+                    Index(minimum(top + row * _DOWN, _last_of_mine(top, height))) for row in range(self.rows)
+                ):
+                    if self._is_unrolled:
+                        self.result.write_run(left, y, [shade(left + step, y) for step in range(RUN)])
+                        continue
+                    run = [Variable(vector(*[0.0] * self.result.channels)) for _ in range(RUN)]
                     for step in loop(RUN):
-                        for each, value in zip(
-                            held, [*(each.value for each in held[1:]), shade(Index(step))], strict=True
-                        ):
+                        moved_up = [*(each.value for each in run[1:]), shade(left + step, y)]
+                        for each, value in zip(run, moved_up, strict=True):
                             each.value = value
-                    run = [each.value for each in held]
-                self.result.write_run(left, y, run)
+                    self.result.write_run(left, y, [each.value for each in run])
 
         return apply_effects
 
@@ -177,14 +173,14 @@ class EffectChain(Schedule):
             if effect.kind == "shift":
                 position -= effect.function(pixel, **values)
         # Floats that are not negative order as their bits do, and NaN comes after all of them.
-        (x, y), (width, height) = (position + _EDGE).bits_as(u32), (pixel.size + (2 * _EDGE - 1)).bits_as(u32)
-        # With no branch round them, the loads of a thread's pixels are all in flight together.
-        is_inside = (x <= width) & (y <= height)
-        inside = clamp(select(is_inside, position, 0.0), 0.0, pixel.size - 1.0)
+        inside = minimum(maximum(position, 0.0).bits_as(u32), (pixel.size - 1.0).bits_as(u32)).bits_as(f32)
+        beyond_x, beyond_y = abs(inside - position)
         corner = inside.to(u32)
-        return [
-            select(is_inside, value, 0.0) for value in self.source.between(corner, inside - corner.to(f32))
-        ]
+        return self.source.between(corner, inside - corner.to(f32), (beyond_x <= _EDGE) & (beyond_y <= _EDGE))
+
+
+def _last_of_mine(top: Value, height: Value) -> Value:
+    return top + (height - 1 - top) // _DOWN * _DOWN
 
 
 def _as_colour(channels: list[Value]) -> Value:

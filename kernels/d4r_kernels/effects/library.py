@@ -64,13 +64,14 @@ def ripple(
     center_y: Value,
 ) -> Value:
     away = pixel.place - vector(center_x, center_y)
-    square = _dot(away, away)
-    closeness = select(square > 1e-6, inverse_sqrt(square), 0.0)
+    # The small term makes the shift fade out within a thousandth of a pixel of the centre.
+    square = fma(away[0], away[0], fma(away[1], away[1], 1e-6))
+    closeness = inverse_sqrt(square)
     distance = square * closeness
     turns = phase * (0.5 / math.pi)
-    wave = quick_sine(fma(distance, (0.5 / math.pi) / frequency, floor(turns) - turns))
+    wave = quick_sine(fma(distance, (0.5 / math.pi) / frequency, floor(turns) - turns), amplitude)
     fading = exp2(distance * (decay * -math.log2(math.e) / maximum(*pixel.size)))
-    return away * (amplitude * wave * fading * closeness)
+    return away * (wave * fading * closeness)
 
 
 @effect("colour", amount=1)
@@ -85,16 +86,17 @@ def brightness(colour: Value, pixel: Pixel, factor: Value) -> Value:
 
 @effect("colour", degrees=0)
 def hue_shift(colour: Value, pixel: Pixel, degrees: Value) -> Value:
-    """Hues count sixths of a turn, times the chroma, which spares a division and a case for grey."""
-    sixths = clamp(fma(round_even(degrees * (1 / 360)), -360.0, degrees) * (1 / 60), -3.0, 3.0)
+    shift = clamp(fma(round_even(degrees * (1 / 360)), -360.0, degrees) * (1 / 360), -0.5, 0.5)
     red, green, blue = colour
-    most, least = maximum(maximum(red, green), blue), minimum(minimum(red, green), blue)
-    chroma = most - least
+    most = maximum(maximum(red, green), blue)
+    chroma = most - minimum(minimum(red, green), blue)
     of_others = select(most.equals(green), fma(chroma, 2.0, blue - red), fma(chroma, 4.0, red - green))
-    hue = fma(chroma, sixths, select(most.equals(red), green - blue, of_others))
-    away = abs(fma(vector(0.0, -2.0, -4.0), chroma, hue))
-    shifted = clamp(most + chroma - minimum(away, abs(away - 6.0 * chroma)), least, most)
-    return select(sixths.equals(0.0), colour, shifted)
+    turns = fma(select(most.equals(red), green - blue, of_others), 1.0 / fma(chroma, 6.0, 1e-30), shift)
+    hue = turns - round_even(turns)
+    # A channel is full within a sixth of a turn of its own hue, and at its least beyond a third.
+    others = (fma(abs(abs(hue - own) - 0.5), -6.0, 2.0) for own in (1 / 3, -1 / 3))
+    fading = clamp(vector(fma(abs(hue), 6.0, -1.0), *others), 0.0, 1.0)
+    return select(shift.equals(0.0), colour, fma(fading, -chroma, most))
 
 
 @effect("colour", speed=1, time=("t",))
