@@ -10,11 +10,11 @@ run: .venv/installed
 	$(BIN)/d4r run examples/chelsea.png -o build/chelsea-large.png --overwrite
 
 test: lint .tools/env
-	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Adds whole-set scores and large pictures. Meant for a machine with a GPU.
 test-full: lint .tools/env
-	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 -m "not installed_hip" $(ARGS)
+	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not installed_hip" $(ARGS)
 
 # The equivalence suite on this machine's own HIP runtime and card, in place of the stand-in.
 test-hip: .venv/installed-dev

@@ -19,6 +19,15 @@ os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
 os.environ["VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "true"
 os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
 os.environ["VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT"] = "false"
+# The tests' pictures are so small that lavapipe's time goes into compiling, not running.
+os.environ["GALLIVM_PERF"] = "nopt"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(part in item.name for part in getattr(getattr(item, "cls", None), "only_in_full_runs", ())):
+            item.add_marker("full")
 
 
 def pytest_configure(config):

@@ -19,8 +19,15 @@ class ValidatedVulkan(VulkanBackend):
         return code
 
 
+class Thorough(BackendSuite):
+    @pytest.mark.full
+    @pytest.mark.parametrize("seed", range(10, 40))
+    def test_more_random_graphs(self, seed):
+        self.test_random_graph(seed)
+
+
 @pytest.mark.usefixtures("silent_validation")
-class TestVulkan(BackendSuite):
+class TestVulkan(Thorough):
     backend = ValidatedVulkan()
 
     def test_matrix_tiles_are_in_use(self):
@@ -39,7 +46,9 @@ class TestVulkan11(BackendSuite):
         "workgroup_memory": 16384,
         "workgroup_size": 128,
     }
+    # These kernels differ little from wgpu's, and take long to compile in software.
+    only_in_full_runs = ("random_graph", "integer_pictures", "temporal", "history", "window_layer")
 
 
-class TestWgpuAtDefaultLimits(BackendSuite):
+class TestWgpuAtDefaultLimits(Thorough):
     backend = WgpuBackend(large_buffers=False)

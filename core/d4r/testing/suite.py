@@ -51,12 +51,12 @@ class BackendSuite(TemporalSuite, EffectsSuite):
             for size in _SIZES[1:]:
                 assert_same_picture(engine, picture(model.graph, *size, dtype))
 
-    @pytest.mark.parametrize("seed", range(16))
+    @pytest.mark.parametrize("seed", range(10))
     def test_random_graph(self, seed: int) -> None:
         model = random_model(seed)
         with self.engine(model, "f32" if seed % 4 == 3 else "f16") as engine:
             dtype = ("float32", "uint8", "uint16")[seed % 3]
-            assert_same_picture(engine, picture(model.graph, 11 + seed, 23 - seed, dtype, seed))
+            assert_same_picture(engine, picture(model.graph, 11 + seed % 16, 23 - seed % 16, dtype, seed))
 
     @pytest.mark.parametrize("dtype", ["uint8", "uint16"])
     def test_every_code_survives_a_round_trip(self, dtype: str) -> None:
