@@ -5,6 +5,7 @@ both AMD code objects and the stand-in HIP runtime, and the real HIP runtime, fo
 """
 
 import asyncio
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -53,3 +54,5 @@ if __name__ == "__main__":
     asyncio.run(fetch(tools, PACKAGES))
     asyncio.run(fetch(tools / "rocm", ROCM_PACKAGES))
     write_environment(tools)
+    # Rattler's threads may still call into Python as it shuts down, which aborts the process.
+    os._exit(0)
