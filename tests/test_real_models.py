@@ -79,3 +79,30 @@ def test_animevideo_on_a_large_picture_whole_and_tiled(shared, animevideo, path)
 def test_bicubic_on_set5(shared, backend, name, expected):
     with d4r.Engine(d4r.load(name), backend) as engine:
         assert np.mean(set5_scores(shared, engine)) == pytest.approx(expected, abs=0.002)
+
+
+CHECKPOINTS = {
+    "span_ntire24_ch28_x4.pth": ("span_ntire24_ch28_x4", "input_64x48.png", 6e-4),
+    "span_ntire24_ch28_x4_fp16.safetensors": ("span_ntire24_ch28_x4", "input_64x48.png", 15e-4),
+    "dncnn_25.pth": ("dncnn_25", "input_64x48_gray.png", 6e-4),
+}
+
+
+@pytest.mark.parametrize(
+    "path", ["cpu", *(pytest.param(each, marks=pytest.mark.full) for each in list(PATHS)[1:])]
+)
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_checkpoints_match_their_reference_outputs(shared, name, path):
+    reference, source, tolerance = CHECKPOINTS[name]
+    image = read_picture(shared / "models/ref" / source).colour / np.float32(255)
+    expected = np.load(shared / f"models/ref/{reference}.npz")["output"].transpose(1, 2, 0)
+    with d4r.Engine(d4r.load(shared / "models" / name), **PATHS[path]) as engine:
+        found = agreement(engine.run(image), expected.astype(np.float32), engine.precision)
+    assert found.is_same if engine.precision == "f16" else found.largest_error <= tolerance
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("path", PATHS)
+def test_span_on_set5(shared, path):
+    with d4r.Engine(d4r.load(shared / "models/span_ntire24_ch28_x4.pth"), **PATHS[path]) as engine:
+        assert np.mean(set5_scores(shared, engine)) == pytest.approx(31.739, abs=0.02)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from d4r_kernels.elementwise import FUNCTIONS
 from d4r_kernels.index import Index, ceil_div
-from d4r_shaders import Buffer, Value, f32x4
+from d4r_shaders import Buffer, Value, f32x4, select
 
 CONSTANTS = Buffer("constants", f32x4)
 CONSTANT_PADDING = 64
@@ -75,6 +75,24 @@ class Apply(Field):
 
     def _compute(self, site: Site) -> Value:
         return FUNCTIONS[self.function](*(operand.at(site) for operand in self.operands))
+
+
+@dataclass(frozen=True)
+class Concatenated(Field):
+    sources: tuple[Field, ...]
+    starts: tuple[int, ...]
+    """Each source's first channel."""
+
+    @property
+    def parts(self) -> tuple[Field, ...]:
+        return self.sources
+
+    def _compute(self, site: Site) -> Value:
+        value = self.sources[0].at(site)
+        for source, start in zip(self.sources[1:], self.starts[1:], strict=True):
+            later = source.at(site._replace(channel=site.channel.beyond(start)))
+            value = select(site.channel.value < start, value, later)
+        return value
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import gcd
 
-from d4r_shaders import Value, minimum, typed, u32
+from d4r_shaders import Value, maximum, minimum, typed, u32
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -44,6 +44,14 @@ class Index:
         if self.base is None and isinstance(limit, int):
             return Index.of(min(self.offset, limit))
         return Index(minimum(self.value, limit))
+
+    def beyond(self, start: int) -> "Index":
+        """How far it lies past `start`. Before that it means nothing, but does not wrap."""
+        if self.base is None:
+            return Index.of(max(self.offset - start, 0))
+        if start % self.step or self.offset >= self.step:
+            return Index(maximum(self.value, start) - start)
+        return Index(maximum(self.base, start // self.step) - start // self.step, self.step, self.offset)
 
     def __add__(self, number: "Index | Value | int") -> "Index":
         other = Index.of(number)

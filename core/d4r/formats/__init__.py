@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from d4r.errors import Error, InputError
-from d4r.formats import captures
+from d4r.formats import captures, hub
 from d4r.model import Model
 from d4r.networks.bicubic import bicubic
 from d4r.networks.cnn2 import configure
@@ -66,6 +66,8 @@ def load(
 def _read(source: str | os.PathLike[str], frame: int | None, ldr: bool) -> Model:
     path, built_in = Path(source), _BUILT_IN.get(source) if isinstance(source, str) else None
     try:
+        if isinstance(source, str) and source.startswith(hub.PREFIX):
+            path = hub.fetch(source)
         if not (built_in or path.exists()):
             raise InputError(f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}")
         if (frame is not None or ldr) and not built_in and captures.is_capture(path):
@@ -75,9 +77,9 @@ def _read(source: str | os.PathLike[str], frame: int | None, ldr: bool) -> Model
         model = built_in(str(source)) if built_in else _through_plugins(path)
         return _as_ldr(model) if ldr else model
     except InputError as error:
-        raise InputError(f"cannot load the model {path}: {error}") from None
+        raise InputError(f"cannot load the model {os.fspath(source)}: {error}") from None
     except OSError as error:
-        raise InputError(f"cannot load the model {path}: {error.strerror or error}") from None
+        raise InputError(f"cannot load the model {os.fspath(source)}: {error.strerror or error}") from None
 
 
 def _as_ldr(model: Model) -> Model:

@@ -10,9 +10,9 @@ from d4r.errors import InputError
 from d4r.formats.cnn2 import CONFIG_KEYS, from_checkpoint
 from d4r.graph.ops import Floats
 from d4r.model import Model
-from d4r.networks import cnn2, compact
+from d4r.networks import cnn2, compact, dncnn, rrdb, span
 
-_ARCHITECTURES = (compact,)
+_ARCHITECTURES = (compact, span, dncnn, rrdb)
 
 # Where trainers put the network, the likeliest to be wanted first: `params_ema` is the averaged one.
 _WRAPPERS = ("params_ema.", "params.", "state_dict.", "model_state_dict.", "model.", "net.", "generator.", "")

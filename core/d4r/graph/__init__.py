@@ -4,7 +4,7 @@ from d4r.graph.cnn2 import Cnn2Inputs, Cnn2Layer
 from d4r.graph.effects import Effects
 from d4r.graph.frame import FrameValues
 from d4r.graph.graph import Graph, GraphBuilder, Node
-from d4r.graph.ops import Conv, Elementwise, Input, Op, PixelShuffle, Previous, Resize
+from d4r.graph.ops import Concat, Conv, Elementwise, Input, Op, PixelShuffle, Previous, Resize
 from d4r.graph.shapes import Shape, Sizes
 from d4r.graph.temporal import Downsample, Exposure, Heads, InputFeatures, Reconstruct
 from d4r.graph.tokens import TokenExpand, TokenMerge, WindowLayer
@@ -13,7 +13,7 @@ OPS: dict[str, type[Op]] = {
     op.kind: op
     for op in (
         *(Input, Previous),
-        *(Conv, Elementwise, PixelShuffle, Resize),
+        *(Conv, Concat, Elementwise, PixelShuffle, Resize),
         *(Effects, Cnn2Inputs, Cnn2Layer),
         *(TokenMerge, TokenExpand, WindowLayer),
         *(Exposure, InputFeatures, Heads, Reconstruct, Downsample),
@@ -24,6 +24,7 @@ __all__ = [
     "OPS",
     "Cnn2Inputs",
     "Cnn2Layer",
+    "Concat",
     "Conv",
     "Downsample",
     "Effects",

@@ -17,6 +17,8 @@ Floats = NDArray[np.float32]
 MAX_CHANNELS = 4096
 MAX_KERNEL_SIZE = 15
 MAX_SCALE = 16
+MAX_CONCATENATED = 4
+"""A kernel can read so many tensors."""
 
 FUNCTION_ARITY = {"add": 2, "sub": 2, "mul": 2, "prelu": 2, "relu": 1, "sigmoid": 1, "silu": 1}
 
@@ -150,6 +152,26 @@ class Elementwise(PictureOp):
                 raise InputError(f"{self.function} takes no constant")
             _check_per_channel("constant", self.constant, first.channels)
         return replace(first, reach=max(each.reach for each in inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(PictureOp):
+    """The channels of `count` tensors, one after another."""
+
+    kind = "concat"
+    count: int
+
+    @property
+    def arity(self) -> int:
+        check_count("count", self.count, MAX_CONCATENATED)
+        return self.count
+
+    def infer(self, *inputs: Shape) -> Shape:
+        if any(each.scale != inputs[0].scale for each in inputs):
+            raise InputError(f"its inputs differ in size: {', '.join(f'×{each.scale}' for each in inputs)}")
+        channels = sum(each.channels for each in inputs)
+        check_count("channels", channels, MAX_CHANNELS)
+        return Shape(channels, inputs[0].scale, max(each.reach for each in inputs))
 
 
 @dataclass(frozen=True, eq=False)

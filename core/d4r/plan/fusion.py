@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from d4r.graph import Conv, Effects, Elementwise, Graph, Node, PixelShuffle, Resize
+from d4r.graph import Concat, Conv, Effects, Elementwise, Graph, Node, PixelShuffle, Resize
 
 _MAX_NODES = 12
 """A part's expression is a tree, which doubles with each node that is used twice."""
@@ -36,7 +36,7 @@ class Part:
 
 
 _Route = tuple[Part, tuple[Node, ...]]
-"""A part, and the shuffles and resizes between a node and the part's root."""
+"""A part, and the shuffles, resizes and concatenations between a node and the part's root."""
 
 
 def fuse(graph: Graph) -> list[Part]:
@@ -67,7 +67,7 @@ def fuse(graph: Graph) -> list[Part]:
 
 
 def _fuses(node: Node) -> bool:
-    return isinstance(node.op, Conv | Elementwise | PixelShuffle | Resize)
+    return isinstance(node.op, Conv | Concat | Elementwise | PixelShuffle | Resize)
 
 
 def _reads_neighbours(node: Node) -> bool:

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from itertools import accumulate
 from math import lcm
 from typing import cast
 
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.graph import Conv, Elementwise, Graph, PixelShuffle, Resize
+from d4r.graph import Concat, Conv, Elementwise, Graph, PixelShuffle, Resize
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Grid
 from d4r.plan.fusion import Part, fuse
@@ -17,7 +18,16 @@ from d4r.plan.plan import Precision, Samples, Stage, Stored
 from d4r.plan.whole_kernels import whole_kernel_stage
 from d4r_kernels.bicubic import Bicubic
 from d4r_kernels.convolution import Convolution, candidates
-from d4r_kernels.fields import CONSTANT_PADDING, Apply, Field, Nearest, PerChannel, Shuffled, Sum
+from d4r_kernels.fields import (
+    CONSTANT_PADDING,
+    Apply,
+    Concatenated,
+    Field,
+    Nearest,
+    PerChannel,
+    Shuffled,
+    Sum,
+)
 from d4r_kernels.index import round_up
 from d4r_kernels.output import Output
 from d4r_kernels.pointwise import Pointwise
@@ -116,6 +126,11 @@ class _StageBuilder:
             case Elementwise(function=function):
                 constants = map(self._per_channel, node.op.arrays.values())
                 return Apply(function, (*map(self._field, node.inputs), *constants))
+            case Concat():
+                starts = accumulate(
+                    (self._graph.shapes[each].channels for each in node.inputs[:-1]), initial=0
+                )
+                return Concatenated(tuple(map(self._field, node.inputs)), tuple(starts))
             case PixelShuffle(factor=factor):
                 return Shuffled(self._field(node.inputs[0]), factor)
             case Resize(factor=factor, mode=mode):

@@ -6,7 +6,7 @@ from functools import singledispatch
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from d4r.graph import Conv, Elementwise, Op, PixelShuffle, Resize
+from d4r.graph import Concat, Conv, Elementwise, Op, PixelShuffle, Resize
 from d4r.graph.ops import Floats
 
 _BAND_BYTES = 4 << 20
@@ -53,6 +53,11 @@ _FUNCTIONS: dict[str, Callable[..., Floats]] = {
 @apply.register
 def _elementwise(op: Elementwise, *inputs: Floats) -> Floats:
     return _FUNCTIONS[op.function](*inputs, *op.arrays.values())
+
+
+@apply.register
+def _concat(op: Concat, *inputs: Floats) -> Floats:
+    return np.concatenate(inputs, axis=2)
 
 
 @apply.register

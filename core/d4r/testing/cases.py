@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from d4r.graph import Concat
 from d4r.graph.ops import FUNCTION_ARITY
 from d4r.model import Model
 from d4r.testing.graphs import Sketch, alone, between_convolutions, compact
@@ -37,6 +38,12 @@ def _many_branches(net: Sketch, x: str) -> str:
     return total
 
 
+def _concatenations(net: Sketch, x: str) -> str:
+    """At a multiple of eight channels and between them, with operations on both sides."""
+    wide = net.add(Concat(4), net.conv(x, 8, 1, 1), net.apply("prelu", x), x, net.conv(x, 10, 1, 1))
+    return net.add(Concat(2), net.conv(net.apply("mul", wide), 2, 1, 1), x)
+
+
 # Input channels, output channels, kernel height and width.
 _LAYERS = [
     (1, 1, 1, 1),
@@ -59,6 +66,7 @@ CASES: dict[str, Callable[[], Model]] = {
     "residual-of-picture": lambda: alone(3, lambda net, x: net.conv(net.apply("sub", x, net.conv(x, 3)), 3)),
     "gate": lambda: between_convolutions(12, _gate),
     "many-branches": lambda: alone(3, _many_branches),
+    "concat": lambda: alone(3, _concatenations),
     "shuffle": lambda: alone(12, lambda net, x: net.shuffle(x, 2)),
     "shuffle-twice": lambda: alone(3, lambda net, x: net.shuffle(net.shuffle(net.conv(x, 16), 2), 2)),
     "shuffle-into-features": lambda: between_convolutions(
