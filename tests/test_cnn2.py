@@ -362,7 +362,7 @@ def test_safetensors_have_the_same_names(tmp_path):
         (random_weights(*[1] * 65), {}, "from 1 to 64, not 65"),
         (random_weights(3, 2), {}, "'layers.1'.* must be odd"),
         ([np.ones((8, 12, 3, 3), np.float32)], {}, r"needs \(4, 12, 3, 3\)"),
-        (random_weights(3), {"layers.0.bias": np.ones(4)}, "unknown .* recognises Compact, CNN2"),
+        (random_weights(3), {"layers.0.bias": np.ones(4)}, "unknown .* recognises .*CNN2"),
     ],
 )
 def test_bad_weights_are_refused(tmp_path, layers, others, message):
