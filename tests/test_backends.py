@@ -47,7 +47,7 @@ class TestVulkan11(BackendSuite):
         "workgroup_size": 128,
     }
     # These kernels differ little from wgpu's, and take long to compile in software.
-    only_in_full_runs = ("random_graph", "integer_pictures", "temporal", "history", "window_layer")
+    only_in_full_runs = ("f32", "random_graph", "integer_pictures", "temporal", "history", "window_layer")
 
 
 class TestWgpuAtDefaultLimits(Thorough):
