@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from d4r.graph import Graph
-from d4r.plan import pictures, temporal
+from d4r.plan import pictures
 from d4r.plan.buffers import place
 from d4r.plan.lowering import Picker, first
 from d4r.plan.plan import Plan, Precision, Samples
@@ -16,6 +16,8 @@ def make_plan(
     if precision == "f32":
         target = replace(target, matrix=None)
     if graph.is_temporal:
+        from d4r.plan import temporal  # Its kernels are slow to import, and pictures need none of them.
+
         stages, stored = temporal.lower(graph, target, samples, pick)
     else:
         stages, stored = pictures.lower(graph, target, precision, samples, pick)
