@@ -27,9 +27,8 @@ from d4r.graph.shapes import GRIDS, Size
 from d4r.graph.temporal import IMAGES, TemporalStage
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, input_for
 from d4r.runtime.replay_recording import Recorded, Recording
+from d4r.runtime.timeline import LARGEST_OUTPUT, SMALLEST_RENDER
 
-_LONGEST_SIDE = 16384
-_SHORTEST_RENDER_SIDE = 64
 _FIRST_RESULTS = ("feature", "packed", "output")
 """The roles of the images that go by their node's own name."""
 
@@ -111,16 +110,16 @@ def _unusable(launch: Launch, name: str, rule: str) -> InputError:
 
 def _grid(launch: Launch) -> Size:
     width, height = launch["grid"]
-    if not all(4 <= side <= _LONGEST_SIDE and side % 2 == 0 for side in (width, height)):
-        raise _unusable(launch, "grid", f"even, from 4 to {_LONGEST_SIDE}")
+    if not all(4 <= side <= LARGEST_OUTPUT and side % 2 == 0 for side in (width, height)):
+        raise _unusable(launch, "grid", f"even, from 4 to {LARGEST_OUTPUT}")
     return width, height
 
 
 def _sizes(launch: Launch, shortest: int = 1) -> Sizes:
     render, fine = launch["render_size"], launch["reconstruction_size"]
     output = fine[0] // 3 * 2, fine[1] // 3 * 2
-    if not all(0 < side <= _LONGEST_SIDE * 3 // 2 and side % 3 == 0 for side in fine):
-        raise _unusable(launch, "reconstruction_size", f"1.5 times an even size of up to {_LONGEST_SIDE}")
+    if not all(0 < side <= LARGEST_OUTPUT * 3 // 2 and side % 3 == 0 for side in fine):
+        raise _unusable(launch, "reconstruction_size", f"1.5 times an even size of up to {LARGEST_OUTPUT}")
     if not all(shortest <= side <= most for side, most in zip(render, output, strict=True)):
         raise _unusable(launch, "render_size", f"from {shortest} up to the output's size, {output}")
     return Sizes(render, output)
@@ -171,7 +170,7 @@ def _layer(trial: _Builder) -> FrameValues:
 
 def _input(trial: _Builder) -> FrameValues:
     launch, name = trial.launch, L_INPUT.name
-    sizes, page, op = _sizes(launch, _SHORTEST_RENDER_SIDE), launch["dither_page"], weights.first_op(launch)
+    sizes, page, op = _sizes(launch, SMALLEST_RENDER), launch["dither_page"], weights.first_op(launch)
     _check_padded(launch, sizes)
     if not 0 <= page < 8:
         raise _unusable(launch, "dither_page", "from 0 to 7")
