@@ -20,7 +20,6 @@ from d4r_shaders import (
     fma,
     minimum,
     pack_half,
-    round_even,
     select,
     typed,
     u32,
@@ -41,6 +40,8 @@ RUN = 4
 
 Sample = Literal["uint8", "uint16", "float32"]
 _SAMPLE_BITS = {"uint8": 8, "uint16": 16, "float32": 32}
+_WHOLE, _WHOLE_BITS = 2.0**23, 0x4B000000
+"""Floats from here on are whole numbers, which their low bits count."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,7 @@ class Tensor(Field, ABC):
 
 
 def mix(a: Value, b: Value, share: Value) -> Value:
-    return a + (b - a) * share
+    return fma(b - a, share, a)
 
 
 def zero_past_end(field: Field, site: Site, channels: int) -> Value:
@@ -281,10 +282,13 @@ class Picture(Tensor):
         for step in range(len(values) // per_word):
             word, *others = map(self._code, values[step * per_word : (step + 1) * per_word])
             for place, code in enumerate(others, start=1):
-                word |= code << place * self.bits
+                word += code * (1 << place * self.bits)
+            if self.sample != "float32":  # Each code came with the bits of its power of two.
+                word -= sum(_WHOLE_BITS << place * self.bits for place in range(per_word)) % (1 << 32)
             Buffer(self.binding, u32, writable=True)[(first + step).value] = word
 
     def _code(self, value: Value) -> Value:
         if self.sample == "float32":
             return value.bits_as(u32)
-        return round_even(clamp(value, 0.0, 1.0) * float((1 << self.bits) - 1)).to(u32)
+        largest = (1 << self.bits) - 1
+        return fma(clamp(value, 0.0, 1.0), float(largest), _WHOLE).bits_as(u32)

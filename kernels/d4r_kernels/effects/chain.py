@@ -34,7 +34,7 @@ from d4r_shaders import (
     workgroup_id,
 )
 
-_ACROSS, _DOWN = 8, 16
+_ACROSS, _DOWN = 8, 8
 _EDGE = 1 / 256
 """Pixels beyond the outermost centres that still count as inside, for rounding's sake."""
 _MOST_UNROLLED = 8
