@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import d4r
 import peers
@@ -65,7 +66,9 @@ def main() -> None:
     ours = fastest.gpu_milliseconds
     report_peer("PyTorch compiled, GPU time", ours, peers.pytorch, model, *size, frames, compiled=True)
     report_peer("PyTorch eager, GPU time", ours, peers.pytorch, model, *size, frames, compiled=False)
-    report_peer("ncnn on Vulkan, with its upload", ours, peers.ncnn_on_vulkan, model, *size, few)
+    with tempfile.TemporaryDirectory() as folder:
+        param = peers.write_ncnn(model, Path(folder))
+        report_peer("ncnn on Vulkan, with its upload", ours, peers.ncnn_on_vulkan, param, *size, few)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""The same Compact network in other runtimes. Each function returns median milliseconds for a frame."""
+"""The same network in other runtimes. Each function returns median milliseconds for a frame."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from d4r import Model
+from d4r.formats.graphs.ncnn.param import parse
 from d4r.graph import Conv
 
 
@@ -22,26 +22,11 @@ def _layers(model: Model) -> list[tuple[Conv, np.ndarray | None]]:
 def pytorch(model: Model, width: int, height: int, frames: int, *, compiled: bool) -> float:
     """GPU time in f16, channels-last. It is spared the conversions from and to 8 bits."""
     import torch
-    from torch.nn import functional
 
-    def on_gpu(array: np.ndarray) -> torch.Tensor:
-        tensor = torch.tensor(array, dtype=torch.half, device="cuda")
-        return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
-
-    layers = [
-        (on_gpu(conv.weight), on_gpu(conv.bias), None if slope is None else on_gpu(slope))
-        for conv, slope in _layers(model)
-    ]
-    scale = model.scale
-
-    def network(image: torch.Tensor) -> torch.Tensor:
-        x = image
-        for weight, bias, slope in layers:
-            x = functional.conv2d(x, weight, bias, padding=1)
-            x = x if slope is None else functional.prelu(x, slope)
-        return functional.pixel_shuffle(x, scale) + functional.interpolate(image, scale_factor=scale)
+    from torch_graph import as_function, on_gpu
 
     torch.backends.cudnn.benchmark = True
+    network = as_function(model.graph, width, height)
     run = torch.compile(network, mode="reduce-overhead") if compiled else network
     image = on_gpu(np.random.default_rng(0).random((1, model.input_channels, height, width)))
     return cuda_milliseconds(lambda: run(image), frames)
@@ -63,8 +48,8 @@ def cuda_milliseconds(run: Callable[[], object], frames: int) -> float:
     return statistics.median(times[frames:])
 
 
-def _write_ncnn(model: Model, folder: Path) -> None:
-    """The network as .param and .bin files, with its result cropped to 8×8 to spare it the download."""
+def write_ncnn(model: Model, folder: Path) -> Path:
+    """A Compact network as .param and .bin files."""
     lines, weights, blob = ["Input in 0 1 image", "Split split 1 2 image x base"], [], "x"
     for at, (conv, slope) in enumerate(_layers(model)):
         lines.append(
@@ -80,30 +65,34 @@ def _write_ncnn(model: Model, folder: Path) -> None:
         f"PixelShuffle shuffle 1 1 {blob} detail 0={model.scale}",
         f"Interp enlarge 1 1 base large 0=1 1={model.scale}.0 2={model.scale}.0",
         "BinaryOp add 2 1 detail large sum",
-        f"Crop crop 1 1 sum result 3=8 4=8 5={model.output_channels}",
     ]
     (folder / "net.param").write_text("\n".join(["7767517", f"{len(lines)} {len(lines) + 1}", *lines, ""]))
     (folder / "net.bin").write_bytes(b"".join(each.tobytes() for each in weights))
+    return folder / "net.param"
 
 
-def ncnn_on_vulkan(model: Model, width: int, height: int, frames: int) -> float:
-    """Wall time with the upload, in f16 and with Winograd off, which is its faster setting."""
+def ncnn_on_vulkan(param: Path, width: int, height: int, frames: int, *, winograd: bool = False) -> float:
+    """Wall time with the upload, in f16. The result is cropped to 8×8, to spare it the download."""
     import ncnn
 
     if not ncnn.get_gpu_count():
         raise RuntimeError("ncnn found no Vulkan device")
-    pixels = np.random.default_rng(0).random((model.input_channels, height, width), np.float32)
+    listed = parse(param.read_bytes())
+    magic, counts, *lines = param.read_text().strip().splitlines()
+    counts = " ".join(str(int(count) + 1) for count in counts.split())
+    crop = f"Crop crop 1 1 {listed[-1].outputs[0]} result 3=8 4=8 5=3"
+    pixels = np.random.default_rng(0).random((3, height, width), np.float32)
     times = []
-    with tempfile.TemporaryDirectory() as folder, ncnn.Net() as net:
-        _write_ncnn(model, Path(folder))
+    with ncnn.Net() as net:
         net.opt.use_vulkan_compute = True
-        net.opt.use_winograd_convolution = False
-        if net.load_param(f"{folder}/net.param") or net.load_model(f"{folder}/net.bin"):
+        net.opt.use_winograd_convolution = winograd
+        text = "\n".join([magic, counts, *lines, crop, ""])
+        if net.load_param_mem(text) or net.load_model(str(param.with_suffix(".bin"))):
             raise RuntimeError("ncnn could not load the network")
         for _ in range(frames + 3):
             started = time.perf_counter()
             with net.create_extractor() as extractor:
-                extractor.input("image", ncnn.Mat(pixels))
+                extractor.input(listed[0].outputs[0], ncnn.Mat(pixels))
                 status, _ = extractor.extract("result")
             times.append((time.perf_counter() - started) * 1e3)
             if status:
@@ -116,10 +105,7 @@ def pytorch_cnn2(weights: list[np.ndarray], width: int, height: int, frames: int
     import torch
     from torch.nn import functional
 
-    def on_gpu(array: np.ndarray) -> torch.Tensor:
-        return torch.tensor(array, dtype=torch.half, device="cuda").contiguous(
-            memory_format=torch.channels_last
-        )
+    from torch_graph import on_gpu
 
     layers = [on_gpu(weight) for weight in weights]
 

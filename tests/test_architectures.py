@@ -10,7 +10,7 @@ from d4r import reference
 from d4r.formats import package
 from d4r.graph import Conv
 from d4r.plugin import model_from_weights
-from d4r.reference.ops import apply
+from d4r.reference.windows import convolve
 from d4r.testing.graphs import picture
 
 
@@ -45,8 +45,8 @@ def span(blocks=2, width=5, scale=3, branches=False):
     return weights
 
 
-def rrdb(blocks=2, doublings=2, inputs=3):
-    weights, width, growth = Weights(), 4, 3
+def rrdb(blocks=2, doublings=2, inputs=3, width=4, growth=3):
+    weights = Weights()
     weights.conv("conv_first", inputs, width)
     for block, dense, number in np.ndindex(blocks, 3, 5):
         name = f"body.{block}.rdb{dense + 1}.conv{number + 1}"
@@ -79,13 +79,13 @@ def test_span_folds_its_training_branches():
     image = picture(graph, 7, 5)
 
     def branch(name, source):
-        return apply(Conv(weights[f"conv_1.{name}.weight"], weights[f"conv_1.{name}.bias"]), source)
+        return convolve(Conv(weights[f"conv_1.{name}.weight"], weights[f"conv_1.{name}.bias"]), source)
 
     # The branches pad first, so the first one's bias reaches the border.
     padded = np.pad(image, ((1, 1), (1, 1), (0, 0)))
     expected = branch("conv.2", branch("conv.1", branch("conv.0", padded)))[1:-1, 1:-1] + branch("sk", image)
     (folded,) = (node.op for node in graph.nodes if node.name == "conv_1")
-    np.testing.assert_allclose(apply(folded, image), expected, atol=1e-5)
+    np.testing.assert_allclose(convolve(folded, image), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("doublings", [0, 1, 2, 3])

@@ -90,6 +90,7 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
         workgroup_memory=limits.maxComputeSharedMemorySize,
         workgroup_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         binding_size=min(limits.maxStorageBufferRange, allocation),
+        bindings=max(8, min(limits.maxPerStageDescriptorStorageBuffers, 16)),
         grid_size=min(limits.maxComputeWorkGroupCount),
         rounds_to_half=rounds_to_half,
         matrix=_matrix_units(handle, properties.vendorID, extensions) if has_matrices else None,

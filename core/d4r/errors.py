@@ -11,3 +11,7 @@ class InputError(Error):
 
 class DeviceError(Error):
     """A driver failed while working. Commands exit with status 1."""
+
+
+class AccuracyWarning(RuntimeWarning):
+    """The result is good, but was not got in the way that was asked for. Commands print it."""

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from d4r.errors import InputError
 from d4r.graph import Graph
+from d4r.graph.fitting import is_fitted
 
 _LOWEST_SAFE_PSNR = 50.0
 
@@ -24,6 +26,10 @@ class Model:
     """Where each named value first stands in the text of its effects, for messages."""
     extras: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """What an exact export needs besides the graph, by file name."""
+
+    def __post_init__(self) -> None:
+        if not is_fitted(self.graph):
+            raise InputError("its graph does not give a whole multiple of the input's size for every picture")
 
     @property
     def is_temporal(self) -> bool:

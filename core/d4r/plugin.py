@@ -1,6 +1,7 @@
 """All that a plugin may import, besides `d4r` and `d4r.testing`. docs/plugins.md describes the contract."""
 
 from d4r.formats.checkpoint import model_from_weights
+from d4r.networks.layers import Layers
 from d4r.runtime.device import (
     Backend,
     Binding,
@@ -35,6 +36,7 @@ __all__ = [
     "Download",
     "Kernel",
     "Launch",
+    "Layers",
     "MatrixUnits",
     "Program",
     "Recording",

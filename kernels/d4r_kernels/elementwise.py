@@ -3,21 +3,76 @@
 import math
 from collections.abc import Callable
 
-from d4r_shaders import Value, exp2, minimum, select
+from d4r_kernels.trigonometry import polynomial, sine_and_cosine
+from d4r_shaders import Value, exp2, floor, fma, log2, maximum, minimum, select, sqrt
+
+_LOG2_E = math.log2(math.e)
 
 
-def sigmoid(x: Value) -> Value:
+def _exp(x: Value, factor: float = 1.0) -> Value:
     # The cap keeps the power finite: WGSL and Vulkan promise nothing about infinities.
-    return 1.0 / (1.0 + exp2(minimum(x * -math.log2(math.e), 120.0)))
+    return exp2(minimum(x * (factor * _LOG2_E), 120.0))
 
 
-# The rectifiers pass NaN on, as `maximum` might not, so that a fault shows in the result.
+def sigmoid(x: Value, steepness: float = 1.0) -> Value:
+    return 1.0 / (1.0 + _exp(x, -steepness))
+
+
+def _erfc(size: Value) -> Value:
+    """For sizes from 0 on, within 1.5e-7: Abramowitz and Stegun's 7.1.26."""
+    t = 1.0 / fma(size, 0.3275911, 1.0)
+    series = polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
+    return series * t * exp2(size * size * -_LOG2_E)
+
+
+def _gelu(x: Value) -> Value:
+    tail = 0.5 * _erfc(abs(x) * math.sqrt(0.5))
+    return x * select(x < 0.0, tail, 1.0 - tail)
+
+
+def _mish(x: Value) -> Value:
+    power = _exp(minimum(x, 20.0))
+    lifted = power * (power + 2.0)
+    return x * (lifted / (lifted + 2.0))
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    size = exp2(exponent * log2(abs(base)))
+    parity = exponent - 2.0 * floor(exponent * 0.5)
+    signed = select(parity.equals(1.0), -size, size)
+    return select(exponent.equals(0.0), 1.0, select(base < 0.0, signed, size))
+
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
+    "div": lambda a, b: a / b,
+    "min": lambda a, b: minimum(a, b),
+    "max": lambda a, b: maximum(a, b),
+    "pow": _power,
     "prelu": lambda x, slope: select(x < 0.0, x * slope, x),
-    "relu": lambda x: select(x < 0.0, 0.0, x),
+    "elu": lambda x, depth: select(x < 0.0, (_exp(x) - 1.0) * depth, x),
+    "relu": lambda x: fma(abs(x), 0.5, x * 0.5),
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),
+    "tanh": lambda x: fma(sigmoid(x, 2.0), 2.0, -1.0),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: x * sigmoid(x * fma(x * x, 0.044715, 1.0), math.sqrt(8 / math.pi)),
+    "softplus": lambda x: fma(log2(1.0 + _exp(abs(x), -1.0)), math.log(2), maximum(x, 0.0)),
+    "mish": _mish,
+    "abs": abs,
+    "reciprocal": lambda x: 1.0 / x,
+    "sqrt": sqrt,
+    "exp": _exp,
+    "log": lambda x: log2(x) * math.log(2),
+    "erf": lambda x: select(x < 0.0, -1.0, 1.0) * (1.0 - _erfc(abs(x))),
+    "sin": lambda x: sine_and_cosine(x)[0],
+    "cos": lambda x: sine_and_cosine(x)[1],
 }
+
+PASS_OVERFLOW = {"add", "sub", "mul", "prelu", "relu", "silu", "gelu", "gelu_tanh", "mish", "abs"}
+"""These give a value that is not finite for any operand that is not. The others could hide an overflow."""
+
+PARTIAL = {"div", "pow", "reciprocal", "sqrt", "log"}
+"""These are not finite everywhere, so they must be kept from a tensor's padding."""

@@ -4,13 +4,14 @@ Fields are frozen and compare by content, so layers that differ only in their we
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from d4r_kernels.elementwise import FUNCTIONS
+from d4r_kernels.elementwise import FUNCTIONS, PASS_OVERFLOW
 from d4r_kernels.index import Index, ceil_div
-from d4r_shaders import Buffer, Value, f32x4, select
+from d4r_kernels.rounding import is_finite
+from d4r_shaders import Buffer, Value, f32x4, select, u32
 
 CONSTANTS = Buffer("constants", f32x4)
 CONSTANT_PADDING = 64
@@ -46,7 +47,7 @@ class Field(ABC):
 
 @dataclass(frozen=True)
 class Sum(Field):
-    """Stands for the convolution that an epilogue follows."""
+    """Stands for the convolution, pooling or reduction that an epilogue follows."""
 
     def _compute(self, site: Site) -> Value:
         raise TypeError("only a convolution knows its sums")
@@ -65,16 +66,42 @@ class PerChannel(Field):
 
 
 @dataclass(frozen=True)
+class Uniform(Field):
+    """One f32 for all channels, in vector `start` of the constants."""
+
+    start: int
+
+    def _compute(self, site: Site) -> Value:
+        return CONSTANTS[self.start][0]
+
+
+def apply(function: str, operands: Sequence[Value], guarded: Sequence[Value]) -> Value:
+    """If one of the `guarded` operands is not finite, neither is the result."""
+    result = FUNCTIONS[function](*operands)
+    for operand in () if function in PASS_OVERFLOW else guarded:
+        result = select(is_finite(operand), result, operand)
+    return result
+
+
+@dataclass(frozen=True)
 class Apply(Field):
     function: str
     operands: tuple[Field, ...]
+    guarded: bool = False
+    """Whether to pass on what is not finite, so that an overflow of f16 shows in the network's output."""
 
     @property
     def parts(self) -> tuple[Field, ...]:
         return self.operands
 
     def _compute(self, site: Site) -> Value:
-        return FUNCTIONS[self.function](*(operand.at(site) for operand in self.operands))
+        values = [operand.at(site) for operand in self.operands]
+        computed = [
+            value
+            for value, field in zip(values, self.operands, strict=True)
+            if not isinstance(field, PerChannel | Uniform)
+        ]
+        return apply(self.function, values, computed if self.guarded else ())
 
 
 @dataclass(frozen=True)
@@ -96,23 +123,70 @@ class Concatenated(Field):
 
 
 @dataclass(frozen=True)
-class Enlarged(Field, ABC):
-    """A field `factor` times as wide and high as its source."""
+class Moved(Field, ABC):
+    """Its source's values, in other places."""
 
     source: Field
-    factor: int
 
     @property
     def parts(self) -> tuple[Field, ...]:
         return (self.source,)
 
 
-class Nearest(Enlarged):
+@dataclass(frozen=True)
+class Offset(Moved):
+    """A crop, or a run of channels."""
+
+    y: int = 0
+    x: int = 0
+    channel: int = 0
+
+    def _compute(self, site: Site) -> Value:
+        return self.source.at(Site(site.x + self.x, site.y + self.y, site.channel + self.channel, site.known))
+
+
+@dataclass(frozen=True)
+class Picked(Moved):
+    channels: PerChannel
+    """The source's channel for each of its own."""
+
+    def _compute(self, site: Site) -> Value:
+        return self.source.at(site._replace(channel=Index(self.channels.at(site).to(u32))))
+
+
+@dataclass(frozen=True)
+class Spread(Moved):
+    """A source with one column, row or channel, repeated."""
+
+    along: tuple[bool, bool, bool]
+    """x, y and channels."""
+
+    def _compute(self, site: Site) -> Value:
+        x, y, channel = (
+            Index() if spreads else own for spreads, own in zip(self.along, site[:3], strict=True)
+        )
+        return self.source.at(Site(x, y, channel, site.known))
+
+
+@dataclass(frozen=True)
+class Rescaled(Moved, ABC):
+    factor: int
+
+
+class Unshuffled(Rescaled):
+    def _compute(self, site: Site) -> Value:
+        x, y, channel, known = site
+        factor = self.factor
+        x, y = x * factor + channel % factor, y * factor + channel // factor % factor
+        return self.source.at(Site(x, y, channel // factor**2, known))
+
+
+class Nearest(Rescaled):
     def _compute(self, site: Site) -> Value:
         return self.source.at(site._replace(x=site.x // self.factor, y=site.y // self.factor))
 
 
-class Shuffled(Enlarged):
+class Shuffled(Rescaled):
     """Pixel shuffle, in PyTorch's order."""
 
     def _compute(self, site: Site) -> Value:

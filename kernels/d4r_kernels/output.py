@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from math import gcd
 
 from d4r_kernels.fields import Field, Site, Sum
 from d4r_kernels.index import Index, ceil_div, round_up
-from d4r_kernels.tensors import GROUP, Features, Picture, Tensor, zero_past_end
-from d4r_shaders import Value
+from d4r_kernels.rounding import is_beyond
+from d4r_kernels.tensors import GROUP, OVERFLOW, Features, Picture, Tensor, zero_past_end
+from d4r_shaders import Value, when
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Output:
     tensor: Features | Picture
     value: Field
     shuffle: int = 1
+    reports_overflow: bool = False
+    """Whether a picture's value that is not finite sets the flag in OVERFLOW."""
 
     @property
     def group_size(self) -> int:
@@ -43,6 +47,15 @@ class Output:
     def run(self) -> int:
         """The fewest neighbouring pixels whose groups fill whole words: 1, 2 or 4."""
         return 4 // gcd(4, self.shuffle * self.tensor.pixel_bytes)
+
+    def extent(self) -> tuple[Value, Value]:
+        """The width and height of the kernel's own grid."""
+        width, height, _ = self.tensor.extent()
+        return width // self.shuffle, height // self.shuffle
+
+    def channels(self, group: Index) -> list[Index]:
+        """Of a group's members, where there is no shuffle."""
+        return [self._place(group, member)[2] for member in range(self.group_size)]
 
     def read_extents(self) -> None:
         """Load every tensor's size now, rather than in each branch and loop that needs it."""
@@ -72,16 +85,20 @@ class Output:
         return order
 
     def write(self, x: Index, y: Index, group: Index, sums: Sequence[Sequence[Value]] = ()) -> None:
-        """Store a group for the run from (x, y) on. A convolution gives each pixel's sums as vectors."""
+        """Store a group for the run from (x, y) on. `sums` has each pixel's, by member."""
         sites = []
         for pixel in range(self.run):
             for member in range(self.group_size):
                 dx, dy, channel = self._place(group, member)
-                known: dict[Field, Value] = {Sum(): sums[pixel][member // 4][member % 4]} if sums else {}
+                known: dict[Field, Value] = {Sum(): sums[pixel][member]} if sums else {}
                 sites.append(Site((x + pixel) * self.shuffle + dx, y * self.shuffle + dy, channel, known))
         first = sites[0]
         if isinstance(self.tensor, Picture):
-            self.tensor.write(first.x, first.y, [self.value.at(site) for site in sites])
+            values = [self.value.at(site) for site in sites]
+            self.tensor.write(first.x, first.y, values)
+            if self.reports_overflow:
+                with when(is_beyond(reduce(Value.__add__, values))):
+                    OVERFLOW[0] = 1
         else:
             values = [zero_past_end(self.value, site, self.tensor.channels) for site in sites]
             self.tensor.write(first.x, first.y, first.channel // GROUP, values)

@@ -1,33 +1,47 @@
-"""The kernel for stages without a convolution: each thread evaluates and stores one group."""
+"""The kernel whose threads share nothing: each evaluates and stores one group."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.output import Output
 from d4r_kernels.schedule import Grid, Schedule
-from d4r_shaders import Kernel, kernel, local_index, when, workgroup_id
+from d4r_shaders import Kernel, Value, kernel, local_index, when, workgroup_id
 
 _ACROSS, _DOWN = 32, 4
+
+
+class Gather(ABC):
+    """Makes the sums that an output's value is computed from, in one thread."""
+
+    @abstractmethod
+    def sums(self, output: Output, x: Index, y: Index, group: Index) -> Sequence[Value]:
+        """One for each member of the group."""
 
 
 @dataclass(frozen=True)
 class Pointwise(Schedule):
     output: Output
+    gather: Gather | None = None
 
     def grid(self, width: int, height: int) -> Grid:
         threads_across = ceil_div(width, self.output.run) * self.output.groups
         return ceil_div(threads_across, _ACROSS), ceil_div(height, _DOWN), 1
 
     def trace(self) -> Kernel:
-        output = self.output
+        output, gather = self.output, self.gather
 
         @kernel(self.target, workgroup_size=_ACROSS * _DOWN)
         def pointwise() -> None:
-            width, height, _ = output.tensor.extent()
+            width, height = output.extent()
             across = Index(workgroup_id()[0] * _ACROSS + local_index() % _ACROSS)
-            x = across // output.groups * output.run
+            x, group = across // output.groups * output.run, across % output.groups
             y = Index(workgroup_id()[1] * _DOWN + local_index() // _ACROSS)
             with when((x.value < width) & (y.value < height)):
-                output.write(x, y, across % output.groups)
+                sums = (
+                    [gather.sums(output, x + step, y, group) for step in range(output.run)] if gather else ()
+                )
+                output.write(x, y, group, sums)
 
         return pointwise

@@ -37,6 +37,11 @@ def is_finite(value: Value) -> Value:
     return largest < 0x7F800000
 
 
+def is_beyond(value: Value) -> Value:
+    """Whether it is not finite."""
+    return (value.bits_as(u32) & 0x7FFFFFFF) >= 0x7F800000
+
+
 def is_nan(value: Value) -> Value:
     return (value.bits_as(u32) & 0x7FFFFFFF) > 0x7F800000
 

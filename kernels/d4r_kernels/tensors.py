@@ -32,6 +32,9 @@ SIZES = Buffer("sizes", u32x4)
 """Entry 0 is the launch's grid. Entry `slot` is that tensor's width, height and row pitch, in pixels,
 and where it starts in its buffer, in words."""
 
+OVERFLOW = Buffer("overflow", u32, writable=True)
+"""Its first word starts each frame as 0."""
+
 GROUP = 8
 """Features are read and written this many channels at a time."""
 
@@ -42,6 +45,16 @@ Sample = Literal["uint8", "uint16", "float32"]
 _SAMPLE_BITS = {"uint8": 8, "uint16": 16, "float32": 32}
 _WHOLE, _WHOLE_BITS = 2.0**23, 0x4B000000
 """Floats from here on are whole numbers, which their low bits count."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The size of a tensor that is never stored."""
+
+    slot: int
+
+    def extent(self) -> tuple[Value, Value]:
+        return SIZES[self.slot][0], SIZES[self.slot][1]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,9 @@ def _with_tiles(target: Target, operand_registers: int) -> Target:
 
 WEBGPU = Target()
 
-_RDNA2 = Target(workgroup_memory=64 << 10, workgroup_size=1024, binding_size=1 << 31, rounds_to_half=True)
+_RDNA2 = Target(
+    workgroup_memory=64 << 10, workgroup_size=1024, binding_size=1 << 31, bindings=16, rounds_to_half=True
+)
 _RDNA3 = _with_tiles(_RDNA2, 8)  # It keeps each operand twice, once in each half of a wave.
 _RDNA4 = _with_tiles(_RDNA2, 4)
 

@@ -26,6 +26,8 @@ class Target:
     workgroup_size: int = 256
     binding_size: int = 128 << 20
     """Bytes."""
+    bindings: int = 8
+    """Buffers in one kernel."""
     grid_size: int = 65535
     """Workgroups along one axis of a launch."""
     rounds_to_half: bool = False

@@ -1,6 +1,7 @@
 """The `d4r` command. Results go to standard output, and messages to standard error."""
 
 import sys
+import warnings
 
 import typer
 
@@ -30,6 +31,7 @@ for command in (
 
 def main() -> None:
     """Exits with 0 when done, 1 on a failure, and 2 for bad usage or unusable input."""
+    warnings.showwarning = lambda message, *_, **__: say(str(message))
     try:
         app(prog_name="d4r")
     except Error as error:

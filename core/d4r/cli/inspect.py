@@ -12,7 +12,8 @@ from d4r.files import check_folder, write_folder
 from d4r.formats import load
 from d4r.formats.captures import Capture, is_capture
 from d4r.formats.code_object import read_code_object
-from d4r.graph import Conv, Elementwise, Graph, Op, Resize, WindowLayer
+from d4r.graph import Conv, Elementwise, Graph, Op, Pool, Reduce, Resize, WindowLayer
+from d4r.graph.fitting import size_rules
 from d4r.graph.shapes import GRIDS, Grid
 from d4r.model import Model
 from d4r.plan.fusion import fuse
@@ -26,14 +27,29 @@ _KERNEL_COLUMNS = {
     "spills": "spills",
     "LDS bytes": "lds_bytes",
 }
-_PICTURE_FACTS = ("scale", "reach", "flops_per_pixel", "safe_precision", "f16_psnr")
+_PICTURE_FACTS = (
+    "scale",
+    "reach",
+    "flops_per_pixel",
+    "safe_precision",
+    "f16_psnr",
+    "tiles_exactly",
+    "minimum_size",
+    "size_multiple",
+    "edge_padding",
+)
 """They say nothing about a temporal model."""
 
 
 def _summary(op: Op) -> str:
     match op:
-        case Conv(weight=weight):
-            return f"conv {weight.shape[3]}×{weight.shape[2]}"
+        case Conv() | Pool():
+            name = (
+                f"{op.function} pool" if isinstance(op, Pool) else "depthwise" if op.is_depthwise else "conv"
+            )
+            return f"{name} {op.taps[1]}×{op.taps[0]}" + (f" /{op.stride[1]}" if op.stride[1] > 1 else "")
+        case Reduce():
+            return f"{op.function} over {op.over}"
         case Elementwise(function=name) | Resize(mode=name):
             return name
         case WindowLayer():
@@ -72,13 +88,14 @@ def _stages(graph: Graph) -> list[dict[str, Any]]:
             "operations": [_summary(node.op) for node in reversed(part.nodes.values())],
             "channels": graph.shapes[part.root].channels,
             "scale": graph.shapes[part.root].scale,
+            "grid": graph.shapes[part.root].size_text,
         }
         for part in fuse(graph)
     ]
 
 
 def _describe(model: Model) -> dict[str, Any]:
-    graph = model.graph
+    graph, rules = model.graph, size_rules(model.graph)
     report = {
         "name": model.name,
         "architecture": model.architecture,
@@ -86,6 +103,10 @@ def _describe(model: Model) -> dict[str, Any]:
         "input_channels": model.input_channels,
         "output_channels": model.output_channels,
         "reach": model.reach,
+        "tiles_exactly": graph.tiles_exactly,
+        "minimum_size": rules.minimum,
+        "size_multiple": rules.multiple,
+        "edge_padding": rules.padding,
         "parameters": graph.parameters,
         "flops_per_pixel": sum(map(graph.flops, graph.nodes)),
         "safe_precision": model.safe_precision,
@@ -137,7 +158,7 @@ def inspect(
             each["name"],
             ", ".join(each["operations"]) or "convert",
             each["channels"],
-            each.get("grid") or f"×{each['scale']}",
+            each["grid"],
         ]
         for each in stages
     ]

@@ -36,3 +36,10 @@ NetworkAlpha = Annotated[
     bool | None,
     typer.Option("--network-alpha", help="Take alpha from the network.", rich_help_panel=_CNN2),
 ]
+ValueRange = Annotated[
+    float | None, typer.Option("--range", help="What the network takes for white, if it is not 1: often 255.")
+]
+Colour = Annotated[
+    str | None,
+    typer.Option("--colour", metavar="luma|channels", help="How a one-channel model takes colour."),
+]

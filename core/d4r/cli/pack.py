@@ -19,6 +19,8 @@ def pack(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.d4r")],
     source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help=common.MODEL_HELP)] = None,
     fx: model_options.Fx = None,
+    value_range: model_options.ValueRange = None,
+    colour: model_options.Colour = None,
     profile: model_options.Profile = None,
     activation: model_options.Activation = None,
     wave: model_options.Wave = None,
@@ -47,6 +49,8 @@ def pack(
     model = load(
         source,
         fx=fx,
+        value_range=value_range,
+        colour=colour,
         frame=frame,
         ldr=ldr,
         profile=profile,

@@ -27,6 +27,8 @@ def run(
     ] = None,
     model_name: Annotated[str | None, typer.Option("--model", "-m", help=common.MODEL_HELP)] = None,
     fx: model_options.Fx = None,
+    value_range: model_options.ValueRange = None,
+    colour: model_options.Colour = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=NUMBER", help="A named value of the effects.")
     ] = None,
@@ -63,6 +65,8 @@ def run(
     model = load(
         model_name,
         fx=fx,
+        value_range=value_range,
+        colour=colour,
         profile=profile,
         activation=activation,
         wave=wave,

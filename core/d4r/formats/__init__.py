@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from d4r.errors import Error, InputError
-from d4r.formats import captures, hub
+from d4r.errors import InputError
+from d4r.formats import hub
 from d4r.model import Model
+from d4r.networks.adapters import for_colour, with_range
 from d4r.networks.bicubic import bicubic
 from d4r.networks.cnn2 import configure
 from d4r.networks.effects import with_effects
-from d4r.networks.temporal import preset_of
 from d4r.runtime.plugins import plugins
 
 DEFAULT_MODEL = "bicubic"
@@ -29,6 +29,8 @@ def load(
     source: str | os.PathLike[str] | None = None,
     *,
     fx: str | os.PathLike[str] | Sequence[Mapping[str, Any]] | None = None,
+    value_range: float | None = None,
+    colour: str | None = None,
     frame: int | None = None,
     ldr: bool = False,
     profile: str | None = None,
@@ -43,6 +45,8 @@ def load(
 
     Args:
         fx: effects to follow it, as text, a file or a list. With no source, there are only these.
+        value_range: what the network takes for white, such as 255, where its file does not say. By default 1.
+        colour: how a one-channel model takes RGB: `luma` or `channels`.
         frame: which of a capture's frames to take it from. By default the first.
         ldr: give a temporal model's variant for colours in 0..1.
         profile, activation, wave, border, mip_level, blend, network_alpha: for CNN2; see docs/cnn2.md.
@@ -54,6 +58,13 @@ def load(
     if source is not None or fx is None or given or ldr or frame is not None:
         model = _read(DEFAULT_MODEL if source is None else source, frame, ldr)
         model = configure(model, **given) if given else model
+    if value_range is not None or colour is not None:
+        if model is None:
+            raise InputError(
+                "a value range and a way to treat colour are for a model, and there are only effects"
+            )
+        model = model if value_range is None else with_range(model, value_range)
+        model = model if colour is None else for_colour(model, colour)
     if fx is not None:
         from d4r.formats.chains import read_chain
 
@@ -70,8 +81,11 @@ def _read(source: str | os.PathLike[str], frame: int | None, ldr: bool) -> Model
             path = hub.fetch(source)
         if not (built_in or path.exists()):
             raise InputError(f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}")
-        if (frame is not None or ldr) and not built_in and captures.is_capture(path):
-            return captures.read_model(captures.Capture(path), frame or 0, ldr=ldr)
+        if (frame is not None or ldr) and not built_in:
+            from d4r.formats import captures
+
+            if captures.is_capture(path):
+                return captures.read_model(captures.Capture(path), frame or 0, ldr=ldr)
         if frame is not None:
             raise InputError("it is not a capture, so it has no frames to choose from")
         model = built_in(str(source)) if built_in else _through_plugins(path)
@@ -83,24 +97,18 @@ def _read(source: str | os.PathLike[str], frame: int | None, ldr: bool) -> Model
 
 
 def _as_ldr(model: Model) -> Model:
+    from d4r.networks.temporal import preset_of
+
     variant = replace(preset_of(model), hdr=False).model(model.name)
     return replace(model, architecture=variant.architecture, graph=variant.graph)
 
 
 def _through_plugins(path: Path) -> Model:
-    """Each is asked on its own, in pluggy's order, so that one that crashes keeps no other from answering."""
-    reason = (
-        "it is not a .d4r package, a PyTorch checkpoint, a safetensors file, a CNN2 file, "
-        "a capture or a preset folder"
+    found = plugins().first_model("d4r_load_model", path)
+    if isinstance(found, Model):
+        return found
+    raise InputError(
+        found
+        or "it is not a .d4r package, an ONNX or ncnn model, a PyTorch checkpoint, a safetensors file, "
+        "a CNN2 file, a capture or a preset folder"
     )
-    for hook in reversed(plugins().manager.hook.d4r_load_model.get_hookimpls()):
-        try:
-            model = hook.function(*(path for _ in hook.argnames))
-        except (Error, OSError, MemoryError):
-            raise
-        except Exception as error:
-            reason = f"the {hook.plugin_name} plugin failed on it ({type(error).__name__}: {error})"
-            continue
-        if isinstance(model, Model):
-            return model
-    raise InputError(reason)

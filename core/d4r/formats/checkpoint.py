@@ -1,6 +1,7 @@
 """Checkpoints hold weights and no graph, so the architecture is recognised from their names and shapes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from d4r.errors import InputError
 from d4r.formats.cnn2 import CONFIG_KEYS, from_checkpoint
 from d4r.graph.ops import Floats
 from d4r.model import Model
-from d4r.networks import cnn2, compact, dncnn, rrdb, span
+from d4r.networks import cnn2, compact, dncnn, rlfn, rrdb, span
+from d4r.runtime.plugins import plugins
 
-_ARCHITECTURES = (compact, span, dncnn, rrdb)
+ARCHITECTURES = (compact, span, rlfn, dncnn, rrdb)
 
 # Where trainers put the network, the likeliest to be wanted first: `params_ema` is the averaged one.
 _WRAPPERS = ("params_ema.", "params.", "state_dict.", "model_state_dict.", "model.", "net.", "generator.", "")
@@ -41,21 +43,26 @@ def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
     config = {
         key: as_floats(weights.pop(f"config.{key}")) for key in CONFIG_KEYS if f"config.{key}" in weights
     }
+    crash = None
     for wrapper in _WRAPPERS:
         inner = {
             key.removeprefix(wrapper).removeprefix(_PARALLEL): as_floats(array)
             for key, array in weights.items()
             if key.startswith(wrapper)
         }
-        for architecture in _ARCHITECTURES:
-            if graph := architecture.build(inner):
-                return Model(name=name, architecture=architecture.NAME, graph=graph)
+        found = plugins().first_model("d4r_recognise_weights", inner) if inner else None
+        if isinstance(found, Model):
+            return replace(found, name=name)
+        crash = crash or found
         if model := from_checkpoint(name, inner, config):
             return model
+    if crash:
+        raise InputError(crash)
     if not weights:
         raise InputError("it holds no weights")
     examples = ", ".join(f"{key!r:.60}" for key in sorted(weights)[:3])
-    known = ", ".join(architecture.NAME for architecture in (*_ARCHITECTURES, cnn2))
+    known = ", ".join(architecture.NAME for architecture in (*ARCHITECTURES, cnn2))
     raise InputError(
-        f"its architecture is unknown ({len(weights)} tensors, such as {examples}); d4r recognises {known}"
+        f"its architecture is unknown ({len(weights)} tensors, such as {examples}); "
+        f"d4r recognises {known}. Export it to ONNX, which holds the network as well as the weights"
     )

@@ -7,7 +7,8 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED, blaming
-from d4r.graph.ops import MAX_KERNEL_SIZE, Floats
+from d4r.graph.cnn2 import MAX_KERNEL_SIZE
+from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.networks import cnn2
 

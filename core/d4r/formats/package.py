@@ -5,6 +5,7 @@ import json
 import math
 import zipfile
 from dataclasses import fields
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from d4r.errors import InputError
 from d4r.files import replacing
 from d4r.formats import safetensors
 from d4r.formats.archive import Archive
-from d4r.graph import OPS, Graph, Node
-from d4r.graph.ops import Floats
+from d4r.graph import OPS, Canvas, Graph, Length, Node, Resize
+from d4r.graph.fitting import size_rules
+from d4r.graph.ops import Floats, PictureOp
 from d4r.model import Model
 from d4r.networks.temporal import plain_settings
 
@@ -25,6 +27,7 @@ FORMAT_VERSION = 1
 KERNELS = "kernels/"
 _EXTRAS = "extras/"
 _WEIGHTS = "weights.safetensors"
+_LENGTH_TERMS = ("times", "plus", "over", "multiple", "minimum")
 _MAX_MANIFEST_BYTES = 32 << 20
 
 
@@ -45,7 +48,7 @@ def write(model: Model, path: Path) -> None:
         "licence": model.licence,
         "scale": model.scale,
         "reach": model.reach,
-        "size": {"minimum": 1, "multiple": 1},
+        "size": size_rules(model.graph)._asdict(),
         "precision": {"safe": model.safe_precision, "f16_psnr": model.f16_psnr},
         "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
         "graph": graph,
@@ -70,6 +73,8 @@ def _describe_node(node: Node, weights: dict[str, Floats]) -> dict[str, Any]:
     tensors = {name: f"{node.name}.{name}" for name in node.op.arrays}
     weights.update((tensors[name], array) for name, array in node.op.arrays.items())
     settings = {name: value for name, value in plain_settings(node.op).items() if value is not None}
+    if isinstance(node.op, Canvas | Resize) and node.op.size:
+        settings["size"] = [_describe_length(each) for each in node.op.size]
     described = {
         "name": node.name,
         "op": node.op.kind,
@@ -78,6 +83,25 @@ def _describe_node(node: Node, weights: dict[str, Floats]) -> dict[str, Any]:
         "tensors": tensors,
     }
     return {key: value for key, value in described.items() if value}
+
+
+def _describe_length(length: Length) -> dict[str, int]:
+    over = math.lcm(length.ratio.denominator, length.offset.denominator)
+    terms: tuple[Fraction | int, ...] = (
+        length.ratio * over,
+        length.offset * over,
+        over,
+        length.multiple,
+        length.minimum,
+    )
+    return dict(zip(_LENGTH_TERMS, map(math.floor, terms), strict=True))
+
+
+def _read_length(entry: Any) -> Length:
+    times, plus, over, multiple, minimum = (_member(entry, term, int) for term in _LENGTH_TERMS)
+    if over < 1:
+        raise InputError(f"`over` in {MANIFEST} must be positive")
+    return Length(Fraction(times, over), Fraction(plus, over), multiple, minimum)
 
 
 def read(archive: Archive) -> Model:
@@ -150,6 +174,12 @@ def _read_node(entry: Any, weights: dict[str, Floats]) -> Node:
     if kind not in OPS:
         raise InputError(f"layer {name!r:.80} uses the unknown operation {kind!r:.40}; upgrade d4r")
     settings = dict(_member(entry, "settings", dict, {}))
+    if issubclass(OPS[kind], PictureOp):
+        if issubclass(OPS[kind], Canvas | Resize) and "size" in settings:
+            settings["size"] = [_read_length(each) for each in _member(settings, "size", list)]
+        settings = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()
+        }
     for setting, tensor in _member(entry, "tensors", dict, {}).items():
         if not isinstance(tensor, str) or tensor not in weights:
             raise InputError(f"layer {name!r:.80} needs a tensor that {_WEIGHTS} does not hold")

@@ -1,10 +1,15 @@
-"""The built-in formats, told apart by their content rather than their names."""
+"""The built-in formats, told apart by their content rather than their names, and the built-in architectures.
 
+Readers are imported when they are needed, since loading them all would delay every start.
+"""
+
+from collections.abc import Mapping
 from pathlib import Path
 
-from d4r.formats import captures, cnn2, package, presets, pytorch, safetensors
+from d4r.formats import cnn2, graphs, package, pytorch, safetensors
 from d4r.formats.archive import ZIP_MAGIC, Folder, Zip, read_file
-from d4r.formats.checkpoint import model_from_weights
+from d4r.formats.checkpoint import ARCHITECTURES, model_from_weights
+from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.runtime.hooks import hookimpl
 
@@ -12,11 +17,7 @@ from d4r.runtime.hooks import hookimpl
 @hookimpl(trylast=True)
 def d4r_load_model(path: Path) -> Model | None:
     if path.is_dir():
-        if presets.is_preset_folder(path):  # It may have a model.json too.
-            return presets.read(path)
-        if captures.is_capture(path):
-            return captures.read_model(captures.Capture(path))
-        return package.read(Folder(path)) if (path / package.MANIFEST).exists() else None
+        return _from_folder(path)
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -33,5 +34,20 @@ def d4r_load_model(path: Path) -> Model | None:
     elif safetensors.is_safetensors(start):
         weights = safetensors.read(read_file(path))
     else:
-        return None
+        return graphs.read(path, start)
     return None if weights is None else model_from_weights(path.stem, weights)
+
+
+def _from_folder(path: Path) -> Model | None:
+    from d4r.formats import captures, presets
+
+    if presets.is_preset_folder(path):  # It may have a model.json too.
+        return presets.read(path)
+    if captures.is_capture(path):
+        return captures.read_model(captures.Capture(path))
+    return package.read(Folder(path)) if (path / package.MANIFEST).exists() else None
+
+
+@hookimpl(trylast=True)
+def d4r_recognise_weights(weights: Mapping[str, Floats]) -> Model | None:
+    return next(filter(None, (architecture.build(weights) for architecture in ARCHITECTURES)), None)

@@ -1,19 +1,24 @@
 """The stage graph: what a network computes, with nothing said about how."""
 
+from d4r.graph.axes import Length
+from d4r.graph.builder import GraphBuilder
 from d4r.graph.cnn2 import Cnn2Inputs, Cnn2Layer
 from d4r.graph.effects import Effects
 from d4r.graph.frame import FrameValues
-from d4r.graph.graph import Graph, GraphBuilder, Node
-from d4r.graph.ops import Concat, Conv, Elementwise, Input, Op, PixelShuffle, Previous, Resize
+from d4r.graph.geometry import Canvas, PixelShuffle, PixelUnshuffle, Resize
+from d4r.graph.graph import Graph, Node
+from d4r.graph.ops import Channels, Concat, Elementwise, Input, Op, Previous, Reduce
 from d4r.graph.shapes import Shape, Sizes
 from d4r.graph.temporal import Downsample, Exposure, Heads, InputFeatures, Reconstruct
 from d4r.graph.tokens import TokenExpand, TokenMerge, WindowLayer
+from d4r.graph.windows import Conv, Pool
 
 OPS: dict[str, type[Op]] = {
     op.kind: op
     for op in (
         *(Input, Previous),
-        *(Conv, Concat, Elementwise, PixelShuffle, Resize),
+        *(Conv, Pool, Reduce, Elementwise, Concat, Channels),
+        *(PixelShuffle, PixelUnshuffle, Resize, Canvas),
         *(Effects, Cnn2Inputs, Cnn2Layer),
         *(TokenMerge, TokenExpand, WindowLayer),
         *(Exposure, InputFeatures, Heads, Reconstruct, Downsample),
@@ -22,6 +27,8 @@ OPS: dict[str, type[Op]] = {
 
 __all__ = [
     "OPS",
+    "Canvas",
+    "Channels",
     "Cnn2Inputs",
     "Cnn2Layer",
     "Concat",
@@ -36,11 +43,15 @@ __all__ = [
     "Heads",
     "Input",
     "InputFeatures",
+    "Length",
     "Node",
     "Op",
     "PixelShuffle",
+    "PixelUnshuffle",
+    "Pool",
     "Previous",
     "Reconstruct",
+    "Reduce",
     "Resize",
     "Shape",
     "Sizes",

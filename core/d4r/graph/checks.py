@@ -13,6 +13,22 @@ def check_count(name: str, count: object, most: int) -> None:
         raise InputError(f"{name} must be a whole number from 1 to {most}, not {count!r:.40}")
 
 
+def check_numbers(name: str, numbers: object, count: int, least: int, most: int) -> None:
+    if not (
+        isinstance(numbers, tuple)
+        and len(numbers) == count
+        and all(type(each) is int and least <= each <= most for each in numbers)
+    ):
+        raise InputError(
+            f"its {name} must be {count} whole numbers from {least} to {most}, not {numbers!r:.40}"
+        )
+
+
+def check_real(name: str, number: Any) -> None:
+    if type(number) not in (int, float) or not abs(number) <= float(np.finfo(np.float32).max):
+        raise InputError(f"its {name} must be a finite number, not {number!r:.40}")
+
+
 def check_choice(name: str, choice: object, choices: Collection[str | int]) -> None:
     if not any(type(choice) is type(each) and choice == each for each in choices):
         raise InputError(f"unknown {name} {choice!r:.40}; known are {', '.join(map(str, choices))}")

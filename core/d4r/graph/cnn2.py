@@ -1,24 +1,25 @@
 """The operations of CNN2 networks. docs/cnn2.md gives the maths."""
 
 from dataclasses import dataclass
-from fractions import Fraction
 
 from d4r.errors import InputError
 from d4r.graph.checks import check_array, check_choice, check_shape
-from d4r.graph.ops import MAX_KERNEL_SIZE, Floats, PictureOp
-from d4r.graph.shapes import Shape
+from d4r.graph.ops import Floats, PictureOp
+from d4r.graph.shapes import Shape, merged_axes
 
+MAX_KERNEL_SIZE = 15
 MIP_LEVELS = (0, 1, 2, 3)
 BORDERS = ("zero", "clamp")
 WAVES = ("u", "v")
 """Static feature 6 is sin(10 u) or sin(20 v)."""
 
 
-def _check_inputs(inputs: tuple[Shape, ...], *channels: int) -> Fraction:
-    """Returns their reach."""
-    if [(each.channels, each.scale) for each in inputs] != [(count, 1) for count in channels[: len(inputs)]]:
-        raise InputError(f"it takes pictures of the input's size, with {channels} channels")
-    return max(each.reach for each in inputs)
+def _shape(channels: int, reach: int, inputs: tuple[Shape, ...], *wanted: int) -> Shape:
+    if [(each.channels, each.grid) for each in inputs] != [
+        (count, Shape(1).grid) for count in wanted[: len(inputs)]
+    ]:
+        raise InputError(f"it takes pictures of the input's size, with {wanted} channels")
+    return Shape(channels, merged_axes(inputs)).along(lambda axis: axis.widened(reach))
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class Cnn2Inputs(PictureOp):
 
     def infer(self, *inputs: Shape) -> Shape:
         check_choice("mip level", self.mip_level, MIP_LEVELS)
-        return Shape(4, reach=_check_inputs(inputs, 3, 1) + (3 << self.mip_level) // 2 * (self.mip_level > 0))
+        return _shape(4, (3 << self.mip_level) // 2 * (self.mip_level > 0), inputs, 3, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,10 @@ class Cnn2Layer(PictureOp):
     def arity(self) -> int:
         return 2 if self.blend is None else 3
 
+    @property
+    def pixel_flops(self) -> int:
+        return 2 * self.weight.size
+
     def infer(self, *inputs: Shape) -> Shape:
         check_array("weight", self.weight, 4)
         size = self.weight.shape[3]
@@ -70,4 +75,4 @@ class Cnn2Layer(PictureOp):
         check_choice("channels", self.channels, (3, 4))
         if self.blend is not None and not (type(self.blend) in (int, float) and 0 <= self.blend <= 1):
             raise InputError(f"blend must lie from 0 to 1, not {self.blend!r:.40}")
-        return Shape(self.channels, reach=_check_inputs(inputs, 4, 4, 3) + size // 2)
+        return _shape(self.channels, size // 2, inputs, 4, 4, 3)

@@ -8,7 +8,7 @@ from typing import Any
 from d4r.errors import InputError
 from d4r.graph.checks import check_choice
 from d4r.graph.ops import Op
-from d4r.graph.shapes import Shape
+from d4r.graph.shapes import Shape, merged_axes
 from d4r.graph.temporal import IMAGES
 from d4r_kernels.effects.expressions import ARITY
 from d4r_kernels.effects.library import EFFECTS
@@ -99,6 +99,4 @@ class Effects(Op):
             raise InputError("effects take grey, RGB or RGBA pictures of one size")
         if source.own_grid and inputs != (IMAGES["output"],):
             raise InputError("in a temporal graph, effects take the output alone")
-        return {
-            "": replace(source, channels=max(source.channels, 3), reach=max(each.reach for each in inputs))
-        }
+        return {"": replace(source, channels=max(source.channels, 3), axes=merged_axes(inputs))}

@@ -1,13 +1,15 @@
 """A graph of operations, checked as it is made."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from d4r.errors import InputError
-from d4r.graph.cnn2 import Cnn2Inputs, Cnn2Layer
-from d4r.graph.ops import MAX_SCALE, Conv, Input, Op, Previous
+from d4r.graph.axes import MAX_LENGTH_TERM
+from d4r.graph.cnn2 import Cnn2Inputs
+from d4r.graph.ops import MAX_SCALE, Input, Op, Previous
 from d4r.graph.shapes import Shape
 
 MAX_NODES = 50_000
@@ -38,8 +40,7 @@ class Graph:
         self.results: dict[str, tuple[str, ...]] = {}
         """Each node's tensors."""
         for node in listed:
-            with _blaming(node):
-                shapes = self._infer(node)
+            shapes = infer(node, self.shapes)
             self.shapes |= shapes
             self.results[node.name] = tuple(shapes)
         if self.is_temporal and len(listed) > _MAX_TEMPORAL_NODES:
@@ -57,27 +58,10 @@ class Graph:
                 raise InputError(f"layer {node.name!r:.80} cannot read an optional input")
         self.value_names = tuple(dict.fromkeys(name for node in self.nodes for name in node.op.value_names))
         self.is_local = all(node.op.is_local for node in self.nodes)
+        self.axes = tuple(axis for node in self.nodes for axis in self.shapes[node.name].axes)
+        """Of all the tensors that are needed."""
         if self.inputs[:1] != (listed[0].name,) or isinstance(listed[-1].op, Input):
             raise InputError("a graph's output must be computed from its first input")
-
-    def _infer(self, node: Node) -> dict[str, Shape]:
-        if len(node.inputs) != node.op.arity:
-            raise InputError(f"it takes {node.op.arity} inputs, not {len(node.inputs)}")
-        for name in node.inputs:
-            if name not in self.shapes:
-                raise InputError(f"no earlier layer is called {name!r:.80}")
-        results = node.op.results(*(self.shapes[name] for name in node.inputs))
-        shapes = {f"{node.name}.{name}" if name else node.name: shape for name, shape in results.items()}
-        if any(name in self.shapes for name in shapes):
-            raise InputError("another layer has the same name")
-        shape, first = results[""], next(iter(self.shapes.values()), None)
-        if first and bool(first.own_grid) != bool(shape.own_grid):
-            raise InputError("a picture network and a temporal graph cannot be mixed")
-        if not first and (shape.scale != 1 or getattr(node.op, "optional", None)):
-            raise InputError("the first input cannot be optional, or have a scale")
-        if shape.scale > MAX_SCALE:
-            raise InputError(f"it enlarges the input {shape.scale} times; the limit is {MAX_SCALE}")
-        return shapes
 
     def _check_state(self, node: Node, listed: list[Node]) -> None:
         if not isinstance(node.op, Previous):
@@ -125,7 +109,17 @@ class Graph:
 
     @property
     def reach(self) -> int:
-        return math.ceil(self.shapes[self.output].reach)
+        return max(axis.reach for axis in self.shapes[self.output].axes)
+
+    @cached_property
+    def period(self) -> int:
+        """Strides and padding treat a tile as the whole picture only if it starts at a multiple of this."""
+        lengths = {axis.length for axis in self.axes}
+        return math.lcm(*(term for each in lengths for term in (each.ratio.denominator, each.multiple)))
+
+    @cached_property
+    def tiles_exactly(self) -> bool:
+        return all(axis.is_local for axis in self.axes) and self.period <= MAX_LENGTH_TERM
 
     @property
     def parameters(self) -> int:
@@ -133,9 +127,31 @@ class Graph:
 
     def flops(self, node: Node) -> int:
         """Floating-point operations in a node's convolution, for each pixel of the graph's input."""
-        if not isinstance(node.op, Conv | Cnn2Layer):
-            return 0
-        return 2 * node.op.weight.size * self.shapes[node.name].scale ** 2
+        return round(node.op.pixel_flops * math.prod(each.ratio for each in self.shapes[node.name].lengths))
+
+
+def infer(node: Node, earlier: Mapping[str, Shape]) -> dict[str, Shape]:
+    """The shapes of a node's tensors, by their names."""
+    with _blaming(node):
+        if len(node.inputs) != node.op.arity:
+            raise InputError(f"it takes {node.op.arity} inputs, not {len(node.inputs)}")
+        for name in node.inputs:
+            if name not in earlier:
+                raise InputError(f"no earlier layer is called {name!r:.80}")
+        results = node.op.results(*(earlier[name] for name in node.inputs))
+        shapes = {f"{node.name}.{name}" if name else node.name: shape for name, shape in results.items()}
+        if any(name in earlier for name in shapes):
+            raise InputError("another layer has the same name")
+        shape, first = results[""], next(iter(earlier.values()), None)
+        if first and bool(first.own_grid) != bool(shape.own_grid):
+            raise InputError("a picture network and a temporal graph cannot be mixed")
+        if not first and (shape.scale != 1 or getattr(node.op, "optional", None)):
+            raise InputError("the first input cannot be optional, or have a scale")
+        if (scale := max(each.ratio for each in shape.lengths)) > MAX_SCALE:
+            raise InputError(f"it enlarges the input {scale} times; the limit is {MAX_SCALE}")
+        if any(not each.ratio and each.offset < 1 for each in shape.lengths):
+            raise InputError("its result would have no pixels")
+        return shapes
 
 
 @contextmanager
@@ -156,17 +172,3 @@ def _needed(nodes: list[Node], results: dict[str, tuple[str, ...]]) -> tuple[Nod
             reads = [node.op.source] if isinstance(node.op, Previous) else node.inputs
             waiting += [maker[name] for name in reads]
     return tuple(node for node in nodes if node.name in needed)
-
-
-class GraphBuilder:
-    def __init__(self, channels: int) -> None:
-        self.input = "input"
-        self._nodes = [Node(self.input, Input(channels))]
-
-    def add(self, op: Op, *inputs: str, name: str | None = None) -> str:
-        self._nodes.append(Node(name or f"{op.kind}{len(self._nodes)}", op, inputs))
-        return self._nodes[-1].name
-
-    def build(self) -> Graph:
-        """The graph whose output is the node added last."""
-        return Graph(self._nodes)

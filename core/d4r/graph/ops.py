@@ -1,26 +1,33 @@
-"""The operations. Each checks its settings and infers its result's shape; `reference` gives its meaning."""
+"""What all operations share, and those that work on each pixel alone.
+
+Each checks its settings and infers its result's shape; `reference` gives its meaning.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields, replace
-from fractions import Fraction
 from typing import ClassVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from d4r.errors import InputError
-from d4r.graph.checks import check_array, check_choice, check_count
-from d4r.graph.shapes import GRIDS, Shape, Storage
+from d4r.graph.axes import Length
+from d4r.graph.checks import check_array, check_choice, check_count, check_numbers
+from d4r.graph.shapes import GRIDS, Shape, Storage, merged_axes
 
 Floats = NDArray[np.float32]
 
 MAX_CHANNELS = 4096
-MAX_KERNEL_SIZE = 15
 MAX_SCALE = 16
 MAX_CONCATENATED = 4
 """A kernel can read so many tensors."""
 
-FUNCTION_ARITY = {"add": 2, "sub": 2, "mul": 2, "prelu": 2, "relu": 1, "sigmoid": 1, "silu": 1}
+FUNCTION_ARITY = {
+    **dict.fromkeys(("add", "sub", "mul", "div", "min", "max", "pow", "prelu", "elu"), 2),
+    **dict.fromkeys(("relu", "sigmoid", "silu", "tanh", "gelu", "gelu_tanh", "softplus", "mish"), 1),
+    **dict.fromkeys(("abs", "reciprocal", "sqrt", "exp", "log", "erf", "sin", "cos"), 1),
+}
+REDUCTIONS = ("mean", "sum", "max", "min")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +45,7 @@ class Op(ABC):
 
     @property
     def is_local(self) -> bool:
-        """Whether each of its values depends only on the pixels within its reach."""
+        """False if it must see the whole picture, so that not even blended tiles would do."""
         return True
 
     @property
@@ -47,12 +54,17 @@ class Op(ABC):
         return ()
 
     @property
+    def pixel_flops(self) -> int:
+        """Floating-point operations in its convolution, for each pixel of its result."""
+        return 0
+
+    @property
     def arrays(self) -> dict[str, Floats]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
-def _check_per_channel(name: str, array: Floats, channels: int) -> None:
+def check_per_channel(name: str, array: Floats, channels: int) -> None:
     check_array(name, array, 1)
     if len(array) != channels:
         raise InputError(f"its {name} has {len(array)} values for {channels} channels")
@@ -78,7 +90,7 @@ class Input(Op):
         check_count("channels", self.channels, MAX_CHANNELS)
         if self.grid is None and self.storage is None:
             check_count("scale", 1 if self.scale is None else self.scale, MAX_SCALE)
-            return {"": Shape(self.channels, self.scale or 1)}
+            return {"": Shape(self.channels).along(lambda axis: axis.enlarged(self.scale or 1))}
         check_choice("grid", self.grid, GRIDS)
         if self.storage is not None:
             check_choice("storage", self.storage, get_args(Storage))
@@ -107,31 +119,11 @@ class PictureOp(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(PictureOp):
-    """Stride 1, with zero padding that keeps the size."""
-
-    kind = "conv"
-    weight: Floats
-    """[output][input][y][x]; both kernel sizes are odd."""
-    bias: Floats | None = None
-
-    def infer(self, *inputs: Shape) -> Shape:
-        (source,) = inputs
-        check_array("weight", self.weight, 4)
-        outputs, channels, height, width = self.weight.shape
-        check_count("channels", outputs, MAX_CHANNELS)
-        if channels != source.channels:
-            raise InputError(f"its weight takes {channels} channels, but it is given {source.channels}")
-        if height % 2 == 0 or width % 2 == 0 or max(height, width) > MAX_KERNEL_SIZE:
-            raise InputError(f"its kernel is {width}×{height}; sizes must be odd, up to {MAX_KERNEL_SIZE}")
-        if self.bias is not None:
-            _check_per_channel("bias", self.bias, outputs)
-        return Shape(outputs, source.scale, source.reach + Fraction(max(height, width) // 2, source.scale))
-
-
-@dataclass(frozen=True, eq=False)
 class Elementwise(PictureOp):
-    """A function of values at the same place. `constant`, one value a channel, is its last operand."""
+    """A function of values at the same place. `constant`, one value a channel, is its last operand.
+
+    An input with one channel, one row or one column is repeated to fit the other.
+    """
 
     kind = "elementwise"
     function: str
@@ -143,15 +135,14 @@ class Elementwise(PictureOp):
         return max(1, FUNCTION_ARITY[self.function] - (self.constant is not None))
 
     def infer(self, *inputs: Shape) -> Shape:
-        first = inputs[0]
-        if any((each.channels, each.scale) != (first.channels, first.scale) for each in inputs):
-            shapes = " and ".join(f"{each.channels} channels at ×{each.scale}" for each in inputs)
-            raise InputError(f"its inputs differ in shape: {shapes}")
+        channels = max(each.channels for each in inputs)
+        if any(each.channels not in (1, channels) for each in inputs):
+            raise InputError(f"its inputs differ in channels: {inputs[0].channels} and {inputs[1].channels}")
         if self.constant is not None:
             if FUNCTION_ARITY[self.function] == 1:
                 raise InputError(f"{self.function} takes no constant")
-            _check_per_channel("constant", self.constant, first.channels)
-        return replace(first, reach=max(each.reach for each in inputs))
+            check_per_channel("constant", self.constant, channels)
+        return Shape(channels, merged_axes(inputs, spreads=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,39 +158,40 @@ class Concat(PictureOp):
         return self.count
 
     def infer(self, *inputs: Shape) -> Shape:
-        if any(each.scale != inputs[0].scale for each in inputs):
-            raise InputError(f"its inputs differ in size: {', '.join(f'×{each.scale}' for each in inputs)}")
         channels = sum(each.channels for each in inputs)
         check_count("channels", channels, MAX_CHANNELS)
-        return Shape(channels, inputs[0].scale, max(each.reach for each in inputs))
+        return Shape(channels, merged_axes(inputs))
 
 
 @dataclass(frozen=True, eq=False)
-class PixelShuffle(PictureOp):
-    """Channel (c · factor + y) · factor + x becomes channel c of pixel (x, y) in a block."""
+class Channels(PictureOp):
+    """These channels of its input, in this order."""
 
-    kind = "pixel_shuffle"
-    factor: int
+    kind = "channels"
+    indices: tuple[int, ...]
 
     def infer(self, *inputs: Shape) -> Shape:
         (source,) = inputs
-        check_count("factor", self.factor, MAX_SCALE)
-        if source.channels % self.factor**2:
-            raise InputError(f"{source.channels} channels do not fill {self.factor}×{self.factor} blocks")
-        return Shape(source.channels // self.factor**2, source.scale * self.factor, source.reach)
+        count = len(self.indices) if isinstance(self.indices, tuple) else 1
+        check_count("channels", count, MAX_CHANNELS)
+        check_numbers("indices", self.indices, count, 0, source.channels - 1)
+        return replace(source, channels=count)
 
 
 @dataclass(frozen=True, eq=False)
-class Resize(PictureOp):
-    """Enlargement: `nearest`, or `bicubic` with a = −0.5, half-pixel centres and a mirrored edge."""
+class Reduce(PictureOp):
+    """One value for all those `over` an axis: `y`, `x` or `channels`."""
 
-    kind = "resize"
-    factor: int
-    mode: str
+    kind = "reduce"
+    function: str
+    over: str
 
     def infer(self, *inputs: Shape) -> Shape:
         (source,) = inputs
-        check_count("factor", self.factor, MAX_SCALE)
-        check_choice("mode", self.mode, ("nearest", "bicubic"))
-        spread = Fraction(2 if self.mode == "bicubic" else 0, source.scale)
-        return Shape(source.channels, source.scale * self.factor, source.reach + spread)
+        check_choice("reduction", self.function, REDUCTIONS)
+        check_choice("axis", self.over, ("y", "x", "channels"))
+        if self.over == "channels":
+            return replace(source, channels=1)
+        return source.along(
+            lambda axis, name: axis.reading(Length.fixed(1), 0, 0) if name == self.over else axis, "yx"
+        )

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 
 from d4r.errors import InputError
-from d4r.graph import Conv, Elementwise, Graph, GraphBuilder, PixelShuffle, Resize
+from d4r.graph import Conv, Elementwise, GraphBuilder, PixelShuffle, Resize
 from d4r.graph.ops import Floats
+from d4r.model import Model
 
 NAME = "Compact"
 
@@ -18,8 +19,8 @@ def _names(convolutions: int) -> set[str]:
     }
 
 
-def build(weights: Mapping[str, Floats]) -> Graph | None:
-    """The graph for these weights, or None if they are another architecture's."""
+def build(weights: Mapping[str, Floats]) -> Model | None:
+    """The model for these weights, or None if they are another architecture's."""
     convolutions = sum(name.endswith(".bias") for name in weights)
     if convolutions < 2 or weights.keys() != _names(convolutions):
         return None
@@ -43,4 +44,4 @@ def build(weights: Mapping[str, Floats]) -> Graph | None:
     detail = builder.add(PixelShuffle(scale), features, name="shuffle")
     base = builder.add(Resize(scale, "nearest"), builder.input, name="base")
     builder.add(Elementwise("add"), detail, base, name="output")
-    return builder.build()
+    return Model(name=NAME, architecture=NAME, graph=builder.build())

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from d4r.errors import InputError
-from d4r.graph import Graph
 from d4r.graph.ops import Floats
+from d4r.model import Model
 from d4r.networks.layers import Layers, count, kernel_of
 
 NAME = "RRDBNet"
@@ -49,19 +48,17 @@ def _residual(net: Layers, source: str, change: str) -> str:
     return net.apply("add", net.apply("mul", change, constant=_RESIDUAL_SHARE), source)
 
 
-def build(weights: Mapping[str, Floats]) -> Graph | None:
+def build(weights: Mapping[str, Floats]) -> Model | None:
     if not any(".rdb1.conv1." in name.lower() for name in weights):
         return None
     weights = _respelt(weights)
     if "conv_first.weight" not in weights:
         return None
-    net = Layers(weights, "conv_first")
-    if net.input_channels in (
-        4 * len(kernel_of(weights, "conv_last")),
-        16 * len(kernel_of(weights, "conv_last")),
-    ):
-        raise InputError(f"it is an {NAME} that starts with a pixel unshuffle, which d4r does not run")
-    x = first = net.conv(net.input, "conv_first")
+    inputs, outputs = kernel_of(weights, "conv_first").shape[1], len(kernel_of(weights, "conv_last"))
+    # Real-ESRGAN's ×2 and ×1 are the ×4 network after a pixel unshuffle.
+    factor = {4 * outputs: 2, 16 * outputs: 4}.get(inputs, 1)
+    net = Layers(weights, inputs // factor**2)
+    x = first = net.conv(net.unshuffle(net.input, factor) if factor > 1 else net.input, "conv_first")
     for block in range(count(weights, r"body\.\d+\.rdb1\.conv1\.weight")):
         inner = x
         for number in (1, 2, 3):
@@ -69,7 +66,6 @@ def build(weights: Mapping[str, Floats]) -> Graph | None:
         x = _residual(net, x, inner)
     x = net.apply("add", net.conv(x, "conv_body"), first)
     for number in range(1, count(weights, r"conv_up\d\.weight") + 1):
-        x = net.apply("prelu", net.conv(net.repeat_pixels(x, 2), f"conv_up{number}"), constant=_SLOPE)
-    net.conv(net.apply("prelu", net.conv(x, "conv_hr"), constant=_SLOPE), "conv_last")
-    net.check_all_used(NAME)
-    return net.build()
+        x = net.apply("prelu", net.conv(net.scale(x, (2, 2), "nearest"), f"conv_up{number}"), constant=_SLOPE)
+    x = net.apply("prelu", net.conv(x, "conv_hr"), constant=_SLOPE)
+    return net.model(NAME, net.conv(x, "conv_last"))

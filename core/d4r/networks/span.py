@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.graph import Graph
 from d4r.graph.ops import Floats
+from d4r.model import Model
 from d4r.networks.layers import Layers, count, kernel_of
 
 NAME = "SPAN"
@@ -17,7 +17,7 @@ _UNSHIFTED = "no_norm"
 _BRANCHES = ("conv.0", "conv.1", "conv.2", "sk")
 
 
-def build(weights: Mapping[str, Floats]) -> Graph | None:
+def build(weights: Mapping[str, Floats]) -> Model | None:
     if not {"conv_cat.weight", "upsampler.0.weight"} <= weights.keys():
         return None
     folded = _folded(weights)
@@ -25,13 +25,12 @@ def build(weights: Mapping[str, Floats]) -> Graph | None:
     if not blocks:
         return None
     is_shifted = folded.pop(_UNSHIFTED, None) is None
-    net = Layers(folded, "conv_1")
+    channels = kernel_of(folded, "conv_1").shape[1]
+    net = Layers(folded, channels)
     x = net.input
     if is_shifted:
-        if net.input_channels != len(_MEAN):
-            raise InputError(
-                f"it looks like {NAME}, whose mean is for RGB, but takes {net.input_channels} channels"
-            )
+        if channels != len(_MEAN):
+            raise InputError(f"it looks like {NAME}, whose mean is for RGB, but takes {channels} channels")
         # The zero padding comes after this, so it cannot be folded into a bias.
         x = net.apply("mul", net.apply("sub", x, constant=_MEAN), constant=_RANGE)
     features = [net.conv(x, "conv_1")]
@@ -41,9 +40,7 @@ def build(weights: Mapping[str, Floats]) -> Graph | None:
         gate = net.apply("sub", net.apply("sigmoid", result), constant=0.5)
         features.append(net.apply("mul", net.apply("add", result, features[-1]), gate))
     joined = net.concat(features[0], net.conv(features[-1], "conv_2"), features[1], inner)
-    net.shuffle_to_picture(net.conv(net.conv(joined, "conv_cat"), "upsampler.0"))
-    net.check_all_used(NAME)
-    return net.build()
+    return net.model(NAME, net.shuffle_to_picture(net.conv(net.conv(joined, "conv_cat"), "upsampler.0")))
 
 
 def _folded(weights: Mapping[str, Floats]) -> dict[str, Floats]:

@@ -2,88 +2,202 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 
-from d4r.graph import Concat, Conv, Effects, Elementwise, Graph, Node, PixelShuffle, Resize
+from d4r.graph import (
+    Canvas,
+    Channels,
+    Concat,
+    Conv,
+    Effects,
+    Elementwise,
+    Graph,
+    Node,
+    PixelShuffle,
+    PixelUnshuffle,
+    Pool,
+    Reduce,
+    Resize,
+)
 
 _MAX_NODES = 12
 """A part's expression is a tree, which doubles with each node that is used twice."""
-_MAX_READS = 4
-"""With sizes, constants, weights and the result, that makes WebGPU's eight bindings."""
+_OTHER_BINDINGS = 4
+"""Sizes, constants, weights and the result. A picture also has the flag for overflow."""
 _MAX_FUSED_GROUP = 32
 """Sums for one row of a picture's shuffled block. A thread must hold them all."""
+_MAX_ROUTING_DEPTH = 32
+
+Channel = tuple[str, int]
+"""A tensor, and one of its channels."""
 
 
 @dataclass(eq=False)
 class Part:
-    """Nodes of which only the root's result is stored: at most one convolution, and what follows it."""
+    """Nodes of which only the root's result is stored: at most one core, and what follows it."""
 
     root: str
     nodes: dict[str, Node] = field(default_factory=dict)
     reads: set[str] = field(default_factory=set)
     """The stored tensors that it needs."""
-    convolution: Node | None = None
+    core: Node | None = None
+    """A convolution, a pooling or a reduction."""
+    sources: list[Channel] = field(default_factory=list)
+    """Where a convolution finds each input channel. It reads straight through concatenations and slices."""
     shuffle: int = 1
-    """The pixel shuffle between the convolution and the root."""
+    """The pixel shuffle between the core and the root."""
     is_last: bool = False
     """Whether it writes the output picture. It has no nodes if all it does is convert its root."""
     feeds_effects: bool = False
     """Whether it writes a picture for effects to sample, which is smaller than features would be."""
+    keeps_f32: bool = False
+    """Statistics are few, and a variance soon leaves f16's range."""
 
     @property
     def whole_kernel(self) -> Node | None:
         """Its only node, if that is an operation that does not fuse."""
         return next((node for node in self.nodes.values() if not _fuses(node)), None)
 
+    @property
+    def writes_picture(self) -> bool:
+        return self.is_last or (self.feeds_effects and not self.whole_kernel)
+
 
 _Route = tuple[Part, tuple[Node, ...]]
-"""A part, and the shuffles, resizes and concatenations between a node and the part's root."""
+"""A part, and the nodes that move values between a node and the part's root."""
 
 
-def fuse(graph: Graph) -> list[Part]:
-    """The parts in running order.
+def fuse(graph: Graph, bindings: int = 8) -> list[Part]:
+    """The parts in running order, for kernels with so many bindings."""
+    return _Fusion(graph, bindings).parts()
 
-    Working back from the output, a node joins its readers if they are all in one part and want it at
-    the same places. Otherwise it is stored, as the root of a new part.
-    """
-    parts = [Part(graph.output, reads={graph.output}, is_last=True)]
-    wanted: dict[str, set[_Route | None]] = defaultdict(set)  # None: a reader needs it stored.
-    wanted[graph.output].add((parts[0], ()))
-    sampled = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Effects)}
-    for node in reversed(graph.steps):
-        route = next(iter(wanted[node.name])) if len(wanted[node.name]) == 1 else None
-        if route is None or not _can_join(graph, node, route):
-            parts.append(Part(node.name, feeds_effects=node.name in sampled))
-            route = (parts[-1], ())
-        part, moves = route
-        part.nodes[node.name] = node
-        part.reads = part.reads - {node.name} | set(node.inputs)
-        if isinstance(node.op, Conv):
-            part.convolution = node
-            part.shuffle = graph.shapes[part.root].scale // graph.shapes[node.name].scale
-        onward = (part, moves if isinstance(node.op, Elementwise) else (*moves, node))
-        for name in node.inputs:
-            wanted[name].add(None if _reads_neighbours(node) or not _fuses(node) else onward)
-    return parts[::-1]
+
+def is_dense(node: Node) -> bool:
+    return isinstance(node.op, Conv) and not node.op.is_depthwise
+
+
+def spread_axes(graph: Graph, node: Node, name: str) -> tuple[bool, bool, bool]:
+    """Whether an element-wise node repeats this input along x, y and channels."""
+    own, result = graph.shapes[name], graph.shapes[node.name]
+    y, x = (axis.is_point and not whole.is_point for axis, whole in zip(own.axes, result.axes, strict=True))
+    return x, y, own.channels < result.channels
 
 
 def _fuses(node: Node) -> bool:
-    return isinstance(node.op, Conv | Concat | Elementwise | PixelShuffle | Resize)
+    moves = Concat | Channels | PixelShuffle | PixelUnshuffle | Resize | Canvas
+    return isinstance(node.op, Conv | Pool | Reduce | Elementwise | moves)
 
 
-def _reads_neighbours(node: Node) -> bool:
-    return isinstance(node.op, Conv) or (isinstance(node.op, Resize) and node.op.mode != "nearest")
+class _Fusion:
+    """Working back from the output, a node joins its readers if they are all in one part and want it at
+    the same places. Otherwise it is stored, as the root of a new part."""
+
+    def __init__(self, graph: Graph, bindings: int) -> None:
+        self._graph, self._bindings = graph, bindings
+        self._nodes = {node.name: node for node in graph.nodes}
+
+    def parts(self) -> list[Part]:
+        graph = self._graph
+        parts = [Part(graph.output, reads={graph.output}, is_last=True)]
+        wanted: dict[str, set[_Route | None]] = defaultdict(set)  # None: a reader needs it stored.
+        wanted[graph.output].add((parts[0], ()))
+        sampled = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Effects)}
+        for node in reversed(graph.steps):
+            if not wanted[node.name]:  # Convolutions read through it.
+                continue
+            route = next(iter(wanted[node.name])) if len(wanted[node.name]) == 1 else None
+            if route is None or not self._can_join(node, route):
+                is_point = all(axis.is_point for axis in graph.shapes[node.name].axes)
+                parts.append(Part(node.name, feeds_effects=node.name in sampled, keeps_f32=is_point))
+                route = (parts[-1], ())
+            part, moves = route
+            part.nodes[node.name] = node
+            part.reads.discard(node.name)
+            inputs = set(node.inputs)
+            if isinstance(node.op, Conv | Pool | Reduce):
+                part.core, part.shuffle = node, _shuffle(moves) or 1
+                part.keeps_f32 |= isinstance(node.op, Reduce)
+            if is_dense(node):
+                part.sources = self._sources(node, part)
+                inputs = {name for name, _ in part.sources}
+            part.reads |= inputs
+            onward = (part, moves if self._stays_in_place(node) else (*moves, node))
+            for name in inputs:
+                wanted[name].add(None if self._needs_stored(node, name) else onward)
+        return parts[::-1]
+
+    def _most_reads(self, part: Part) -> int:
+        """A concatenation always fits, for a part with no convolution has no weights."""
+        return self._bindings - _OTHER_BINDINGS - (part.is_last or part.feeds_effects)
+
+    def _crops(self, node: Node) -> bool:
+        return isinstance(node.op, Canvas) and node.op.stays_within(self._graph.shapes[node.inputs[0]])
+
+    def _stays_in_place(self, node: Node) -> bool:
+        is_trim = isinstance(node.op, Canvas) and not any(node.op.origin) and self._crops(node)
+        return is_trim or isinstance(node.op, Elementwise)
+
+    def _needs_stored(self, node: Node, name: str) -> bool:
+        match node.op:
+            case Elementwise():
+                return any(spread_axes(self._graph, node, name))
+            case Resize(repeats=repeats):
+                return not repeats
+            case Canvas():
+                return not self._crops(node)
+        return isinstance(node.op, Conv | Pool) or not _fuses(node)
+
+    def _can_join(self, node: Node, route: _Route) -> bool:
+        part, moves = route
+        if not _fuses(node):
+            return not part.nodes
+        reads = part.reads - {node.name} | set(node.inputs)
+        if len(part.nodes) >= _MAX_NODES or len(reads) > self._most_reads(part):
+            return False
+        if not isinstance(node.op, Conv | Pool | Reduce):
+            return True
+        root, shuffle = self._graph.shapes[part.root], _shuffle(moves)
+        if part.core or not shuffle or (shuffle > 1 and not is_dense(node)):
+            return False
+        if isinstance(node.op, Reduce) and node.op.over != "channels" and part.writes_picture:
+            return False
+        # A crop may have cut into the last block.
+        has_whole_blocks = shuffle == 1 or all(
+            (length // shuffle).even_at == 1 and length // shuffle * shuffle == length
+            for length in root.lengths
+        )
+        return has_whole_blocks and not (part.writes_picture and root.channels * shuffle > _MAX_FUSED_GROUP)
+
+    def _sources(self, convolution: Node, part: Part) -> list[Channel]:
+        sources = self._channels_of(convolution.inputs[0])
+        for _ in range(_MAX_ROUTING_DEPTH):
+            for name in dict.fromkeys(name for name, _ in sources):
+                if behind := self._behind(self._nodes[name]):
+                    deeper = [
+                        behind[channel] if each == name else (each, channel) for each, channel in sources
+                    ]
+                    if len(part.reads | {each for each, _ in deeper}) <= self._most_reads(part):
+                        sources = deeper
+                        break
+            else:
+                break
+        return sources
+
+    def _channels_of(self, name: str) -> list[Channel]:
+        return [(name, channel) for channel in range(self._graph.shapes[name].channels)]
+
+    def _behind(self, node: Node) -> list[Channel]:
+        """Where its channels come from, if all that it does is arrange them."""
+        if isinstance(node.op, Channels):
+            return [(node.inputs[0], channel) for channel in node.op.indices]
+        return list(chain(*map(self._channels_of, node.inputs))) if isinstance(node.op, Concat) else []
 
 
-def _can_join(graph: Graph, node: Node, route: _Route) -> bool:
-    part, moves = route
-    if not _fuses(node):
-        return not part.nodes
-    if len(part.nodes) >= _MAX_NODES or len(part.reads - {node.name} | set(node.inputs)) > _MAX_READS:
-        return False
-    if isinstance(node.op, Conv):
-        only_shuffled = len(moves) <= 1 and all(isinstance(move.op, PixelShuffle) for move in moves)
-        root = graph.shapes[part.root]
-        group = root.channels * root.scale // graph.shapes[node.name].scale
-        is_picture = part.is_last or part.feeds_effects
-        return part.convolution is None and only_shuffled and not (is_picture and group > _MAX_FUSED_GROUP)
-    return True
+def _shuffle(moves: tuple[Node, ...]) -> int | None:
+    """The factor of the one pixel shuffle that these come to, if they do."""
+    match moves:
+        case ():
+            return 1
+        case (Node(op=PixelShuffle(factor=factor)),):
+            return factor
+    return None

@@ -8,7 +8,7 @@ from d4r.errors import InputError
 from d4r.graph.shapes import Grid
 from d4r.plan.plan import Stage, Stored
 from d4r_kernels.schedule import AnySchedule, Schedule
-from d4r_kernels.tensors import Tensor
+from d4r_kernels.tensors import Extent, Tensor
 from d4r_kernels.texels import Texels
 from d4r_shaders import Target
 
@@ -39,10 +39,17 @@ class Slots:
     def __init__(self, results: Sequence[Stored]) -> None:
         self._results = tuple(results)
         self._bound: dict[Stored, Tensor] = {}
+        self._entries: dict[Stored | Grid, int] = {}
         self.results = [self.bind(each) for each in results]
 
+    def _slot(self, entry: Stored | Grid) -> int:
+        return self._entries.setdefault(entry, len(self._entries) + 1)
+
+    def extent(self, grid: Grid) -> Extent:
+        return Extent(self._slot(grid))
+
     def bind(self, stored: Stored) -> Any:
-        tensor = replace(stored.tensor, slot=len(self._bound) + 1)
+        tensor = replace(stored.tensor, slot=self._slot(stored))
         if isinstance(tensor, Texels):
             written_pools = {getattr(each.tensor, "pool", None) for each in self._results} - {None}
             tensor = replace(tensor, writable=stored in self._results or tensor.pool in written_pools)
@@ -58,5 +65,5 @@ class Slots:
     ) -> Stage:
         bindings = {tensor.binding: stored for stored, tensor in self._bound.items()}
         return Stage(
-            tuple(nodes), schedule, self._results, tuple(self._bound), bindings, data, grid, pixel_flops
+            tuple(nodes), schedule, self._results, tuple(self._entries), bindings, data, grid, pixel_flops
         )

@@ -52,8 +52,8 @@ class Stage:
     """What it computes, in running order."""
     schedule: Schedule
     results: tuple[Stored, ...]
-    slots: tuple[Stored, ...]
-    """All that it writes and reads."""
+    entries: tuple[Stored | Grid, ...]
+    """Of its `sizes` buffer: its tensors, and the grids of those that it does not store."""
     bindings: dict[str, Stored]
     """A tensor in each of its bindings."""
     data: dict[str, bytes]
@@ -66,6 +66,11 @@ class Stage:
     def name(self) -> str:
         return self.results[0].name
 
+    @cached_property
+    def slots(self) -> tuple[Stored, ...]:
+        """All that it writes and reads."""
+        return tuple(each for each in self.entries if isinstance(each, Stored))
+
     def flops(self, sizes: Sizes) -> int:
         return self.pixel_flops * math.prod(self.grid.size(sizes))
 
@@ -75,9 +80,12 @@ class Stage:
     def sizes(self, sizes: Sizes, offsets: dict[Stored, int]) -> bytes:
         """The content of its `sizes` buffer."""
         entries = [(*self.workgroups(sizes), 0)]
-        for stored in self.slots:
-            width, height = stored.grid.size(sizes)
-            entries.append((width, height, stored.tensor.pitch(width), offsets[stored] // 4))
+        for each in self.entries:
+            if isinstance(each, Grid):
+                entries.append((*each.size(sizes), 0, 0))
+            else:
+                width, height = each.grid.size(sizes)
+                entries.append((width, height, each.tensor.pitch(width), offsets[each] // 4))
         return np.array(entries, "<u4").tobytes()
 
 
@@ -118,9 +126,14 @@ class Plan:
         return {schedule.kernel.key: schedule.kernel for schedule in schedules}
 
     @cached_property
+    def buffer_names(self) -> set[str]:
+        """Of all that any of its kernels binds."""
+        return {buffer.name for kernel in self.kernels.values() for buffer in kernel.buffers}
+
+    @cached_property
     def _data_bytes(self) -> int:
         blocks = [len(block) for stage in self.stages for block in stage.data.values()]
-        blocks += [16 * (1 + len(stage.slots)) for stage in self.stages]
+        blocks += [16 * (1 + len(stage.entries)) for stage in self.stages]
         return sum(round_up(size, BINDING_ALIGNMENT) for size in blocks)
 
     def layout(self, sizes: Sizes) -> Layout:

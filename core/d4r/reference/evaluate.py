@@ -1,13 +1,16 @@
 """Runs one node, or a whole graph, holding only the tensors that are still needed."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from d4r.graph import (
+    Canvas,
     Cnn2Inputs,
     Cnn2Layer,
+    Conv,
     Downsample,
     Effects,
     Exposure,
@@ -17,7 +20,9 @@ from d4r.graph import (
     InputFeatures,
     Node,
     Op,
+    Pool,
     Reconstruct,
+    Resize,
     Sizes,
     TokenExpand,
     TokenMerge,
@@ -28,12 +33,14 @@ from d4r.graph.temporal import TemporalStage
 from d4r.reference.cnn2 import cnn2_inputs, cnn2_layer
 from d4r.reference.effects import effects
 from d4r.reference.features import input_features
+from d4r.reference.geometry import canvas, resize
 from d4r.reference.heads import heads
 from d4r.reference.light import exposure
 from d4r.reference.ops import apply
 from d4r.reference.reconstruction import downsample, reconstruct
 from d4r.reference.samples import to_unit
 from d4r.reference.tokens import token_expand, token_merge, window_layer
+from d4r.reference.windows import convolve, pool
 
 Watch = Callable[[str, Floats], Floats]
 """Sees each result by its tensor's name, and returns what to go on with."""
@@ -68,6 +75,14 @@ def run_node(
                 return reconstruct(op, images, frame)
             case Downsample():
                 return (downsample(images, frame),)
+            case Conv():
+                return (convolve(op, *inputs),)
+            case Pool():
+                return (pool(op, *inputs),)
+            case Canvas():
+                return (canvas(op, inputs[0], frame.sizes),)
+            case Resize():
+                return (resize(op, inputs[0], frame.sizes),)
         return (apply(op, *inputs),)
 
 
@@ -115,13 +130,15 @@ def evaluate(graph: Graph, image: Floats, watch: Watch | None = None, **keywords
     return run(graph, {graph.input: image, **further}, frame, watch=watch)[graph.output]
 
 
-def peak_bytes(graph: Graph) -> int:
-    """An upper bound on what `evaluate` holds at once, for each input pixel."""
-    sizes = {name: 4 * shape.channels * shape.scale**2 for name, shape in graph.shapes.items()}
-    held = peak = sum(sizes[name] for name in graph.inputs)
+def peak_bytes(graph: Graph, sizes: Sizes) -> int:
+    """An upper bound on what `evaluate` holds at once."""
+    pixels = {shape.lengths: shape.grid for shape in graph.shapes.values()}
+    counts = {lengths: math.prod(grid.size(sizes)) for lengths, grid in pixels.items()}
+    size = {name: 4 * shape.channels * counts[shape.lengths] for name, shape in graph.shapes.items()}
+    held = peak = sum(size[name] for name in graph.inputs)
     for node, finished in _with_last_uses(graph):
-        held += sizes[node.name]
-        temporaries = 2 * max(sizes[name] for name in (node.name, *node.inputs))
+        held += size[node.name]
+        temporaries = 2 * max(size[name] for name in (node.name, *node.inputs))
         peak = max(peak, held + temporaries)
-        held -= sum(sizes[name] for name in finished)
+        held -= sum(size[name] for name in finished)
     return peak

@@ -1,16 +1,16 @@
-"""Each operation on [y][x][channel] arrays of f32."""
+"""The operations that need only their inputs, on [y][x][channel] arrays of f32."""
 
+import math
 from collections.abc import Callable
 from functools import singledispatch
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from d4r.graph import Concat, Conv, Elementwise, Op, PixelShuffle, Resize
+from d4r.graph import Channels, Concat, Elementwise, Op, PixelShuffle, PixelUnshuffle, Reduce
 from d4r.graph.ops import Floats
 
-_BAND_BYTES = 4 << 20
-"""Patches are multiplied a band of rows at a time, which keeps them in the cache."""
+_ERF_PLACES = np.linspace(-4, 4, 16385)
+_ERF_VALUES = np.array([math.erf(place) for place in _ERF_PLACES.tolist()])
 
 
 @singledispatch
@@ -18,35 +18,41 @@ def apply(op: Op, *inputs: Floats) -> Floats:
     raise NotImplementedError(f"{op.kind} has no reference")
 
 
-@apply.register
-def _convolve(op: Conv, source: Floats) -> Floats:
-    outputs, _, kernel_height, kernel_width = op.weight.shape
-    height, width, _ = source.shape
-    padded = np.pad(source, ((kernel_height // 2,) * 2, (kernel_width // 2,) * 2, (0, 0)))
-    patches = sliding_window_view(padded, (kernel_height, kernel_width), axis=(0, 1)).transpose(0, 1, 3, 4, 2)
-    matrix = op.weight.transpose(2, 3, 1, 0).reshape(-1, outputs)
-    result = np.empty((height, width, outputs), np.float32)
-    rows = max(1, _BAND_BYTES // (4 * width * len(matrix)))
-    for top in range(0, height, rows):
-        band = result[top : top + rows].reshape(-1, outputs)
-        np.matmul(patches[top : top + rows].reshape(-1, len(matrix)), matrix, out=band)
-        if op.bias is not None:
-            band += op.bias
-    return result
-
-
 def _logistic(x: Floats) -> Floats:
     return np.asarray((np.tanh(x / 2) + 1) / 2, np.float32)
+
+
+def _erf(x: Floats) -> Floats:
+    """NumPy has none. Between these values of Python's, a straight line is within 3e-8."""
+    return np.asarray(np.interp(x, _ERF_PLACES, _ERF_VALUES), np.float32)
 
 
 _FUNCTIONS: dict[str, Callable[..., Floats]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "div": np.divide,
+    "min": np.minimum,
+    "max": np.maximum,
+    "pow": np.power,
     "prelu": lambda x, slope: np.maximum(x, 0) + slope * np.minimum(x, 0),
+    "elu": lambda x, depth: np.maximum(x, 0) + depth * np.expm1(np.minimum(x, 0)),
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": _logistic,
     "silu": lambda x: x * _logistic(x),
+    "tanh": np.tanh,
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "abs": np.abs,
+    "reciprocal": np.reciprocal,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
 }
 
 
@@ -61,6 +67,18 @@ def _concat(op: Concat, *inputs: Floats) -> Floats:
 
 
 @apply.register
+def _channels(op: Channels, source: Floats) -> Floats:
+    return source.take(op.indices, axis=2)
+
+
+@apply.register
+def _reduce(op: Reduce, source: Floats) -> Floats:
+    precision = {"dtype": np.float64} if op.function in ("mean", "sum") else {}
+    axis = ("y", "x", "channels").index(op.over)
+    return np.asarray(getattr(source, op.function)(axis=axis, keepdims=True, **precision), np.float32)
+
+
+@apply.register
 def _pixel_shuffle(op: PixelShuffle, source: Floats) -> Floats:
     height, width, _ = source.shape
     blocks = source.reshape(height, width, -1, op.factor, op.factor)
@@ -68,26 +86,7 @@ def _pixel_shuffle(op: PixelShuffle, source: Floats) -> Floats:
 
 
 @apply.register
-def _resize(op: Resize, source: Floats) -> Floats:
-    if op.mode == "nearest":
-        return source.repeat(op.factor, axis=0).repeat(op.factor, axis=1)
-    wide = _cubic_rows(source.swapaxes(0, 1), op.factor).swapaxes(0, 1)
-    return _cubic_rows(wide, op.factor)
-
-
-def _cubic_rows(source: Floats, factor: int) -> Floats:
-    """Enlarge along the first axis."""
-    padded = np.pad(source, ((2, 2), (0, 0), (0, 0)), mode="symmetric")
-    result = np.zeros((len(source) * factor, *source.shape[1:]), np.float32)
-    for phase in range(factor):
-        centre = (phase + 0.5) / factor - 0.5
-        for offset in range(-2, 3):
-            if weight := _keys(abs(offset - centre)):
-                result[phase::factor] += weight * padded[offset + 2 :][: len(source)]
-    return result
-
-
-def _keys(distance: float, a: float = -0.5) -> float:
-    if distance <= 1:
-        return (a + 2) * distance**3 - (a + 3) * distance**2 + 1
-    return a * (distance**3 - 5 * distance**2 + 8 * distance - 4) if distance < 2 else 0.0
+def _pixel_unshuffle(op: PixelUnshuffle, source: Floats) -> Floats:
+    height, width = (length // op.factor for length in source.shape[:2])
+    blocks = source.reshape(height, op.factor, width, op.factor, -1)
+    return blocks.transpose(0, 2, 4, 1, 3).reshape(height, width, -1)

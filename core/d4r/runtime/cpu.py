@@ -14,21 +14,24 @@ from d4r.runtime.runner import Job, Runner, Step, over_budget
 from d4r_kernels.texels import Texels
 
 _DEFAULT_BUDGET = 512 << 20
+_GENEROUS_BUDGET = 4 << 30
+"""For networks whose tiles are inexact, or mostly overlap."""
+_FAR = 64
 _RGB10A2 = Texels(channels=4, storage="unorm10")
 
 
 class CpuRunner(Runner):
     def __init__(self, graph: Graph, memory: int | None, exact: bool) -> None:
         self._graph, self._memory, self._exact = graph, memory, exact
-        self._pixel_bytes = reference.peak_bytes(graph)
         self._state: dict[str, Floats] = {}
 
     def objection(self, samples: Samples, sizes: Sizes) -> str | None:
         graph = self._graph
         if not graph.is_temporal:
-            need = self._pixel_bytes * math.prod(sizes.input)
+            need = reference.peak_bytes(graph, sizes)
             can_be_cut = graph.is_local or len(graph.steps) > 1
-            return over_budget(need, self._memory or (_DEFAULT_BUDGET if can_be_cut else need))
+            budget = _DEFAULT_BUDGET if graph.tiles_exactly and graph.reach < _FAR else _GENEROUS_BUDGET
+            return over_budget(need, self._memory or (budget if can_be_cut else need))
         need = sum(
             4 * shape.channels * math.prod(shape.grid.size(sizes)) for shape in self._graph.shapes.values()
         )

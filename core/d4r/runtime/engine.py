@@ -1,6 +1,7 @@
 """The engine: a model on a device, ready for pictures."""
 
 import threading
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,21 +11,25 @@ from typing import Any, Literal, Self, get_args
 
 from numpy.typing import NDArray
 
-from d4r.errors import Error, InputError
+from d4r.errors import AccuracyWarning, Error, InputError
 from d4r.graph import Graph, Sizes
 from d4r.model import Model
+from d4r.networks.adapters import for_colour, is_grey
 from d4r.networks.effects import split_at_effects
 from d4r.plan import Precision, Samples
-from d4r.plan.tiling import Tiling, cut
+from d4r.plan.tiling import Tiling, tile_graph
+from d4r.runtime.blending import run_blended
 from d4r.runtime.cpu import CpuRunner
 from d4r.runtime.device import Backend
 from d4r.runtime.frames import Frame
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.runner import Job, Runner
+from d4r.runtime.passes import Passes
+from d4r.runtime.runner import HalfOverflowError, Job, Runner
 from d4r.runtime.selection import select
 from d4r.runtime.timeline import KEYWORDS, State, TemporalFrame, Timeline, check_output_size
-from d4r.runtime.two_passes import TwoPasses
 from d4r.runtime.values import NamedValues
+
+_AnyFrame = Frame | TemporalFrame
 
 
 class Engine:
@@ -92,6 +97,7 @@ class Engine:
         self.precision = precision if choice else "f32"
         self._tiling = lru_cache(maxsize=8)(partial(_tiling, self._runner, model.graph, tile))
         self._objection = lru_cache(maxsize=8)(self._runner.objection)
+        self._passes: dict[tuple[Graph, ...], Passes] = {}
         self._lock = threading.RLock()
         self._named = NamedValues(model, KEYWORDS if model.is_temporal else model.graph.inputs[1:])
         self._resources = ExitStack()
@@ -116,9 +122,7 @@ class Engine:
         with self._working():
             frame = self._frame(image, values, out)
             try:
-                with self._interruptible():
-                    self._start(frame)
-                    self._runner.finish()
+                self._advance(frame)
             except BaseException:
                 self._runner.abandon()
                 raise
@@ -135,15 +139,15 @@ class Engine:
             with self._working():
                 image, values = (None, dict(given)) if isinstance(given, Mapping) else (given, {})
                 frame = self._frame(image, values, count=count)
-                with self._interruptible():
-                    self._start(frame)
-                    self._runner.finish(leaving=1)
+                if isinstance(frame, Frame) and self._may_redo(frame):
+                    frame.keep_inputs()
+                self._advance(frame, previous, leaving=1)
             if previous:
                 yield previous.result()
             previous = frame
         if previous:
-            with self._working(), self._interruptible():
-                self._runner.finish()
+            with self._working():
+                self._advance(None, previous)
             yield previous.result()
 
     def save_state(self) -> State:
@@ -182,60 +186,87 @@ class Engine:
                 raise Error("this engine is closed; make a new one")
             yield
 
-    @contextmanager
-    def _interruptible(self) -> Iterator[None]:
-        """After a failure the history may be half written."""
+    def _advance(
+        self, frame: _AnyFrame | None, running: _AnyFrame | None = None, *, leaving: int = 0
+    ) -> None:
+        """Start a frame, and finish all jobs but the last few. If f16 overflows, redo the frames in f32."""
         try:
-            yield
+            try:
+                if frame:
+                    self._start(frame)
+                self._runner.finish(leaving=leaving)
+            except HalfOverflowError:
+                self._go_on_in_f32()
+                for each in filter(None, (running, frame)):
+                    self._start(each)
+                self._runner.finish()
         except BaseException:
-            self._timeline.interrupt()
+            self._timeline.interrupt()  # The history may be half written.
             raise
 
-    def _frame(
-        self, image: object, values: dict[str, Any], out: object = None, count: int = 0
-    ) -> Frame | TemporalFrame:
+    def _may_redo(self, frame: Frame) -> bool:
+        return frame.graph is self.model.graph and self._runner.may_overflow(frame.samples)
+
+    def _go_on_in_f32(self) -> None:
+        assert isinstance(self._runner, GpuRunner)
+        self._runner.go_on_in_f32()
+        self._tiling.cache_clear()
+        self._objection.cache_clear()
+        self.precision = self._options["precision"] = "f32"
+        message = f"values in {self.model.name} went beyond the range of f16, so it runs in f32 from here on"
+        warnings.warn(message, AccuracyWarning, stacklevel=4)
+
+    def _frame(self, image: object, values: dict[str, Any], out: object = None, count: int = 0) -> _AnyFrame:
         graph = self.model.graph
         image = values.pop("color", values.pop("image", None)) if image is None else image
         named = self._named.read(values, count)
         if not graph.is_temporal:
-            return Frame(graph, image, out, values, named)
+            is_rgb = getattr(image, "shape", ())[2:] == (3,)
+            return Frame(self._for_colour if is_rgb else graph, image, out, values, named)
         frame = TemporalFrame(graph, self._timeline, image, values, out, self._packs_result, named)
         if limit := self._objection(frame.job.samples, frame.job.frame.sizes):
             raise InputError(f"a temporal model cannot be tiled, and at this size it would pass {limit}")
         return frame
 
     @cached_property
-    def _halves(self) -> tuple[Graph, Graph] | None:
-        return None if self.model.graph.is_local else split_at_effects(self.model.graph)
+    def _for_colour(self) -> Graph:
+        return for_colour(self.model).graph if is_grey(self.model.graph) else self.model.graph
 
-    def _needs_two_passes(self, frame: Frame) -> bool:
-        if self._halves is None:
-            return False
+    @cached_property
+    def _halves(self) -> tuple[Graph, ...]:
+        return () if self.model.graph.is_local else split_at_effects(self.model.graph) or ()
+
+    def _other_graphs(self, frame: Frame) -> tuple[Graph, ...]:
+        """Those that the frame must go through instead of the model's own, if any."""
+        if frame.graph is not self.model.graph:
+            return (frame.graph,)
         size, tile = frame.source.shape[1::-1], self._options["tile"]
-        return bool(
+        needs_halves = self._halves and (
             self._objection(frame.samples, Sizes(size, frame.target.shape[1::-1]))
             or max(size) > (tile or max(size))
         )
+        return self._halves if needs_halves else ()
 
-    @cached_property
-    def _two_passes(self) -> TwoPasses:
-        assert self._halves
-        model, options = self.model, self._options
-        return TwoPasses(
-            self._halves, lambda graph: Engine(replace(model, graph=graph), **options), self._resources
-        )
+    def _open_another(self, graph: Graph) -> "Engine":
+        return Engine(replace(self.model, graph=graph), **self._options)
 
-    def _jobs(self, frame: Frame | TemporalFrame) -> list[Job]:
+    def _jobs(self, frame: _AnyFrame) -> list[Job]:
         if isinstance(frame, TemporalFrame):
             return [frame.job]
         height, width, _ = frame.source.shape
         return list(frame.jobs(self._tiling(frame.samples, width, height)))
 
-    def _start(self, frame: Frame | TemporalFrame) -> None:
-        if isinstance(frame, Frame) and self._needs_two_passes(frame):
-            self._runner.finish()
-            self._two_passes.run(frame)
-            return
+    def _start(self, frame: _AnyFrame) -> None:
+        if isinstance(frame, Frame):
+            if graphs := self._other_graphs(frame):
+                self._runner.finish()
+                if graphs not in self._passes:
+                    self._passes[graphs] = Passes(graphs, self._open_another, self._resources)
+                self._passes[graphs].run(frame)
+                return
+            if (tiling := self._tiling(frame.samples, *frame.source.shape[1::-1])).fade:
+                run_blended(self._runner, frame, tiling)
+                return
         for job in self._jobs(frame):
             self._runner.start(job)
         if isinstance(frame, TemporalFrame):
@@ -252,4 +283,4 @@ def _tiling(
         if limit := objection(width, height):
             raise InputError(f"effects that move pixels cannot be tiled, and this picture would pass {limit}")
         tile = None
-    return cut(width, height, graph.reach, objection, tile)
+    return tile_graph(graph, width, height, objection, tile)

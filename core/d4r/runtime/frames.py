@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Sizes
+from d4r.networks.adapters import LUMA
 from d4r.plan import Samples
 from d4r.plan.tiling import Tiling
 from d4r.reference import to_unit
@@ -22,7 +23,6 @@ _SAMPLES = {
     "float32": "float32",
     "float64": "float32",
 }
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def check_output_size(width: int, height: int, scale: int) -> None:
@@ -57,7 +57,7 @@ class Frame:
                 f"the model takes {graph.input_channels} channels, but the picture has {channels}"
             )
         self.source = np.broadcast_to(source, (height, width, graph.input_channels))
-        self._graph, self.values = graph, values
+        self.graph, self.values = graph, values
         self.further = _further(graph, further, width, height)
         sample = next((each.dtype.name for each in self.further.values()), "float32")
         self.samples = Samples(
@@ -76,16 +76,23 @@ class Frame:
         else:
             self.target = np.empty((*size, graph.output_channels), source.dtype)
 
+    def keep_inputs(self) -> None:
+        """Copy them, so that the frame can be run again after the user has reused the arrays."""
+        self.source, self.further = (
+            self.source.copy(),
+            {name: each.copy() for name, each in self.further.items()},
+        )
+
     def jobs(self, tiling: Tiling) -> Iterator[Job]:
-        scale, (width, height) = self._graph.scale, tiling.window
+        scale, (width, height) = self.graph.scale, tiling.window
         sizes, whole = Sizes((width, height), (width * scale, height * scale)), self.source.shape[1::-1]
         for rows, columns in tiling.tiles:
             frame = FrameValues(
                 sizes, origin=(columns.window.start, rows.window.start), whole=whole, values=self.values
             )
             inputs = {}
-            for name, picture in {self._graph.input: self.source, **self.further}.items():
-                factor = self._graph.shapes[name].scale
+            for name, picture in {self.graph.input: self.source, **self.further}.items():
+                factor = self.graph.shapes[name].scale
                 inputs[name] = picture[rows.source(factor), columns.source(factor)]
             destination = self.target[rows.destination(scale), columns.destination(scale)]
             yield Job(inputs, self.samples, frame, destination, (rows.crop(scale), columns.crop(scale)))
@@ -95,7 +102,7 @@ class Frame:
         if not self._is_direct:
             values = self.target
             if self._is_grey:
-                values = values @ _LUMA
+                values = values @ LUMA
                 values = np.rint(values) if self._result.dtype.kind == "u" else values
             self._result[...] = values.reshape(self._result.shape)
         return self._result

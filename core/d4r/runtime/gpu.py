@@ -18,7 +18,7 @@ from d4r.plan import Plan, Precision, Samples, make_plan
 from d4r.runtime.code import CodeSource
 from d4r.runtime.device import DeviceInfo
 from d4r.runtime.loaded import LoadedPlan
-from d4r.runtime.runner import Job, Runner, Step, over_budget
+from d4r.runtime.runner import HalfOverflowError, Job, Runner, Step, over_budget
 from d4r.runtime.selection import Choice
 from d4r.runtime.sized import Lane, SizedPlan
 
@@ -76,6 +76,14 @@ class GpuRunner(Runner):
             self._plans[samples] = make_plan(self._graph, target, self._precision, samples, self.code.pick)
         return self._plans[samples]
 
+    def may_overflow(self, samples: Samples) -> bool:
+        return "overflow" in self.plan(samples).buffer_names
+
+    def go_on_in_f32(self) -> None:
+        self.abandon()
+        self._precision = "f32"
+        self._plans.clear()
+
     def objection(self, samples: Samples, sizes: Sizes) -> str | None:
         layout, target = self.plan(samples).layout(sizes), self._info.target
         largest = min(target.binding_size, _MAX_BUFFER_BYTES)
@@ -118,6 +126,8 @@ class GpuRunner(Runner):
             assert self._sized
             lane, job = self._busy[0]
             lane.wait()
+            if lane.has_overflowed():
+                raise HalfOverflowError
             with self._sized.view(lane.download, self._sized.plan.result) as result:
                 self._copy(job.destination, result[job.crop][..., : job.destination.shape[2]])
             self._busy.popleft()

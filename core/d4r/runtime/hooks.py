@@ -1,14 +1,15 @@
 """The hooks that a plugin in the `d4r` entry-point group can implement. None runs per frame."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pluggy
 
+from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.runtime.device import Backend
 
-CONTRACT = 1
+CONTRACT = 2
 """The contract's version. It rises when the contract gains something; plugins for earlier ones still work."""
 
 hookspec = pluggy.HookspecMarker("d4r")
@@ -25,4 +26,12 @@ def d4r_load_model(path: Path) -> Model | None:
     """The model in an existing file or folder, or None if it is not in this plugin's format.
 
     The first answer wins. Raise `d4r.InputError` for a file that is in the format but cannot be used.
+    """
+
+
+@hookspec(firstresult=True)
+def d4r_recognise_weights(weights: Mapping[str, Floats]) -> Model | None:
+    """The model for a checkpoint's weights, or None if they are not of this plugin's architecture.
+
+    They are f32, and named as in PyTorch's `state_dict`. The first answer wins.
     """

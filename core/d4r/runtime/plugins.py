@@ -7,6 +7,8 @@ from itertools import chain
 
 import pluggy
 
+from d4r.errors import Error
+from d4r.model import Model
 from d4r.runtime import hooks
 from d4r.runtime.device import Backend
 
@@ -40,6 +42,21 @@ class Plugins:
             backends[backend.name] = backend
         self.manager.register(plugin, name)
         self.backends = backends
+
+    def first_model(self, hook: str, argument: object) -> Model | str | None:
+        """Or else how a plugin crashed, if one did. Each is asked on its own, so the others still answer."""
+        crash = None
+        for each in reversed(getattr(self.manager.hook, hook).get_hookimpls()):
+            try:
+                model = each.function(*(argument for _ in each.argnames))
+            except (Error, OSError, MemoryError):
+                raise
+            except Exception as error:
+                crash = f"the {each.plugin_name} plugin failed on it ({type(error).__name__}: {error})"
+                continue
+            if isinstance(model, Model):
+                return model
+        return crash
 
 
 def _manager() -> pluggy.PluginManager:

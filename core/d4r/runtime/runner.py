@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from d4r.errors import Error
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.plan import Samples
@@ -34,7 +35,18 @@ class Step(NamedTuple):
     seconds: float
 
 
+class HalfOverflowError(Error):
+    """A job's values left f16's range. Its destination has not been written."""
+
+    def __init__(self) -> None:
+        super().__init__("this network's values went beyond the range of f16; use precision f32")
+
+
 class Runner(ABC):
+    def may_overflow(self, samples: Samples) -> bool:
+        """Whether `start` and `finish` may raise HalfOverflowError."""
+        return False
+
     @abstractmethod
     def objection(self, samples: Samples, sizes: Sizes) -> str | None:
         """The limit that a job of this size would pass, if any."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.plan.plan import Stored
-from d4r.runtime.device import Binding, Command, Download, Launch, Recording, Staging, Upload
+from d4r.runtime.device import Binding, Command, Direction, Download, Launch, Recording, Staging, Upload
 from d4r.runtime.loaded import LoadedPlan, run_now, upload_together
 from d4r.runtime.runner import Step
 from d4r_kernels.frame import frame_bytes, pack_frame
@@ -22,7 +22,14 @@ class Lane(NamedTuple):
     uploads: dict[Stored, Staging]
     frame: Staging | None
     download: Staging
+    overflow: Staging | None
     recordings: list[Recording]
+
+    def has_overflowed(self) -> bool:
+        if not self.overflow:
+            return False
+        with self.overflow.mapped() as memory:
+            return any(memory)
 
     def submit(self) -> None:
         for recording in self.recordings:
@@ -42,7 +49,8 @@ class SizedPlan:
         layout = self.plan.layout(sizes)
         self._offsets = layout.offsets
         self._buffers = [self._allocate(size) for size in layout.buffer_bytes]
-        bound = {buffer.name for kernel in self.plan.kernels.values() for buffer in kernel.buffers}
+        bound = self.plan.buffer_names
+        self._overflow = {"overflow": self._allocate(16)} if "overflow" in bound else {}
         self._frame = (
             {"frame": self._allocate(frame_bytes(len(self.plan.value_names)))} if "frame" in bound else {}
         )
@@ -60,7 +68,7 @@ class SizedPlan:
         for stage, data, sizes in zip(self.plan.stages, self._loaded.data, self._stage_sizes, strict=True):
             kernel = stage.schedule.kernel
             tensors = {name: self._buffer(stored, parity) for name, stored in stage.bindings.items()}
-            named = {"sizes": sizes, **self._frame, **data, **tensors}
+            named = {"sizes": sizes, **self._frame, **self._overflow, **data, **tensors}
             bindings = [named[buffer.name] for buffer in kernel.buffers]
             yield Launch(self._loaded.programs[kernel.key], bindings, stage.workgroups(self.sizes))
 
@@ -79,6 +87,13 @@ class SizedPlan:
         batches: list[list[Command]] = [
             [Upload(staging, binding.buffer) for binding, staging in staged.items()]
         ]
+        overflow, downloads = None, [Download(result.buffer, download)]
+        for flag in self._overflow.values():
+            zeros, overflow = (keep(device.allocate_staging(flag.size, way)) for way in get_args(Direction))
+            with zeros.mapped() as memory:
+                memory[:] = bytes(flag.size)
+            batches[0].append(Upload(zeros, flag.buffer))
+            downloads.append(Download(flag.buffer, overflow))
         work = 0
         for stage, launch in zip(self.plan.stages, self._launches(parity), strict=True):
             if work and work + stage.flops(self.sizes) > submission_flops:
@@ -86,11 +101,12 @@ class SizedPlan:
                 work = 0
             batches[-1].append(launch)
             work += stage.flops(self.sizes)
-        batches[-1].append(Download(result.buffer, download))
+        batches[-1] += downloads
         return Lane(
             {stored: staged[binding] for stored, binding in sources.items()},
             staged[self._frame["frame"]] if self._frame else None,
             download,
+            overflow,
             [keep(device.record(batch, timed=timed)) for batch in batches],
         )
 

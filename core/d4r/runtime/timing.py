@@ -60,7 +60,7 @@ def measure(engine: Engine, width: int, height: int, frames: int) -> Timing:
     host = float(np.median(host_seconds)) * 1e3
 
     frame = engine._frame(None, given, out)
-    if isinstance(frame, Frame) and engine._needs_two_passes(frame):
+    if isinstance(frame, Frame) and engine._other_graphs(frame):
         return Timing(host, 1)
     job, *others = engine._jobs(frame)
     tiles, runner = 1 + len(others), engine._runner

@@ -5,50 +5,71 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from d4r.graph import Conv, Elementwise, Graph, GraphBuilder, PixelShuffle, Resize, Shape
-from d4r.graph.ops import FUNCTION_ARITY, Floats, PictureOp
+from d4r.graph import Conv, Graph, GraphBuilder, Pool, Resize
+from d4r.graph.ops import FUNCTION_ARITY, Floats
 from d4r.model import Model
 from d4r.reference import from_unit
 
+TAME_FUNCTIONS = (
+    "add",
+    "sub",
+    "mul",
+    "min",
+    "max",
+    "prelu",
+    "elu",
+    "relu",
+    "sigmoid",
+    "silu",
+    "tanh",
+    "gelu",
+)
+"""They keep any values near the 0..1 scale."""
 
-class Sketch:
-    """Builds a graph from short calls that each take and return a tensor's name."""
+
+class Sketch(GraphBuilder):
+    """A builder that makes up its own weights."""
 
     def __init__(self, channels: int, seed: int = 0) -> None:
+        super().__init__(channels)
         self.random = np.random.default_rng(seed)
-        self._builder = GraphBuilder(channels)
-        self.input = self._builder.input
-        self.shapes = {self.input: Shape(channels)}
-
-    def add(self, op: PictureOp, *inputs: str) -> str:
-        name = self._builder.add(op, *inputs)
-        self.shapes[name] = op.infer(*(self.shapes[each] for each in inputs))
-        return name
 
     def _uniform(self, limit: float, *shape: int) -> Floats:
         return self.random.uniform(-limit, limit, shape).astype(np.float32)
 
-    def conv(self, source: str, channels: int, height: int = 3, width: int = 3, *, bias: bool = True) -> str:
-        shape = (channels, self.shapes[source].channels, height, width)
+    def layer(
+        self,
+        source: str,
+        channels: int,
+        height: int = 3,
+        width: int = 3,
+        *,
+        bias: bool = True,
+        **settings: Any,
+    ) -> Conv:
+        shape = (channels, self.channels(source) // settings.get("groups", 1), height, width)
         weight = self._uniform(1.5 / math.sqrt(math.prod(shape[1:])), *shape)
-        return self.add(Conv(weight, self._uniform(0.3, channels) + 0.2 if bias else None), source)
+        return Conv(weight, self._uniform(0.3, channels) + 0.2 if bias else None, **settings)
 
-    def apply(self, function: str, *inputs: str) -> str:
+    def conv(self, source: str, *sizes: int, **settings: Any) -> str:
+        return self.add(self.layer(source, *sizes, **settings), source)
+
+    def apply(self, function: str, *inputs: str, constant: ArrayLike | None = None) -> str:
         """A missing last operand becomes a random constant."""
-        needs_constant = len(inputs) < FUNCTION_ARITY[function]
-        constant = self._uniform(1.0, self.shapes[inputs[0]].channels) if needs_constant else None
-        return self.add(Elementwise(function, constant), *inputs)
-
-    def shuffle(self, source: str, factor: int) -> str:
-        return self.add(PixelShuffle(factor), source)
+        if constant is None and len(inputs) < FUNCTION_ARITY[function]:
+            constant = self._uniform(1.0, self.channels(inputs[0]))
+        return super().apply(function, *inputs, constant=constant)
 
     def resize(self, source: str, factor: int, mode: str = "nearest") -> str:
         return self.add(Resize(factor, mode), source)
 
+    def like(self, source: str, other: str, mode: str = "bilinear", **settings: Any) -> str:
+        return self.stretch(source, self.shapes[other].lengths, mode, **settings)
+
     def model(self) -> Model:
-        return Model(name="sketch", architecture="test", graph=self._builder.build())
+        return Model(name="sketch", architecture="test", graph=self.build())
 
 
 def picture(
@@ -94,23 +115,35 @@ def random_model(seed: int) -> Model:
     for _ in range(net.random.integers(3, 10)):
         shape = net.shapes[x]
         factor = pick(2, 3) if shape.scale < 3 else 1
-        match pick("conv", "conv", "activate", "merge", "merge", "shuffle", "resize"):
+        match pick("conv", "conv", "activate", "merge", "merge", "shuffle", "resize", "hourglass", "route"):
             case "conv":
-                x = net.conv(
-                    x, pick(1, 3, 8, 12, 16, 20), pick(1, 3, 3, 5), pick(1, 3, 3), bias=pick(True, False)
-                )
+                way = pick({}, {}, {"dilation": (2, 1)}, {"border": "reflect"}, {"padding": (0, 0, 0, 0)})
+                sizes = (pick(1, 3, 8, 12, 16, 20), pick(1, 3, 3, 5), pick(1, 3, 3))
+                x = net.conv(x, *sizes, bias=pick(True, False), **way)
             case "activate":
-                x = net.apply(pick(*FUNCTION_ARITY), x)
+                x = net.apply(pick(*TAME_FUNCTIONS), x)
             case "merge":
-                other = pick(*(name for name, each in net.shapes.items() if shape.scale % each.scale == 0))
-                if net.shapes[other].channels != shape.channels:
+                other = pick(*net.shapes)
+                if net.channels(other) not in (1, shape.channels):
                     other = net.conv(other, shape.channels, 1, 1)
-                if net.shapes[other].scale != shape.scale:
-                    other = net.resize(other, shape.scale // net.shapes[other].scale)
+                if net.shapes[other].lengths != shape.lengths:
+                    other = net.like(other, x, "nearest")
                 x = net.apply(pick("add", "sub", "mul"), *pick((x, other), (other, x)))
             case "shuffle":
                 x = net.conv(x, pick(1, 3, 5) * factor**2)
                 x = net.shuffle(net.apply("prelu", x) if pick(True, False) else x, factor)
             case "resize":
-                x = net.resize(x, factor, pick("nearest", "bicubic"))
+                x = net.resize(x, factor, pick("nearest", "bilinear", "bicubic"))
+            case "hourglass":
+                step = pick(2, 3)
+                down = pick(
+                    net.layer(x, 6, stride=(step, step)),
+                    Pool(pick("max", "mean"), (3, 2), stride=(step, step)),
+                )
+                x = net.add(down, x)
+                up = net.layer(x, 5, pick(3, 4), 4, stride=(step, step), padding=(1, 1, 1, 0))
+                x = net.convolve_transposed(x, up) if pick(True, False) else net.resize(x, step)
+            case "route":
+                x = net.concat(x, net.conv(x, shape.channels, groups=shape.channels))
+                x = net.pick(x, pick(range(1, net.channels(x)), net.random.permutation(net.channels(x))[:5]))
     return net.model()

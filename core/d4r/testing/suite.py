@@ -7,13 +7,15 @@ import pytest
 from numpy.typing import NDArray
 
 from d4r import reference
+from d4r.errors import AccuracyWarning
+from d4r.graph import Conv
 from d4r.plan import Precision
 from d4r.runtime.agreement import agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.timing import measure
 from d4r.testing.cases import CASES
 from d4r.testing.effects_suite import EffectsSuite
-from d4r.testing.graphs import alone, compact, picture, random_model
+from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
 from d4r.testing.temporal_suite import TemporalSuite
 
 # Width and height: one pixel, thinner than a kernel, on a tile's edge, and past several.
@@ -40,6 +42,7 @@ class BackendSuite(TemporalSuite, EffectsSuite):
         with self.engine(model, precision) as engine:
             for size in _SIZES:
                 assert_same_picture(engine, picture(model.graph, *size))
+            assert engine.precision == precision
 
     @pytest.mark.parametrize("dtype", ["uint8", "uint16"])
     @pytest.mark.parametrize(
@@ -82,7 +85,7 @@ class BackendSuite(TemporalSuite, EffectsSuite):
         with self.engine(model) as engine:
             np.testing.assert_array_equal(engine.run(image), image.astype(np.float16).astype(np.float32))
 
-    @pytest.mark.parametrize("case", ["compact-x3", "bicubic-of-features"])
+    @pytest.mark.parametrize("case", ["compact-x3", "bicubic-of-features", "u-net"])
     def test_tiled_equals_untiled(self, case: str) -> None:
         model = CASES[case]()
         image = picture(model.graph, 53, 41)
@@ -95,6 +98,25 @@ class BackendSuite(TemporalSuite, EffectsSuite):
         image = picture(model.graph, 110, 45, "uint8")
         with self.engine(model) as whole, self.engine(model, backend=self.guarded(**limit)) as limited:
             np.testing.assert_array_equal(limited.run(image), whole.run(image))
+
+    @pytest.mark.parametrize("hider", ["relu", "sigmoid", "max"])
+    def test_an_overflow_of_f16_is_redone_in_f32(self, hider: str) -> None:
+        """One value overflows to −∞, before a function that would make that look like any low value."""
+        net = Sketch(1)
+        large = net.apply("mul", net.input, constant=-70_000)
+        small = net.apply(
+            "add", net.add(Conv(np.full((1, 1, 1, 1), 2.0**-14, np.float32)), large), constant=5
+        )
+        net.apply(hider, small, constant=0 if hider == "max" else None)
+        safe = np.full((5, 6, 1), 100, np.uint8)
+        unsafe = safe.copy()
+        unsafe[3, 4] = 255
+        with self.engine(net.model()) as engine:
+            assert_same_picture(engine, safe)
+            before = engine.precision
+            with pytest.warns(AccuracyWarning, match="beyond the range of f16"):
+                assert_same_picture(engine, unsafe)
+            assert (before, engine.precision) == ("f16", "f32")
 
     def test_the_memory_budget_is_kept(self) -> None:
         model, backend = compact(), self.guarded()

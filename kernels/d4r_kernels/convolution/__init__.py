@@ -2,5 +2,6 @@
 
 from d4r_kernels.convolution.base import Convolution, ConvolutionSchedule
 from d4r_kernels.convolution.choice import candidates
+from d4r_kernels.convolution.source import Run, Source
 
-__all__ = ["Convolution", "ConvolutionSchedule", "candidates"]
+__all__ = ["Convolution", "ConvolutionSchedule", "Run", "Source", "candidates"]

@@ -7,37 +7,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from d4r_kernels.index import Index, ceil_div
+from d4r_kernels.borders import Window
+from d4r_kernels.convolution.source import Source
+from d4r_kernels.index import Index
 from d4r_kernels.output import Output
 from d4r_kernels.schedule import Schedule
-from d4r_kernels.tensors import GROUP, Tensor
 from d4r_shaders import Value
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """Stride 1, odd sizes, zero padding that keeps the picture's size. The bias is part of `output`."""
+    """Every output channel reads every input channel. The bias is part of `output`."""
 
-    source: Tensor
-    kernel_height: int
-    kernel_width: int
+    source: Source
+    window: Window
     output: Output
 
     @property
-    def source_groups(self) -> int:
-        return ceil_div(self.source.channels, GROUP)
+    def kernel_height(self) -> int:
+        return self.window.taps[0]
+
+    @property
+    def kernel_width(self) -> int:
+        return self.window.taps[1]
 
     @property
     def sums(self) -> int:
         return self.output.groups * self.output.group_sums
 
     def source_pixel(self, x: Index, y: Index) -> tuple[Index, Index, Value]:
-        """The source pixel under the kernel's top left tap for output (x, y), and whether it exists."""
-        width, height, _ = self.source.extent()
-        # Left of or above the picture these wrap round, and fail the same test as beyond it.
-        source_x = x.value - self.kernel_width // 2
-        source_y = y.value - self.kernel_height // 2
-        return Index(source_x), Index(source_y), (source_x < width) & (source_y < height)
+        """The source's pixel for a place in the padded source, and whether there is one."""
+        return self.window.locate(x, y, *self.source.extent())
 
 
 @dataclass(frozen=True)

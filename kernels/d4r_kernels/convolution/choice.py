@@ -1,24 +1,57 @@
 """Which schedules suit a layer on a target, from the target's capabilities alone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from d4r_kernels.convolution.base import Convolution, ConvolutionSchedule
 from d4r_kernels.convolution.direct import Direct
+from d4r_kernels.convolution.gathered import Gathered
 from d4r_kernels.convolution.resident import Resident
 from d4r_kernels.convolution.streamed import Streamed
-from d4r_kernels.index import ceil_div
+from d4r_kernels.index import ceil_div, round_up
 from d4r_shaders import MatrixUnits, Target
 
+_MOST_UNROLLED_TAPS = 15
+"""Along one axis."""
+_MOST_PREFETCHED_TAPS = 25
 _SOFTWARE_RESIDENT_TILES = 9
 """A software driver's compile time grows faster than the unrolled code."""
 
 
+class _Block(NamedTuple):
+    """A way for a streamed workgroup to share its output channels."""
+
+    subgroups: int
+    tiles: int
+    rows: int
+    staged_tiles: int
+    speed: float
+    """Relative, on 3×3 layers that fill it, as measured on an H100."""
+
+
+_BLOCKS = (
+    _Block(4, 3, 5, 2, 1.0),
+    _Block(4, 2, 8, 1, 0.95),
+    _Block(2, 2, 8, 1, 0.87),
+    _Block(2, 3, 5, 2, 0.8),
+    _Block(1, 3, 4, 1, 0.66),
+    _Block(1, 2, 4, 1, 0.58),
+    _Block(1, 1, 4, 1, 0.35),
+)
+
+
 def candidates(convolution: Convolution, target: Target) -> Iterator[ConvolutionSchedule]:
     """The schedules that fit the target, the fastest first. With matrix units, operands are f16."""
-    schedules: list[ConvolutionSchedule] = [*_direct(convolution, target)]
-    if target.matrix:
-        units = target.matrix
-        schedules[:0] = [*_resident(convolution, target, units), *_streamed(convolution, target, units)]
+    schedules: list[ConvolutionSchedule] = []
+    if max(convolution.window.taps) <= _MOST_UNROLLED_TAPS:
+        if units := target.matrix:
+            # A deep 1×1 layer waits on memory, and only the streamed form has enough loads under way.
+            is_deep = convolution.window.taps == (1, 1) and convolution.source.channels > 4 * units.k
+            for kind in (_streamed, _resident) if is_deep else (_resident, _streamed):
+                schedules += kind(convolution, target, units)
+        schedules += _direct(convolution, target)
+    schedules.append(Gathered(target, convolution))
     return (schedule for schedule in schedules if schedule.fits)
 
 
@@ -38,27 +71,39 @@ def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> I
             channel_subgroups=subgroups,
             channel_tiles=1,
         )
-        if not target.software or schedule.held_tiles[0] <= _SOFTWARE_RESIDENT_TILES:
+        if target.software and schedule.held_tiles[0] > _SOFTWARE_RESIDENT_TILES:
+            continue
+        # Longer steps save barriers, but that is not worth a workgroup less on each multiprocessor.
+        if rows <= 2 or schedule.occupancy == replace(schedule, rows=2).occupancy:
             yield schedule
 
 
 def _streamed(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Streamed]:
     output_tiles = ceil_div(convolution.sums, units.n)
     input_tiles = ceil_div(convolution.source.channels, units.k)
-    for rows, channel_tiles, staged_tiles in ((8, 2, 2), (4, 2, 2), (4, 1, 2), (2, 1, 1)):
-        if target.software and rows > 4:
-            continue
-        tiles = _even_share(output_tiles, channel_tiles)
-        subgroups = _even_share(ceil_div(output_tiles, tiles), 4)
-        yield Streamed(
+    taps = convolution.kernel_height * convolution.kernel_width
+
+    def schedule(subgroups: int, tiles: int, rows: int, staged: int, prefetches: bool) -> Streamed:
+        return Streamed(
             target,
             convolution,
             rows=rows,
             columns=4 // subgroups,
             channel_subgroups=subgroups,
             channel_tiles=tiles,
-            staged_tiles=_even_share(input_tiles, staged_tiles),
+            staged_tiles=_even_share(input_tiles, staged),
+            prefetches=prefetches,
         )
+
+    if not target.software:
+        if taps == 1:
+            yield schedule(_even_share(output_tiles, 4), 1 + (output_tiles > 4), 4, 4, True)
+        best = min(_BLOCKS, key=lambda each: round_up(output_tiles, each.subgroups * each.tiles) / each.speed)
+        for rows in (best.rows, best.rows // 2) if taps <= _MOST_PREFETCHED_TAPS else ():
+            yield schedule(best.subgroups, best.tiles, rows, best.staged_tiles, True)
+    for rows, channel_tiles, staged_tiles in ((4, 2, 2), (4, 1, 2), (2, 1, 1)):
+        tiles = _even_share(output_tiles, channel_tiles)
+        yield schedule(_even_share(ceil_div(output_tiles, tiles), 4), tiles, rows, staged_tiles, False)
 
 
 def _direct(convolution: Convolution, target: Target) -> Iterator[Direct]:

@@ -57,11 +57,11 @@ class Direct(ConvolutionSchedule):
     @property
     def _thread_quads(self) -> int:
         """Vectors of four pixels that a thread reads from a staged row."""
-        return ceil_div(self.pixels + self.convolution.kernel_width - 1, 4)
+        return ceil_div(self.convolution.window.covered(1, self.pixels), 4)
 
     @property
     def _row_quads(self) -> int:
-        return (self.across - 1) * self.pixels // 4 + self._thread_quads
+        return (self.across - 1) * self.pixels // 4 * self.convolution.window.stride[1] + self._thread_quads
 
     @property
     def _pitch(self) -> int:
@@ -70,7 +70,7 @@ class Direct(ConvolutionSchedule):
 
     @property
     def _staged_rows(self) -> int:
-        return self.rows + self.convolution.kernel_height - 1
+        return self.convolution.window.covered(0, self.rows)
 
     @property
     def _planes(self) -> int:
@@ -83,7 +83,12 @@ class Direct(ConvolutionSchedule):
     @property
     def fits(self) -> bool:
         memory = self._planes * self._plane_size * 16
-        return memory <= self.target.workgroup_memory and self._threads <= self.target.workgroup_size
+        has_registers = self._thread_quads <= 12
+        return (
+            has_registers
+            and memory <= self.target.workgroup_memory
+            and self._threads <= self.target.workgroup_size
+        )
 
     def grid(self, width: int, height: int) -> Grid:
         group_blocks = ceil_div(self.convolution.output.groups, self.groups)
@@ -97,11 +102,13 @@ class Direct(ConvolutionSchedule):
     def trace(self) -> Kernel:
         convolution, output = self.convolution, self.convolution.output
         channels, kernel_height = convolution.source.channels, convolution.kernel_height
+        (down, across), (row_gap, _) = convolution.window.stride, convolution.window.dilation
 
         @kernel(self.target, workgroup_size=self._threads)
         def convolve_direct() -> None:
             output.read_extents()
-            width, height, _ = convolution.source.extent()
+            convolution.source.extent()
+            width, height = output.extent()
             staged = Shared("staged", f32x4, self._planes * self._plane_size)
             block_x, block_y, group_block = map(Index, workgroup_id())
             left, top = block_x * (self.across * self.pixels), block_y * self.rows
@@ -109,17 +116,19 @@ class Direct(ConvolutionSchedule):
             column, row = thread % self.across, thread // self.across % self.rows
             group = group_block * self.groups + thread // (self.across * self.rows)
 
-            first_quad = (row * self._pitch + column * (self.pixels // 4)).value
+            first_quad = (row * (down * self._pitch) + column * (self.pixels // 4 * across)).value
             first_channel = group.at_most(output.groups - 1).value * channels
             zero = typed(0.0, f32x4)
             sums = [[Variable(zero) for _ in range(output.group_sums // 4)] for _ in range(self.pixels)]
-            for source_group in loop(convolution.source_groups):
-                self._stage(staged, left, top, Index(source_group if channels > GROUP else None))
+            for source_group in loop(convolution.source.groups):
+                self._stage(
+                    staged, left * across, top * down, Index(source_group if channels > GROUP else None)
+                )
                 barrier()
                 for plane in loop(minimum(channels - source_group * GROUP, GROUP)):
                     channel = first_channel + source_group * GROUP + plane
                     for y in range(kernel_height) if self.unroll_rows else loop(kernel_height):
-                        quad = first_quad + plane * self._plane_size + y * self._pitch
+                        quad = first_quad + plane * self._plane_size + y * (row_gap * self._pitch)
                         self._accumulate(sums, staged, quad, channel * kernel_height + y)
                 barrier()
 
@@ -127,7 +136,10 @@ class Direct(ConvolutionSchedule):
             for start in range(0, self.pixels, output.run):
                 x_out = left + column * self.pixels + start
                 with when((x_out.value < width) & (y_out.value < height) & (group.value < output.groups)):
-                    run = [[each.value for each in pixel] for pixel in sums[start : start + output.run]]
+                    run = [
+                        [lane for each in pixel for lane in each.value]
+                        for pixel in sums[start : start + output.run]
+                    ]
                     output.write(x_out, y_out, group, run)
 
         return convolve_direct
@@ -152,10 +164,11 @@ class Direct(ConvolutionSchedule):
     ) -> None:
         """Add one row of the kernel, for one input channel."""
         kernel_width, vectors = self.convolution.kernel_width, len(sums[0])
+        across, gap = self.convolution.window.stride[1], self.convolution.window.dilation[1]
         inputs = [value for step in range(self._thread_quads) for value in staged[quad + step]]
         first_weight = kernel_row * (kernel_width * vectors)
         for x in range(kernel_width):
             for part in range(vectors):
                 weights = WEIGHTS[first_weight + (x * vectors + part)]
                 for pixel, held in enumerate(sums):
-                    held[part].value = fma(inputs[pixel + x], weights, held[part].value)
+                    held[part].value = fma(inputs[pixel * across + x * gap], weights, held[part].value)

@@ -31,6 +31,7 @@ from d4r_shaders import (
     zero_tile,
 )
 
+SAVE = 28
 _SHORTEST_SHARE = 8
 """Rows. Below this, loading the weights costs more than a second workgroup gains."""
 _SHARE_WHEN_UNKNOWN = 48
@@ -60,13 +61,20 @@ class Resident(Tiled):
     def occupancy(self) -> int:
         """Workgroups that a multiprocessor has the registers for. Each of its four quarters has twice
         what one subgroup may use."""
-        subgroups = 4 * (2 * self.units.registers // self.registers)
+        # `registers` allows for the worst. Short steps keep fewer pixels in flight.
+        likely = self.registers - (SAVE if self.rows <= 2 else 0)
+        subgroups = 4 * (2 * self.units.registers // likely)
         return max(1, subgroups * self.units.subgroup_size // self.threads)
 
     @property
     def fits(self) -> bool:
         """A lone workgroup leaves the matrix units idle at each barrier, so there must be room for two."""
-        return super().fits and 2 * self.workgroup_memory <= self.target.workgroup_memory
+        window = self.convolution.window
+        return (
+            (window.stride[0], window.dilation[0]) == (1, 1)
+            and super().fits
+            and 2 * self.workgroup_memory <= self.target.workgroup_memory
+        )
 
     @property
     def staged_channels(self) -> int:
@@ -97,6 +105,7 @@ class Resident(Tiled):
         convolution = self.convolution
         kernel_height = convolution.kernel_height
         depth_steps = list(product(range(convolution.kernel_width), range(self.input_tiles)))
+        across, gap = convolution.window.stride[1], convolution.window.dilation[1]
 
         @kernel(self.target, workgroup_size=self.threads)
         def convolve_resident() -> None:
@@ -136,7 +145,7 @@ class Resident(Tiled):
                     for row in range(self.rows):
                         unfinished.append(dict.fromkeys(channels, zero_tile()))
                         for dx, k in depth_steps:
-                            pixels = self.pixel_tile(staged, first_staged + row, x + dx, k)
+                            pixels = self.pixel_tile(staged, first_staged + row, x * across + dx * gap, k)
                             for y, sums in enumerate(reversed(unfinished)):
                                 for each in channels:
                                     sums[each] = multiply_add(pixels, weights[each, y, dx, k], sums[each])
@@ -151,7 +160,8 @@ class Resident(Tiled):
 
     def _my_strips(self) -> Iterator[tuple[Index, Value, Value]]:
         """Loops over this workgroup's share: a strip's left edge, its first row and the row to stop at."""
-        width, height, _ = self.convolution.source.extent()
+        self.convolution.source.extent()
+        width, height = self.convolution.output.extent()
         rows, workgroups = (width + (self.strip - 1)) // self.strip * height, SIZES[0][0]
         share = (rows + workgroups - 1) // workgroups
         begin = minimum(workgroup_id()[0] * share, rows)
@@ -182,6 +192,11 @@ class Resident(Tiled):
     def _fetch_step(self, pieces: list[_Piece], left: Index, first: Value, stop: Value) -> list[Value]:
         rows = [piece.row + first for piece in pieces]
         return [
-            self.fetch(left + piece.x, y, piece.group, piece.is_mine & (y.value < stop))
+            self.fetch(
+                left * self.convolution.window.stride[1] + piece.x,
+                y,
+                piece.group,
+                piece.is_mine & (y.value < stop),
+            )
             for piece, y in zip(pieces, rows, strict=True)
         ]

@@ -1,14 +1,19 @@
 """The schedule on matrix tiles for any layer: sums stay in registers, and weights stream past them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 
 from d4r_kernels.convolution.tile_writers import Corner
 from d4r_kernels.convolution.tiled import Tiled
 from d4r_kernels.index import Index, ceil_div
-from d4r_kernels.schedule import Grid
+from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
+from d4r_kernels.schedule import Grid, Preparation
 from d4r_shaders import (
     Kernel,
     Shared,
+    Tile,
+    Value,
     Variable,
     barrier,
     kernel,
@@ -16,9 +21,13 @@ from d4r_shaders import (
     loop,
     multiply_add,
     u32x4,
+    when,
     workgroup_id,
     zero_tile,
 )
+
+_Sums = list[dict[Index, Variable[Tile]]]
+"""By row, and by first channel."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,8 @@ class Streamed(Tiled):
     """
 
     staged_tiles: int
+    prefetches: bool = False
+    """Whether the next channels are on their way while these are multiplied, in unrolled steps."""
 
     @property
     def staged_channels(self) -> int:
@@ -36,7 +47,7 @@ class Streamed(Tiled):
 
     @property
     def staged_rows(self) -> int:
-        return self.rows + self.convolution.kernel_height - 1
+        return self.convolution.window.covered(0, self.rows)
 
     @property
     def written_rows(self) -> int:
@@ -46,57 +57,109 @@ class Streamed(Tiled):
     def held_tiles(self) -> tuple[int, int]:
         return self.convolution.kernel_height * self.channel_tiles, self.rows * self.channel_tiles
 
+    @property
+    def _items(self) -> int:
+        """Vectors to stage."""
+        return self.staged_rows * self.staged_width * self.staged_groups
+
+    @property
+    def registers(self) -> int:
+        return super().registers + 4 * ceil_div(self._items, self.threads) * self.prefetches
+
+    @property
+    def in_lane_order(self) -> bool:
+        return suits_lane_order(self.units) and self.weight_tiles <= self.target.grid_size
+
+    @property
+    def preparations(self) -> list[Preparation]:
+        vectors = self.weight_tiles * self.units.subgroup_size
+        return [Preparation(IntoLaneOrder(self.target, "right"), 0, vectors)] * self.in_lane_order
+
     def grid(self, width: int, height: int) -> Grid:
-        return ceil_div(width, self.strip), ceil_div(height, self.rows), self.channel_blocks
+        # Blocks of channels come first, so that they find each other's input in the cache.
+        return self.channel_blocks, ceil_div(width, self.strip), ceil_div(height, self.rows)
 
     def trace(self) -> Kernel:
-        convolution = self.convolution
-        kernel_rows = range(convolution.kernel_height)
+        convolution, chunks = self.convolution, self.input_tiles // self.staged_tiles
+        down, across = convolution.window.stride
 
         @kernel(self.target, workgroup_size=self.threads)
         def convolve_streamed() -> None:
-            block_x, block_y, channel_block = map(Index, workgroup_id())
+            channel_block, block_x, block_y = map(Index, workgroup_id())
             left, top = block_x * self.strip, block_y * self.rows
             first_channel = channel_block * self.block.channels
             writer = self.writer(convolution.output, self.block, first_channel)
-            height = convolution.source.extent()[1]
+            convolution.source.extent()
             staged = Shared("staged", u32x4, self.staged_vectors)
             x, channels = self.subgroup_place()
 
+            def fetch(item: Index, chunk: Index, wanted: Value | None = None) -> Value:
+                row, column, group = self._place(item)
+                return self.fetch(
+                    left * across + column, top * down + row, chunk * self.staged_groups + group, wanted
+                )
+
+            mine = [
+                Index(local_index()) + first
+                for first in range(0, self._items, self.threads)
+                if self.prefetches
+            ]
+            ahead = [Variable(fetch(item, Index(), item.value < self._items)) for item in mine]
             sums = [{each: Variable(zero_tile()) for each in channels} for _ in range(self.rows)]
-            for chunk in map(Index, loop(self.input_tiles // self.staged_tiles)):
-                self._stage(staged, left, top, chunk * self.staged_groups)
+            for chunk in map(Index, loop(chunks)):
+                for item, vector in zip(mine, ahead, strict=True):
+                    with when(item.value < self._items):
+                        staged[self.staged_at(*self._place(item))] = vector.value
+                if not self.prefetches:
+                    for item in map(Index, loop(self._items, start=local_index(), step=self.threads)):
+                        staged[self.staged_at(*self._place(item))] = fetch(item, chunk)
                 barrier()
-                for step in map(Index, loop(convolution.kernel_width * self.staged_tiles)):
-                    dx, k = step // self.staged_tiles, step % self.staged_tiles
-                    weights = {
-                        (each, y): self.weight_tile(
-                            first_channel + each, y, dx, chunk * self.staged_tiles + k
-                        )
-                        for each in channels
-                        for y in kernel_rows
-                    }
-                    for row in range(self.staged_rows):
-                        pixels = self.pixel_tile(staged, Index.of(row), x + dx, k)
-                        for (channel, y), weight in weights.items():
-                            if 0 <= row - y < self.rows:
-                                held = sums[row - y][channel]
-                                held.value = multiply_add(pixels, weight, held.value)
+                for item, vector in zip(mine, ahead, strict=True):
+                    vector.value = fetch(
+                        item, chunk + 1, (item.value < self._items) & (chunk.value + 1 < chunks)
+                    )
+                steps = convolution.kernel_width * self.staged_tiles
+                for step in map(Index.of, range(steps) if self.prefetches else loop(steps)):
+                    weights = self._weights(first_channel, channels, chunk, step)
+                    self._multiply(sums, staged, weights, x, step)
                 barrier()
 
             for row, finished in enumerate(sums):
-                corner = Corner(left, (top + row).value, top.value, height)
-                for channel, held in finished.items():
-                    writer.put(held.value, corner, 0, x, channel)
+                corner = Corner(left, (top + row).value, top.value, convolution.output.extent()[1])
+                for channel, total in finished.items():
+                    writer.put(total.value, corner, 0, x, channel)
                 writer.flush(corner)
                 if writer.workgroup_memory(self.block):
                     barrier()
 
         return convolve_streamed
 
-    def _stage(self, staged: Shared, left: Index, top: Index, first_group: Index) -> None:
-        count = self.staged_rows * self.staged_width * self.staged_groups
-        for item in map(Index, loop(count, start=local_index(), step=self.threads)):
-            pixel, group = item // self.staged_groups, item % self.staged_groups
-            row, x = pixel // self.staged_width, pixel % self.staged_width
-            staged[self.staged_at(row, x, group)] = self.fetch(left + x, top + row, first_group + group)
+    def _place(self, item: Index) -> tuple[Index, Index, Index]:
+        """A staged vector's row, column and group."""
+        pixel = item // self.staged_groups
+        return pixel // self.staged_width, pixel % self.staged_width, item % self.staged_groups
+
+    def _weights(
+        self, first: Index, channels: Iterable[Index], chunk: Index, step: Index
+    ) -> dict[tuple[Index, int], Tile]:
+        """A column of the kernel, for one tile of input channels."""
+        dx, input_tile = step // self.staged_tiles, chunk * self.staged_tiles + step % self.staged_tiles
+        return {
+            (each, y): self.weight_tile(first + each, y, dx, input_tile)
+            for each, y in product(channels, range(self.convolution.kernel_height))
+        }
+
+    def _multiply(
+        self, sums: _Sums, staged: Shared, weights: dict[tuple[Index, int], Tile], x: Index, step: Index
+    ) -> None:
+        window = self.convolution.window
+        column = x * window.stride[1] + step // self.staged_tiles * window.dilation[1]
+        uses: dict[int, list[tuple[Variable[Tile], Tile]]] = {}
+        for (row, held), ((channel, y), weight) in product(enumerate(sums), weights.items()):
+            uses.setdefault(row * window.stride[0] + y * window.dilation[0], []).append(
+                (held[channel], weight)
+            )
+        for row, products in sorted(uses.items()):
+            pixels = self.pixel_tile(staged, Index.of(row), column, step % self.staged_tiles)
+            for total, weight in products:
+                total.value = multiply_add(pixels, weight, total.value)

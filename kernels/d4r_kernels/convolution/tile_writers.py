@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from d4r_kernels.fields import CONSTANTS, Apply, Field, PerChannel, Site, Sum
+from d4r_kernels.elementwise import PARTIAL
+from d4r_kernels.fields import CONSTANTS, Apply, Field, PerChannel, Site, Sum, Uniform
 from d4r_kernels.index import Index
 from d4r_kernels.output import Output
-from d4r_kernels.tensors import Features
+from d4r_kernels.tensors import GROUP, Features
 from d4r_shaders import (
     MatrixUnits,
     Shared,
@@ -85,6 +86,8 @@ class RegisterWriter(TileWriter):
             for field in self.output.value.walk():
                 if isinstance(field, PerChannel):
                     tiles[field] = self._constants(field, channel)
+                elif isinstance(field, Uniform):
+                    field.at(site)  # It is then at hand within the loop over a tile's values.
                 elif isinstance(field, Features):
                     tiles[field] = load_tile("sum", field.buffer(), address(field), field.pixel_vectors)
 
@@ -119,7 +122,7 @@ class SharedWriter(TileWriter):
         output, block = self.output, self.block
         runs, vectors = block.width // output.run, output.group_sums // 4
         groups = min(block.channels // output.group_sums, output.groups)
-        width = output.tensor.extent()[0] // output.shuffle
+        width = output.extent()[0]
         barrier()
         for item in map(Index, loop(block.rows * runs * groups, start=local_index(), step=block.threads)):
             # Neighbouring threads take what lies side by side in the output.
@@ -133,13 +136,21 @@ class SharedWriter(TileWriter):
             with when(corner.wants(y_out) & (x_out.value < width) & (group_out.value < output.groups)):
                 first = (row * block.width + x) * self._stride + group * vectors
                 run = [
-                    [self._sums[(first + pixel * self._stride + part).value] for part in range(vectors)]
+                    [
+                        lane
+                        for part in range(vectors)
+                        for lane in self._sums[(first + pixel * self._stride + part).value]
+                    ]
                     for pixel in range(output.run)
                 ]
                 output.write(x_out, Index(y_out), group_out, run)
 
 
 def writer_for(output: Output) -> type[TileWriter]:
-    fields = (output.tensor, *output.value.walk())
-    in_place = all(isinstance(field, Sum | Apply | PerChannel | Features) for field in fields)
+    def suits_tiles(field: Field) -> bool:
+        if isinstance(field, Apply):
+            return field.function not in PARTIAL or output.tensor.channels % GROUP == 0
+        return field.half if isinstance(field, Features) else isinstance(field, Sum | PerChannel | Uniform)
+
+    in_place = output.shuffle == 1 and all(map(suits_tiles, (output.tensor, *output.value.walk())))
     return RegisterWriter if in_place else SharedWriter

@@ -18,8 +18,10 @@ from d4r_shaders import (
     Tile,
     Value,
     Variable,
+    lane_index,
     load_tile,
     subgroup_index,
+    tile_from_words,
     typed,
     u32x4,
     when,
@@ -88,12 +90,22 @@ class Tiled(ConvolutionSchedule):
         return round_up(self.convolution.source.channels, self.staged_channels) // self.units.k
 
     @property
+    def weight_tiles(self) -> int:
+        columns = self.channel_blocks * self.channel_subgroups * self.channel_tiles
+        return columns * self.convolution.kernel_height * self.convolution.kernel_width * self.input_tiles
+
+    @property
+    def in_lane_order(self) -> bool:
+        """Whether a preparation has put each weight tile into the order in which lanes hold it."""
+        return False
+
+    @property
     def staged_groups(self) -> int:
         return self.staged_channels // GROUP
 
     @property
     def staged_width(self) -> int:
-        return self.strip + self.convolution.kernel_width - 1
+        return self.convolution.window.covered(1, self.strip)
 
     @property
     def pixel_stride(self) -> int:
@@ -148,6 +160,8 @@ class Tiled(ConvolutionSchedule):
         convolution, units = self.convolution, self.units
         tap = (channel // units.n * convolution.kernel_height + y) * convolution.kernel_width + x
         at = (tap * self.input_tiles + input_tile) * (units.n * units.k // GROUP)
+        if self.in_lane_order:
+            return tile_from_words("right", WEIGHTS[(at + lane_index()).value])
         return load_tile("right", WEIGHTS, at.value, units.k // GROUP)
 
     def staged_at(self, row: Index, x: Index, group: Index | int) -> Value:
@@ -155,17 +169,17 @@ class Tiled(ConvolutionSchedule):
 
     def pixel_tile(self, staged: Shared, row: Index, x: Index, input_tile: Index | int) -> Tile:
         at = self.staged_at(row, x, Index.of(input_tile) * (self.units.k // GROUP))
-        return load_tile("left", staged, at, self.pixel_stride)
+        return load_tile("left", staged, at, self.pixel_stride * self.convolution.window.stride[1])
 
     def fetch(self, x: Index, y: Index, group: Index, wanted: Value | None = None) -> Value:
-        """Eight input channels under the top left tap for output (x, y); zeros where there are none."""
+        """Eight input channels at a place in the padded source; zeros where there are none."""
         convolution = self.convolution
         x, y, exists = convolution.source_pixel(x, y)
-        if convolution.source_groups % self.staged_groups:
-            exists &= group.value < convolution.source_groups
+        if convolution.source.groups % self.staged_groups:
+            exists &= group.value < convolution.source.groups
         fetched = Variable(typed(0, u32x4))
         with when(exists if wanted is None else exists & wanted):
             fetched.value = convolution.source.packed_group(
-                x, y, group if convolution.source_groups > 1 else Index()
+                x, y, group if convolution.source.groups > 1 else Index()
             )
         return fetched.value

@@ -34,7 +34,10 @@ from d4r_shaders import (
     workgroup_id,
 )
 
-_ACROSS, _DOWN = 8, 8
+_ACROSS = 8
+"""Threads."""
+_ROWS = 2
+"""Of a thread."""
 _EDGE = 1 / 256
 """Pixels beyond the outermost centres that still count as inside, for rounding's sake."""
 _MOST_UNROLLED = 8
@@ -61,24 +64,25 @@ class EffectChain(Schedule):
     """Of the frame's values, in their order."""
     scale: int
     """Its pixels over those of the graph's input."""
-    rows: int = 3
-    """Of a thread. They are unrolled, so that its pixels share all that they can."""
+    is_unrolled: bool = False
+    """Whether the pixels of a run are written out, so that they share all that they can."""
 
     @property
-    def _is_unrolled(self) -> bool:
-        return len(self.steps) <= _MOST_UNROLLED and self.rows > 1
+    def _down(self) -> int:
+        """Threads. A workgroup of one subgroup is quickest, where the size of those is known."""
+        return max(32, self.target.matrix.subgroup_size if self.target.matrix else 64) // _ACROSS
 
     def variants(self) -> Iterator["EffectChain"]:
-        """Itself, if that compiles in good time, and then a form that loops over one run."""
-        if self._is_unrolled and not self.target.software:
-            yield self
-        yield replace(self, rows=1)
+        """The unrolled form, if that compiles in good time, and then the looped one."""
+        if len(self.steps) <= _MOST_UNROLLED and not self.target.software:
+            yield replace(self, is_unrolled=True)
+        yield self
 
     def grid(self, width: int, height: int) -> Grid:
-        return ceil_div(width, RUN * _ACROSS), ceil_div(height, self.rows * _DOWN), 1
+        return ceil_div(width, RUN * _ACROSS), ceil_div(height, _ROWS * self._down), 1
 
     def trace(self) -> Kernel:
-        @kernel(self.target, workgroup_size=_ACROSS * _DOWN)
+        @kernel(self.target, workgroup_size=_ACROSS * self._down)
         def apply_effects() -> None:
             width, height, _ = self.result.extent()
             self.source.extent()
@@ -88,7 +92,7 @@ class EffectChain(Schedule):
             effects = list(self._evaluated(size))
             mapping = self._mapping(effects, size)
             left = Index(workgroup_id()[0] * _ACROSS + local_index() % _ACROSS) * RUN
-            top = workgroup_id()[1] * (self.rows * _DOWN) + local_index() // _ACROSS
+            top = workgroup_id()[1] * (_ROWS * self._down) + local_index() // _ACROSS
 
             def shade(x: Index, y: Index) -> Value:
                 def other() -> Value:
@@ -103,12 +107,11 @@ class EffectChain(Schedule):
                         colour = effect.function(colour, pixel, **parameters)
                 return vector(*colour, *texel[3:])
 
-            # A thread's rows past the picture repeat its last one, which spares a branch between them.
-            with when((left.value < width) & (top < height)):
-                for y in (
-                    Index(minimum(top + row * _DOWN, _last_of_mine(top, height))) for row in range(self.rows)
+            with when(left.value < width):
+                for y in map(
+                    Index, loop(minimum(top + _ROWS * self._down, height), start=top, step=self._down)
                 ):
-                    if self._is_unrolled:
+                    if self.is_unrolled:
                         self.result.write_run(left, y, [shade(left + step, y) for step in range(RUN)])
                         continue
                     run = [Variable(vector(*[0.0] * self.result.channels)) for _ in range(RUN)]
@@ -177,10 +180,6 @@ class EffectChain(Schedule):
         beyond_x, beyond_y = abs(inside - position)
         corner = inside.to(u32)
         return self.source.between(corner, inside - corner.to(f32), (beyond_x <= _EDGE) & (beyond_y <= _EDGE))
-
-
-def _last_of_mine(top: Value, height: Value) -> Value:
-    return top + (height - 1 - top) // _DOWN * _DOWN
 
 
 def _as_colour(channels: list[Value]) -> Value:

@@ -1,0 +1,64 @@
+"""ncnn models: a .param that lists the layers, and a .bin with their weights."""
+
+from pathlib import Path
+
+import numpy as np
+
+from d4r.errors import InputError
+from d4r.formats.archive import read_file
+from d4r.formats.graphs.ncnn import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
+from d4r.formats.graphs.ncnn.call import CONVERTERS, Call
+from d4r.formats.graphs.ncnn.param import Layer, parse
+from d4r.formats.graphs.ncnn.weights import MISMATCH, Weights
+from d4r.formats.graphs.views import Operand, View, Views, blaming_node
+from d4r.model import Model
+
+
+def read(param: Path, weights: Path) -> Model:
+    listed = parse(read_file(param))
+    if missing := {f"{layer.kind:.40}" for layer in listed} - {*CONVERTERS, "Input"}:
+        raise InputError(f"it uses layers that d4r does not have: {', '.join(sorted(missing)):.1000}")
+    if not weights.is_file():
+        raise InputError(f"its weights must lie beside it, as {weights.name}")
+    views, result = convert(listed, read_file(weights))
+    return Model(name=param.stem, architecture="ncnn", graph=views.net.build(result))
+
+
+def convert(listed: list[Layer], content: bytes) -> tuple[Views, str]:
+    """The network, at whatever size it comes to, and its output: the last layer's."""
+    inputs = [layer for layer in listed if layer.kind == "Input"]
+    if len(inputs) != 1:
+        raise InputError(f"it has {len(inputs)} inputs; d4r runs networks that take one picture")
+    height, width, channels = (inputs[0].whole(key) for key in (1, 0, 2))
+    declared, failures = (height, width) if min(height, width) > 0 else None, []
+    # Most files leave the channels unsaid, and only the weights tell.
+    for count in [channels] if channels > 0 else [3, 1, 4]:
+        try:
+            return _convert(listed, Weights(content), Views(count, declared))
+        except InputError as error:
+            failures.append(error)
+    raise next((each for each in failures if "channels" not in str(each)), failures[0])
+
+
+def _convert(listed: list[Layer], weights: Weights, views: Views) -> tuple[Views, str]:
+    blobs: dict[str, Operand] = {}
+    for layer in listed:
+        views.net.label = layer.name
+        with (
+            blaming_node(f"layer {layer.name!r:.80} ({layer.kind}, line {layer.line})"),
+            np.errstate(all="ignore"),
+        ):
+            for name in layer.inputs:
+                if name not in blobs:
+                    raise InputError(f"no earlier layer gives its input {name!r:.80}")
+            call = Call(layer, [blobs[name] for name in layer.inputs], weights, views)
+            results = (
+                views.view(views.net.input, "cyx") if layer.kind == "Input" else CONVERTERS[layer.kind](call)
+            )
+            blobs.update(zip(layer.outputs, results if isinstance(results, list) else [results], strict=True))
+    if weights.bytes_left > 0:
+        raise InputError(f"{weights.bytes_left} bytes of the .bin are left over; {MISMATCH}")
+    output = blobs.get(next(iter(listed[-1].outputs), ""))
+    if not isinstance(output, View):
+        raise InputError("its last layer does not give a picture")
+    return views, views.tensor(output, "cyx")

@@ -1,0 +1,95 @@
+"""ncnn's .param text: a line for each layer, with its blobs and its numbered settings."""
+
+import math
+from typing import NamedTuple
+
+from d4r.errors import InputError
+from d4r.formats.archive import DAMAGED
+from d4r.formats.graphs import NCNN_MAGIC
+from d4r.graph.graph import MAX_NODES
+
+MAX_BYTES = 32 << 20
+_ARRAY = -23300
+"""Setting n is written as this − n if it is an array that starts with its length."""
+
+Setting = list[float] | str
+
+
+class Layer(NamedTuple):
+    kind: str
+    name: str
+    line: int
+    inputs: list[str]
+    outputs: list[str]
+    settings: dict[int, Setting]
+
+    def numbers(self, key: int) -> list[float]:
+        values = self.settings.get(key, [])
+        if isinstance(values, str):
+            raise InputError(f"its setting {key} is {values!r:.40}, where d4r takes only numbers")
+        return values
+
+    def real(self, key: int, default: float = 0) -> float:
+        return next(iter(self.numbers(key)), default)
+
+    def whole(self, key: int, default: int = 0) -> int:
+        return _whole(key, self.real(key, default))
+
+    def wholes(self, key: int) -> list[int]:
+        return [_whole(key, each) for each in self.numbers(key)]
+
+    def pair(self, key: int, default: int) -> tuple[int, int]:
+        """Height and width, where the height is ten keys on and defaults to the width."""
+        width = self.whole(key, default)
+        return self.whole(key + 10, width), width
+
+
+def _whole(key: int, number: float) -> int:
+    if not math.isfinite(number) or number != int(number):
+        raise InputError(f"its setting {key} must be a whole number, not {number}")
+    return int(number)
+
+
+def parse(content: bytes) -> list[Layer]:
+    if len(content) > MAX_BYTES:
+        raise InputError(f"its .param is larger than {MAX_BYTES >> 20} MiB")
+    text = content.decode(
+        "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace"
+    )
+    lines = [(number, words) for number, line in enumerate(text.splitlines(), 1) if (words := line.split())]
+    if len(lines) < 2 or lines[0][1] != [NCNN_MAGIC.decode()]:
+        raise InputError(f"an ncnn .param starts with the line {NCNN_MAGIC.decode()}, and this does not")
+    count = lines[1][1][0]
+    if not (count.isascii() and count.isdecimal() and len(count) < 10) or int(count) != len(lines) - 2:
+        raise InputError(f"its .param announces {count:.20} layers, and lists {len(lines) - 2}; {DAMAGED}")
+    if int(count) > MAX_NODES:
+        raise InputError(f"it has {count} layers; the limit is {MAX_NODES}")
+    return [_layer(number, words) for number, words in lines[2:]]
+
+
+def _layer(line: int, words: list[str]) -> Layer:
+    try:
+        kind, name, inputs, outputs = words[0], words[1], int(words[2]), int(words[3])
+        end = 4 + inputs + outputs
+        if min(inputs, outputs) < 0 or end > len(words):
+            raise ValueError
+        return Layer(
+            kind, name, line, words[4 : 4 + inputs], words[4 + inputs : end], dict(map(_setting, words[end:]))
+        )
+    except (ValueError, IndexError):
+        raise InputError(
+            f"line {line} of its .param is not a layer: TYPE NAME INPUTS OUTPUTS BLOBS... KEY=VALUE..."
+        ) from None
+
+
+def _setting(word: str) -> tuple[int, Setting]:
+    number, text = word.split("=", 1)
+    key = int(number)
+    if text.startswith('"') or text[:1].isalpha():
+        return key, text.strip('"')
+    values = [float(each) for each in text.removesuffix(",").split(",")]
+    if key > _ARRAY:
+        return key, values
+    if values[0] != len(values) - 1:
+        raise ValueError
+    return _ARRAY - key, values[1:]

@@ -1,0 +1,113 @@
+"""ONNX models. docs/models.md lists what is understood."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from d4r.errors import InputError
+from d4r.formats.archive import DAMAGED, read_file
+from d4r.formats.graphs.onnx import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
+from d4r.formats.graphs.onnx.importer import Importer, needed_nodes
+from d4r.formats.graphs.onnx.tensors import TensorReader
+from d4r.formats.graphs.views import View, Views
+from d4r.model import Model
+
+OPSETS = range(7, 27)
+
+_FLOATS = (
+    onnx.TensorProto.FLOAT,
+    onnx.TensorProto.FLOAT16,
+    onnx.TensorProto.DOUBLE,
+    onnx.TensorProto.BFLOAT16,
+)
+# What ONNX's metadata for pictures calls each range → the factor and term that take 0..1 there.
+_RANGES = {"nominalrange_0_255": (255, 0), "normalized_1_1": (2, -1), "nominalrange_16_235": (219, 16)}
+
+
+def read(path: Path) -> Model:
+    content = read_file(path)
+    try:
+        proto = onnx.ModelProto.FromString(content)
+    except (DecodeError, RecursionError):
+        raise InputError(DAMAGED) from None
+    views, result = convert(proto, TensorReader(path, len(content)))
+    metadata = _metadata(proto)
+    licence = metadata.get("model_license") or metadata.get("license")
+    return Model(name=path.stem, architecture="ONNX", graph=views.net.build(result), licence=licence)
+
+
+def convert(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views, str]:
+    """The network, at whatever size it comes to, and its output."""
+    views, output = convert_to_view(proto, reader)
+    if output.rank not in (3, 4):
+        raise InputError(f"its output has {output.rank} axes, so it is no picture")
+    is_last = bool(output.dimensions[-1]) and not output.is_spatial(-1)
+    result = views.tensor(
+        output,
+        ("1yxc" if is_last else "1cyx")[-output.rank :]
+        if output.rank == 4
+        else ("yxc" if is_last else "cyx"),
+    )
+    factor, term, is_bgr = _convention(proto, proto.graph.output[0])
+    result = views.net.affine(result, 1 / factor, -term / factor)
+    return views, views.net.pick(result, [2, 1, 0]) if is_bgr else result
+
+
+def convert_to_view(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views, View]:
+    graph = proto.graph
+    opset = next((each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")), None)
+    if opset is None or not graph.output:
+        raise InputError(DAMAGED)
+    if opset not in OPSETS:
+        raise InputError(f"it uses opset {opset}, and d4r reads {OPSETS[0]} to {OPSETS[-1]}; export it again")
+    nodes = needed_nodes(graph)
+    unknown = {name for node in nodes for name in node.input} - {each.name for each in graph.initializer}
+    inputs = [each for each in graph.input if each.name in unknown]
+    if len(inputs) != 1:
+        names = ", ".join(f"{each.name!r:.40}" for each in inputs[:8])
+        raise InputError(f"it has {len(inputs)} inputs ({names}); d4r runs networks that take one picture")
+    views, layout = _views(inputs[0], graph)
+    factor, term, is_bgr = _convention(proto, inputs[0])
+    source = views.net.pick(views.net.input, [2, 1, 0]) if is_bgr else views.net.input
+    importer = Importer(
+        views, opset, reader, {inputs[0].name: views.view(views.net.affine(source, factor, term), layout)}
+    )
+    with np.errstate(all="ignore"):
+        output = importer.run(graph, nodes)
+    if not isinstance(output, View):
+        raise InputError("its output does not depend on the picture")
+    return views, output
+
+
+def _views(picture: onnx.ValueInfoProto, graph: onnx.GraphProto) -> tuple[Views, str]:
+    described = picture.type.tensor_type
+    if described.elem_type not in _FLOATS:
+        raise InputError("its input is not of floats; export it without the conversion from integers")
+    sizes = [max(each.dim_value, 0) for each in described.shape.dim] or [0] * 4
+    if len(sizes) not in (3, 4):
+        raise InputError(f"its input has {len(sizes)} axes, so it is no picture")
+    layout = "1cyx"[-len(sizes) :]
+    if sizes[-1] in (1, 3, 4) and not 1 <= sizes[-3] <= 4 and (not sizes[-3] or sizes[-3] > sizes[-1] * 3):
+        layout = "1yxc"[-len(sizes) :] if len(sizes) == 4 else "yxc"
+    channels, height, width = (sizes[layout.index(letter)] for letter in "cyx")
+    if not channels:
+        weights = {each.name: each.dims for each in graph.initializer}
+        kernels = (
+            weights.get(name, ()) for node in graph.node if node.op_type == "Conv" for name in node.input[1:2]
+        )
+        channels = next((dims[1] for dims in kernels if len(dims) == 4), 3)
+        channels = channels if channels in (1, 4) else 3
+    return Views(channels, (height, width) if height and width else None), layout
+
+
+def _metadata(proto: onnx.ModelProto) -> dict[str, str]:
+    return {str(each.key).lower(): str(each.value) for each in proto.metadata_props}
+
+
+def _convention(proto: onnx.ModelProto, picture: onnx.ValueInfoProto) -> tuple[float, float, bool]:
+    """The factor and term that take 0..1 to its range, and whether it is BGR."""
+    metadata = _metadata(proto) if picture.type.denotation == "IMAGE" else {}
+    factor, term = _RANGES.get(metadata.get("image.nominalpixelrange", "").lower(), (1, 0))
+    return factor, term, metadata.get("image.bitmappixelformat", "").lower() == "bgr8"

@@ -1,0 +1,196 @@
+"""ONNX's operations that reshape, join, cut and pad."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from d4r.errors import InputError
+from d4r.formats.graphs.onnx.importer import Call, converts
+from d4r.formats.graphs.sizing import Trial
+from d4r.formats.graphs.views import View
+from d4r.graph import Canvas, Length
+from d4r.graph.ops import MAX_CHANNELS
+
+
+@converts("Transpose")
+def _transpose(call: Call) -> View:
+    return call.views.transpose(call.view(), call.attribute("perm", range(call.view().rank)[::-1]))
+
+
+@converts("Reshape")
+def _reshape(call: Call) -> View:
+    views, view, given = call.views, call.view(), call.sized(1)
+
+    def sizes(trial: Trial) -> list[int]:
+        return [size or views.shape(view, trial)[axis] for axis, size in enumerate(given(trial).tolist())]
+
+    wanted = sizes(call.sizing.typical)
+    if (
+        call.sizing.declared
+        and wanted
+        and wanted[0] > 1
+        and math.prod(wanted[1:]) == math.prod(views.shape(view))
+    ):
+        wanted[0] = 1  # It was exported for a batch.
+    result = views.reshape(view, wanted)
+    # Rows that are split into blocks before the columns are need not fill them yet.
+    is_halfway = any(digit.count and digit.axis != "c" for digit in result.digits)
+    for trial in () if call.sizing.declared or is_halfway else call.sizing.trials():
+        if any(
+            size not in (-1, found)
+            for size, found in zip(sizes(trial), views.shape(result, trial), strict=True)
+        ):
+            raise InputError("its new shape mixes up channels, rows and columns")
+    return result
+
+
+@converts("Flatten")
+def _flatten(call: Call) -> View:
+    return call.views.reshape(
+        call.view(), [math.prod(call.views.shape(call.view())[: call.attribute("axis", 1)]), -1]
+    )
+
+
+@converts("Squeeze")
+def _squeeze(call: Call) -> View:
+    view = call.view()
+    axes = {*map(view.axis, call.integers(1, "axes", []))} or {
+        at for at, each in enumerate(view.dimensions) if not each
+    }
+    if any(view.dimensions[axis] for axis in axes):
+        raise InputError("it removes an axis that is longer than 1")
+    return view._replace(dimensions=tuple(each for at, each in enumerate(view.dimensions) if at not in axes))
+
+
+@converts("Unsqueeze")
+def _unsqueeze(call: Call) -> View:
+    view, axes = call.view(), call.integers(1, "axes")
+    dimensions = list(view.dimensions)
+    for axis in sorted(axis % (view.rank + len(axes)) for axis in axes[:8]):
+        dimensions.insert(axis, ())
+    return view._replace(dimensions=tuple(dimensions))
+
+
+@converts("DepthToSpace", "SpaceToDepth")
+def _shuffle(call: Call) -> View:
+    move = call.net.shuffle if call.op == "DepthToSpace" else call.net.unshuffle
+    tensor = move(call.picture(), call.attribute("blocksize"), channels_first=call.attribute("mode") == "CRD")
+    return call.views.view(tensor, "1cyx")
+
+
+@converts("Concat")
+def _concat(call: Call) -> View:
+    parts = [call.operand(place) for place in range(len(call.inputs)) if call.has(place)]
+    return call.views.concat(parts, call.attribute("axis"))
+
+
+@converts("Split")
+def _split(call: Call) -> list[View]:
+    view = call.view()
+    axis = view.axis(call.attribute("axis", 0))
+    if view.is_spatial(axis):
+        raise InputError("d4r splits only channels")
+    count = view.channels.shape[axis]
+    ends = np.cumsum(call.integers(1, "split", [math.ceil(count / call.outputs)] * call.outputs)).tolist()
+    return [
+        call.views.take(view, axis, range(count)[start:end])
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+
+
+@converts("Gather")
+def _gather(call: Call) -> View:
+    view, indices = call.view(), call.constant(1)
+    axis = view.axis(call.attribute("axis", 0))
+    if view.is_spatial(axis) or indices.ndim > 1:
+        raise InputError("d4r gathers only channels, by a list")
+    result = call.views.take(view, axis, indices.ravel().tolist())
+    return (
+        result
+        if indices.ndim
+        else result._replace(dimensions=result.dimensions[:axis] + result.dimensions[axis + 1 :])
+    )
+
+
+@converts("Slice")
+def _slice(call: Call) -> View:
+    view, starts, ends = call.view(), call.sized(1, "starts"), call.sized(2, "ends")
+    count = len(starts(call.sizing.typical))
+    for place, (axis, step) in enumerate(
+        zip(call.integers(3, "axes", range(count)), call.integers(4, None, [1] * count), strict=True)
+    ):
+
+        def part(trial: Trial, place: int = place, step: int = step) -> slice:
+            return slice(int(starts(trial)[place]), int(ends(trial)[place]), step)
+
+        view = call.views.cut(view, axis, part, is_literal=call.is_literal(2))
+    return view
+
+
+@converts("Pad")
+def _pad(call: Call) -> View:
+    view, pads, sizing = call.view(), call.sized(1, "pads"), call.sizing
+    axes = [view.axis(axis) for axis in call.integers(3, None, range(view.rank))]
+    size, origin = list(call.net.shapes[view.tensor].lengths), [0, 0]
+    for place, axis in enumerate(axes):
+        own = view.picture_axis(axis)
+        lead = sizing.constant("padding at the top or left", call.element(1, place, "pads"))
+
+        def added(trial: Trial, place: int = place) -> int:
+            return int(pads(trial)[place] + pads(trial)[place + len(axes)])
+
+        if own is None:
+            if lead or added(sizing.typical):
+                raise InputError("d4r pads only rows and columns")
+            continue
+        origin[own] = -lead
+        size[own] = _padded(call, size[own], own, added, lead)
+    if not any(origin) and tuple(size) == call.net.shapes[view.tensor].lengths:
+        return view
+    op = Canvas(
+        tuple(size),
+        tuple(origin),
+        call.attribute("mode", "constant"),
+        float(call.constant(2, "value", 0).item()),
+    )
+    return view._replace(tensor=call.net.add(op, view.tensor))
+
+
+def _padded(call: Call, length: Length, axis: int, added: Callable[[Trial], int], lead: int) -> Length:
+    sizing = call.sizing
+    if not call.is_literal(1):
+        return sizing.fit(axis, lambda trial: length.at(trial[axis]) + added(trial))
+    pixels = added(sizing.typical)
+    if sizing.declared and length == Length() and lead == 0 < pixels:
+        # With a fixed size, an exporter leaves only this much of padding to a multiple.
+        for multiple in (4, 8, 16, 32, 64):
+            if -sizing.declared[axis] % multiple == pixels:
+                return Length(multiple=multiple)
+    return length + pixels
+
+
+@converts("Tile", "Expand")
+def _repeat(call: Call) -> View:
+    views, view, given = call.views, call.view(), call.sized(1)
+    counts = given(call.sizing.typical).tolist()
+    view = view._replace(dimensions=((),) * (len(counts) - view.rank) + view.dimensions)
+    counts = [1] * (view.rank - len(counts)) + counts
+    if call.op == "Expand":
+        counts = [1 if view.dimensions[axis] else count for axis, count in enumerate(counts)]
+    is_point = all(axis.is_point for axis in call.net.shapes[view.tensor].axes)
+    if is_point and view.rank == 4 and not any(view.dimensions[2:]) and min(counts[2:]) > 1:
+        # A pooled value is spread over the picture again.
+        size = [
+            call.sizing.resized(view.tensor, own, counts[own + 2])
+            if call.is_literal(1)
+            else call.sizing.fit(own, call.element(1, own - 2))
+            for own in (0, 1)
+        ]
+        view, counts[2:] = (
+            views.view(call.net.stretch(views.tensor(view, "1cyx"), size, "nearest"), "1cyx"),
+            [1, 1],
+        )
+    if min(counts) < 1 or math.prod(counts) > MAX_CHANNELS:
+        raise InputError("d4r repeats only channels, and pooled values")
+    return views.rearranged(view, lambda channels: np.tile(channels, counts))

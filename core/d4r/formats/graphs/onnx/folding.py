@@ -1,0 +1,160 @@
+"""Nodes that do not see the picture's values are worked out while loading, by ONNX's own reference."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from d4r.errors import InputError
+from d4r.formats.graphs.sizing import Trial
+from d4r.formats.graphs.views import Array
+
+FOLDED = frozenset(
+    [
+        "Abs",
+        "Add",
+        "And",
+        "Cast",
+        "CastLike",
+        "Ceil",
+        "Clip",
+        "Concat",
+        "ConstantOfShape",
+        "Div",
+        "Equal",
+        "Exp",
+        "Expand",
+        "Flatten",
+        "Floor",
+        "Gather",
+        "Greater",
+        "GreaterOrEqual",
+        "Identity",
+        "Less",
+        "LessOrEqual",
+        "Log",
+        "MatMul",
+        "Max",
+        "Min",
+        "Mod",
+        "Mul",
+        "Neg",
+        "Not",
+        "Or",
+        "Pad",
+        "Pow",
+        "Range",
+        "Reciprocal",
+        "ReduceMax",
+        "ReduceMean",
+        "ReduceMin",
+        "ReduceProd",
+        "ReduceSum",
+        "Reshape",
+        "Round",
+        "ScatterND",
+        "Sigmoid",
+        "Sign",
+        "Size",
+        "Slice",
+        "Softmax",
+        "Split",
+        "Sqrt",
+        "Squeeze",
+        "Sub",
+        "Sum",
+        "Tanh",
+        "Tile",
+        "Transpose",
+        "Unsqueeze",
+        "Where",
+    ]
+)
+
+_SMALL = 64
+"""Elements. Shapes and lists of axes have no more."""
+_MAX_DEPTH = 100
+_SPARE_BYTES = 16 << 20
+
+
+class Sized:
+    """A small array that depends on the picture's size."""
+
+    def __init__(self, at: Callable[[Trial], Array], depth: int = 0) -> None:
+        if depth > _MAX_DEPTH:
+            raise InputError(f"its arithmetic on sizes is more than {_MAX_DEPTH} steps long")
+        self.at, self.depth = cache(at), depth
+
+
+def at_size(value: Array | Sized, trial: Trial) -> Array:
+    return value.at(trial) if isinstance(value, Sized) else value
+
+
+class Folder:
+    """What it makes may be a few times as large as what the file holds."""
+
+    def __init__(self, opset: int, file_bytes: Callable[[], int]) -> None:
+        self._opset, self._file_bytes, self._made = opset, file_bytes, 0
+
+    def fold(self, node: onnx.NodeProto, inputs: Sequence[Array | Sized | None]) -> list[Array] | list[Sized]:
+        given = {name: value for name, value in zip(node.input, inputs, strict=True) if value is not None}
+        depths = [value.depth for value in given.values() if isinstance(value, Sized)]
+
+        @cache
+        def results(trial: Trial) -> list[Array]:
+            return self._evaluate(
+                node, {name: at_size(value, trial) for name, value in given.items()}, bool(depths)
+            )
+
+        if not depths:
+            return results((0, 0))
+        return [
+            Sized(lambda trial, place=place: results(trial)[place], max(depths) + 1)  # type: ignore[misc]
+            for place in range(len(node.output))
+        ]
+
+    def _evaluate(self, node: onnx.NodeProto, given: dict[str, Array], is_sized: bool) -> list[Array]:
+        from onnx.reference import ReferenceEvaluator
+
+        if node.op_type == "Identity":
+            return list(given.values())
+        try:
+            count = self._count(node, given)
+            if is_sized and count > _SMALL:
+                raise InputError("it makes a constant as large as the picture, which d4r does not do")
+            self._made += 8 * count * (not is_sized)
+            if self._made > 16 * self._file_bytes() + _SPARE_BYTES:
+                raise InputError("it makes constants that are far larger than the file")
+            with warnings.catch_warnings(action="ignore"):
+                found = ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)
+            return [np.asarray(each) for each in found]
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # The library has no one type for bad input.
+            raise InputError(f"its {node.op_type} of constants fails ({str(error).strip():.120})") from None
+
+    def _count(self, node: onnx.NodeProto, given: dict[str, Array]) -> int:
+        """How many elements it will make, before it does."""
+        types = {
+            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in given.items()
+        }
+        data = {name: numpy_helper.from_array(array) for name, array in given.items() if array.size <= _SMALL}
+        opsets = [helper.make_opsetid("", self._opset)]
+        schema = onnx.defs.get_schema(node.op_type, self._opset)
+        inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
+        shapes = [
+            each.tensor_type.shape.dim if each.tensor_type.HasField("shape") else None
+            for each in inferred.values()
+        ]
+        if shapes and all(
+            dims is not None and all(each.HasField("dim_value") for each in dims) for dims in shapes
+        ):
+            return sum(math.prod(abs(each.dim_value) for each in dims or ()) for dims in shapes)
+        if node.op_type in ("ConstantOfShape", "Expand", "Pad", "Range", "Tile"):
+            raise InputError(f"the size of its {node.op_type} cannot be told")
+        return math.prod(max(array.size, 1) for array in given.values())

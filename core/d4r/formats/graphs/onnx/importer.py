@@ -1,0 +1,182 @@
+"""Walks an ONNX graph. Each value is a constant, an array that follows from sizes, or a view of a picture."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from d4r.errors import InputError
+from d4r.formats.checkpoint import as_floats
+from d4r.formats.graphs.onnx.folding import FOLDED, Folder, Sized, at_size
+from d4r.formats.graphs.onnx.tensors import TensorReader
+from d4r.formats.graphs.sizing import Trial
+from d4r.formats.graphs.views import Array, Operand, View, Views, blaming_node
+from d4r.graph.graph import MAX_NODES
+from d4r.graph.ops import Floats
+
+Value = Array | Sized | View
+Converter = Callable[["Call"], Value | list[Any]]
+
+CONVERTERS: dict[str, Converter] = {}
+"""For nodes that take a picture."""
+
+_TYPE_OR_SIZE_ONLY = {"Shape": 0, "CastLike": 1}
+"""The input whose values these do not read."""
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+class Call:
+    """A node, with its inputs."""
+
+    def __init__(
+        self, node: onnx.NodeProto, inputs: Sequence[Value | None], views: Views, opset: int
+    ) -> None:
+        self.op, self.outputs, self.inputs = node.op_type, len(node.output), inputs
+        self.views, self.net, self.sizing, self.opset = views, views.net, views.sizing, opset
+        self._attributes = {each.name: each for each in node.attribute}
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        value = helper.get_attribute_value(self._attributes[name]) if name in self._attributes else default
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def has(self, place: int) -> bool:
+        """Empty arrays stand for inputs that were left out, too."""
+        value = self.inputs[place] if place < len(self.inputs) else None
+        return value is not None and not (isinstance(value, np.ndarray) and value.size == 0)
+
+    def view(self, place: int = 0) -> View:
+        if not isinstance(value := self.inputs[place], View):
+            raise InputError(f"its input {place + 1} must come from the picture")
+        return value
+
+    def picture(self) -> str:
+        """The first input, as N×C×H×W."""
+        return self.views.tensor(self.view(), "1cyx")
+
+    def sized(self, place: int, attribute: str | None = None) -> Callable[[Trial], Array]:
+        """An input that may depend on the picture's size. Earlier opsets had it as an attribute."""
+        value = self.inputs[place] if self.has(place) else self.attribute(attribute or "")
+        if isinstance(value, View):
+            raise InputError(f"its input {place + 1} must be a constant, and is computed from the picture")
+        if value is None:
+            raise InputError(f"its input {place + 1} is missing")
+        return lambda trial: at_size(value if isinstance(value, Sized) else np.asarray(value), trial)
+
+    def element(self, place: int, index: int, attribute: str | None = None) -> Callable[[Trial], int]:
+        at = self.sized(place, attribute)
+        return lambda trial: int(at(trial)[index])
+
+    def is_literal(self, place: int) -> bool:
+        return not (self.has(place) and isinstance(self.inputs[place], Sized))
+
+    def constant(self, place: int, attribute: str | None = None, default: Any = None) -> Array:
+        if default is not None and not self.has(place) and attribute not in self._attributes:
+            return np.asarray(default)
+        at = self.sized(place, attribute)
+        value = at(self.sizing.typical)
+        if not self.is_literal(place) and not all(
+            np.array_equal(at(each), value) for each in self.sizing.trials()
+        ):
+            raise InputError(f"its input {place + 1} depends on the picture's size")
+        return value
+
+    def integers(self, place: int, attribute: str | None = None, default: Any = None) -> list[int]:
+        return [int(each) for each in self.constant(place, attribute, default).ravel()]
+
+    def floats(self, place: int) -> Floats:
+        return as_floats(self.constant(place))
+
+    def operand(self, place: int) -> Operand:
+        value = self.inputs[place]
+        return value if isinstance(value, View) else self.floats(place)
+
+
+def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Those that the first output depends on."""
+    if len(graph.node) > MAX_NODES:
+        raise InputError(f"it has {len(graph.node)} nodes; the limit is {MAX_NODES}")
+    made = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
+    wanted, nodes = {graph.output[0].name}, []
+    for at in reversed(range(len(graph.node))):
+        if wanted.intersection((node := graph.node[at]).output):
+            if any(made.get(name, -1) >= at for name in node.input):
+                raise InputError(
+                    f"node {_label(node)!r:.80} reads what comes after it: "
+                    "the graph has a cycle, or is not sorted"
+                )
+            wanted.update(filter(None, node.input))
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return str(node.name or next(iter(node.output), node.op_type))
+
+
+def _check_supported(nodes: Iterable[onnx.NodeProto], pictures: set[str]) -> None:
+    missing = set()
+    for node in nodes:
+        is_standard = node.domain in ("", "ai.onnx")
+        read = (name for at, name in enumerate(node.input) if at != _TYPE_OR_SIZE_ONLY.get(node.op_type))
+        if takes_picture := bool(pictures.intersection(read)):
+            pictures.update(filter(None, node.output))
+        known = (
+            node.op_type in CONVERTERS if takes_picture else node.op_type in {*FOLDED, "Constant", "Shape"}
+        )
+        if not (is_standard and known):
+            missing.add(
+                f"{node.op_type!s:.40}" if is_standard else f"{node.domain!s:.40}.{node.op_type!s:.40}"
+            )
+    if missing:
+        raise InputError(f"it uses operations that d4r does not have: {', '.join(sorted(missing)):.1000}")
+
+
+class Importer:
+    def __init__(self, views: Views, opset: int, reader: TensorReader, inputs: dict[str, Value]) -> None:
+        self._views, self._opset, self._reader, self._values = views, opset, reader, inputs
+        self._folder = Folder(opset, lambda: reader.bytes_read)
+
+    def run(self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> Value | None:
+        values, stored = self._values, {each.name: each for each in graph.initializer}
+        _check_supported(nodes, set(values))
+        for node in nodes:
+            self._views.net.label = label = _label(node)
+            with blaming_node(f"node {label!r:.80} ({node.op_type!s:.40})"):
+                for name in filter(None, node.input):
+                    if name not in values:
+                        if name not in stored:
+                            raise InputError(f"nothing gives its input {name!r:.80}")
+                        values[name] = self._reader.read(stored[name])
+                results = self._convert(node, [values[name] if name else None for name in node.input])
+            values.update(zip(node.output, results if isinstance(results, list) else [results], strict=False))
+        self._views.net.label = None
+        return values.get(graph.output[0].name)
+
+    def _convert(self, node: onnx.NodeProto, inputs: list[Any]) -> Value | list[Any]:
+        call = Call(node, inputs, self._views, self._opset)
+        if node.op_type == "Constant":
+            value = helper.get_attribute_value(node.attribute[0])
+            if isinstance(value, onnx.TensorProto):
+                return self._reader.read(value)
+            return np.array(value, np.float32 if "float" in node.attribute[0].name else np.int64)
+        if node.op_type == "Shape":
+            return self._shape(inputs[0], slice(call.attribute("start"), call.attribute("end")))
+        if node.op_type == "CastLike" and isinstance(inputs[1], View):
+            inputs[1] = np.zeros(1, np.float32)
+        if any(isinstance(each, View) for each in inputs):
+            return CONVERTERS[node.op_type](call)
+        return self._folder.fold(node, inputs)
+
+    def _shape(self, value: Value, part: slice) -> Value:
+        if isinstance(value, View):
+            return Sized(lambda trial: np.array(self._views.shape(value, trial)[part], np.int64))
+        return np.array(at_size(value, self._views.sizing.typical).shape[part], np.int64)

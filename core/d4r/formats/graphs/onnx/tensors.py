@@ -1,0 +1,51 @@
+"""The arrays in an ONNX file, or in the files beside it."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from d4r.errors import InputError
+from d4r.formats.archive import DAMAGED, check_size
+from d4r.formats.graphs.views import Array
+
+
+class TensorReader:
+    def __init__(self, path: Path, length: int) -> None:
+        self._folder = path.parent
+        # A hub's cache holds links, side by side, to files that lie side by side elsewhere.
+        self._roots = {path.parent.resolve(), path.resolve().parent}
+        self.bytes_read = length
+
+    def read(self, tensor: onnx.TensorProto) -> Array:
+        name = f"tensor {tensor.name!r:.80}"
+        try:
+            kind = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            if kind.kind in "OSUc" or len(tensor.dims) > 8 or min(tensor.dims, default=0) < 0:
+                raise InputError(f"{name} is not an array of numbers")
+            size = math.prod(tensor.dims) * kind.itemsize
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                content = self._external(name, {each.key: each.value for each in tensor.external_data}, size)
+                tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
+            elif size > 16 * tensor.ByteSize():
+                raise InputError(f"{name} is larger than the file; {DAMAGED}")
+            return np.asarray(numpy_helper.to_array(tensor))
+        except (KeyError, ValueError, TypeError, OverflowError):
+            raise InputError(f"{name} cannot be read; {DAMAGED}") from None
+
+    def _external(self, name: str, place: dict[str, str], size: int) -> bytes:
+        location, offset = place["location"], int(place.get("offset") or 0)
+        path = self._folder / location.replace("\\", "/")
+        if not any(path.resolve().is_relative_to(root) for root in self._roots):
+            raise InputError(f"{name} lies in {location!r:.80}, outside the model's folder")
+        if not path.is_file():
+            raise InputError(f"its weights are in {location!r:.80}, which must lie beside it")
+        if not 0 <= offset <= path.stat().st_size - size:
+            raise InputError(f"{location!r:.80} is too short for {name}; {DAMAGED}")
+        self.bytes_read += size
+        check_size(self.bytes_read)
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)

@@ -1,0 +1,75 @@
+"""Puts a network between the steps that suit it to a picture: another range of values, or colour."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from d4r.errors import InputError
+from d4r.graph import Effects, Graph, GraphBuilder, Input, Resize
+from d4r.graph.checks import check_choice
+from d4r.model import Model
+
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+_Network = Callable[[str], str]
+
+
+def _around(graph: Graph, channels: int, adapt: Callable[[GraphBuilder, _Network], str]) -> Graph:
+    """`adapt` may use the network as often as it likes. Effects that followed the network follow that."""
+    nodes, net = graph.nodes, GraphBuilder(channels)
+    end = next(
+        (at for at, node in enumerate(nodes) if at and isinstance(node.op, Effects | Input)), len(nodes)
+    )
+
+    def copy(first: int, stop: int, source: str) -> str:
+        names = {nodes[first - 1].name: source}
+        for node in nodes[first:stop]:
+            if not names.keys() >= set(node.inputs):
+                raise InputError(
+                    "this model takes further inputs, so its range and channels cannot be changed"
+                )
+            net.label = node.name
+            names[node.name] = source = net.add(node.op, *map(names.__getitem__, node.inputs))
+        net.label = None
+        return source
+
+    if graph.is_temporal:
+        raise InputError("a temporal model's range and channels cannot be changed")
+    return net.build(copy(end, len(nodes), adapt(net, lambda source: copy(1, end, source))))
+
+
+def with_range(model: Model, white: float) -> Model:
+    """For a network that takes and gives values from 0 to `white`."""
+    if not (isinstance(white, int | float) and 0 < white < math.inf):
+        raise InputError(f"the value range must be a positive number, such as 255, not {white!r:.40}")
+
+    def adapt(net: GraphBuilder, network: _Network) -> str:
+        return net.affine(network(net.affine(net.input, white, 0)), 1 / white, 0)
+
+    return replace(model, graph=_around(model.graph, model.input_channels, adapt), f16_psnr=None)
+
+
+def is_grey(graph: Graph) -> bool:
+    """Whether its network takes and gives one channel."""
+    last = next((node.inputs[0] for node in graph.nodes if isinstance(node.op, Effects)), graph.output)
+    return graph.input_channels == graph.shapes[last].channels == 1
+
+
+def for_colour(model: Model, way: str | None = None) -> Model:
+    """A one-channel model for RGB. An upscaler takes the luma by default, and any other each channel."""
+    if not is_grey(model.graph):
+        raise InputError("`colour` is for models that take and give one channel; leave it out")
+    way = way or ("luma" if model.scale > 1 else "channels")
+    check_choice("way to treat colour", way, ("luma", "channels"))
+
+    def adapt(net: GraphBuilder, network: _Network) -> str:
+        if way == "channels":
+            return net.concat(*(network(net.pick(net.input, [channel])) for channel in range(3)))
+        luma = net.dense(net.input, LUMA[None])
+        chroma = net.apply("sub", net.input, luma)
+        enlarged = net.add(Resize(model.scale, "bicubic"), chroma) if model.scale > 1 else chroma
+        return net.apply("add", enlarged, network(luma))
+
+    return replace(model, graph=_around(model.graph, 3, adapt))

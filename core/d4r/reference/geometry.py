@@ -1,0 +1,85 @@
+"""Padding, cropping and resizing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r.graph import Canvas, Length, Resize, Sizes
+from d4r.graph.ops import Floats
+
+
+def padded(
+    source: Floats, lead: Sequence[int], trail: Sequence[int], border: Any, value: float = 0
+) -> Floats:
+    """Less than 0 crops."""
+    widths = [(max(before, 0), max(after, 0)) for before, after in zip(lead, trail, strict=True)]
+    if any(map(any, widths)):
+        constant: Any = {"constant_values": value} if border == "constant" else {}
+        source = np.pad(source, [*widths, (0, 0)], border, **constant)
+    crops = (
+        slice(max(-before, 0), after if after < 0 else None)
+        for before, after in zip(lead, trail, strict=True)
+    )
+    return source[tuple(crops)]
+
+
+def _lengths(size: Sequence[Length], sizes: Sizes) -> list[int]:
+    return [length.at(whole) for length, whole in zip(size, reversed(sizes.input), strict=True)]
+
+
+def canvas(op: Canvas, source: Floats, sizes: Sizes) -> Floats:
+    trail = np.add(op.origin, _lengths(op.size, sizes)) - source.shape[:2]
+    return padded(source, [-start for start in op.origin], trail.tolist(), op.border, op.value)
+
+
+def resize(op: Resize, source: Floats, sizes: Sizes) -> Floats:
+    lengths = (
+        _lengths(op.size, sizes) if op.size else [length * (op.factor or 1) for length in source.shape[:2]]
+    )
+    for axis in (1, 0):
+        old, new = source.shape[axis], lengths[axis]
+        step = op.step[2 * axis : 2 * axis + 2] if op.step else (old, new)
+        pixel = np.arange(new)
+        # Whole numbers are divided only once, so that a tie is exactly a tie.
+        match op.alignment:
+            case "centres":
+                places = ((2 * pixel + 1) * step[0] - step[1]) / (2 * step[1])
+            case "starts":
+                places = pixel * step[0] / step[1]
+            case _:
+                places = pixel * (old - 1) / max(new - 1, 1)
+        source = _sampled(op, source.swapaxes(0, axis), places).swapaxes(0, axis)
+    return source
+
+
+def _sampled(op: Resize, source: Floats, places: NDArray[np.float64]) -> Floats:
+    """Along the first axis."""
+    last = len(source) - 1
+    if op.mode == "nearest":
+        nearest = {
+            "down": np.floor(places),
+            "up": np.ceil(places),
+            "half_down": np.ceil(places - 0.5),
+            "half_up": np.floor(places + 0.5),
+        }[op.rounding]
+        return np.asarray(source[nearest.astype(int).clip(0, last)])
+    radius = 1 if op.mode == "bilinear" else 2
+    taps = np.floor(places).astype(int)[:, None] + np.arange(1 - radius, 1 + radius)
+    distances = np.abs(taps - places[:, None])
+    weights = 1 - distances if op.mode == "bilinear" else _keys(distances, op.cubic)
+    if op.border == "skip":
+        weights[(taps < 0) | (taps > last)] = 0
+        weights /= weights.sum(axis=1, keepdims=True)
+    elif op.border == "mirror":
+        taps = np.where(taps < 0, -1 - taps, np.where(taps > last, 2 * last + 1 - taps, taps))
+    result = np.zeros((len(places), *source.shape[1:]), np.float32)
+    for rows, shares in zip(taps.clip(0, last).T, weights.astype(np.float32).T, strict=True):
+        result += source[rows] * shares[:, None, None]
+    return result
+
+
+def _keys(distance: NDArray[np.float64], a: float) -> NDArray[np.float64]:
+    near = (a + 2) * distance**3 - (a + 3) * distance**2 + 1
+    return np.where(distance <= 1, near, a * (distance**3 - 5 * distance**2 + 8 * distance - 4))

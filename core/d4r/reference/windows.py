@@ -1,0 +1,55 @@
+"""Convolution and pooling."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from d4r.graph import Conv, Pool
+from d4r.graph.ops import Floats
+from d4r.graph.windows import Window
+from d4r.reference.geometry import padded
+
+_BAND_BYTES = 4 << 20
+"""Patches are multiplied a band of rows at a time, which keeps them in the cache."""
+
+
+def _patches(op: Window, source: Floats) -> Floats:
+    """[y][x][tap y][tap x][channel], of a source that is padded already."""
+    windows = sliding_window_view(source, op.spans, axis=(0, 1))
+    (down, across), (gap_y, gap_x) = op.stride, op.dilation
+    return windows[::down, ::across, :, ::gap_y, ::gap_x].transpose(0, 1, 3, 4, 2)
+
+
+def convolve(op: Conv, source: Floats) -> Floats:
+    patches = _patches(op, padded(source, op.lead, op.trail, op.border))
+    if op.is_depthwise:
+        result = np.einsum("yxstc,stc->yxc", patches, op.weight[:, 0].transpose(1, 2, 0).copy())
+    elif op.groups == 1:
+        result = _multiplied(patches, op.weight)
+    else:
+        groups = (np.split(patches, op.groups, axis=4), np.split(op.weight, op.groups))
+        result = np.concatenate(list(map(_multiplied, *groups)), axis=2)
+    if op.bias is not None:
+        result += op.bias
+    return np.asarray(result)
+
+
+def _multiplied(patches: Floats, weight: Floats) -> Floats:
+    height, width = patches.shape[:2]
+    matrix = weight.transpose(2, 3, 1, 0).reshape(-1, len(weight))
+    result = np.empty((height, width, len(weight)), np.float32)
+    rows = max(1, _BAND_BYTES // (4 * width * len(matrix)))
+    for top in range(0, height, rows):
+        band = result[top : top + rows].reshape(-1, len(weight))
+        np.matmul(patches[top : top + rows].reshape(-1, len(matrix)), matrix, out=band)
+    return result
+
+
+def pool(op: Pool, source: Floats) -> Floats:
+    def patches(values: Floats, padding: float, beyond: float) -> Floats:
+        values = padded(values, op.lead, op.trail, "constant", padding)
+        return _patches(op, padded(values, (0, 0), op.overhang, "constant", beyond))
+
+    if op.function == "max":
+        return np.asarray(patches(source, -np.inf, -np.inf).max(axis=(2, 3)))
+    counts = patches(np.ones_like(source[..., :1]), op.counts_padding, 0).sum(axis=(2, 3))
+    return np.asarray(patches(source, 0, 0).sum(axis=(2, 3)) / counts)
