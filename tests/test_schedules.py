@@ -23,7 +23,7 @@ def test_a_hardware_schedule_gives_the_same_picture(monkeypatch, kind, place):
         for_hardware = candidates(convolution, replace(target, software=False))
         yield [each for each in for_hardware if isinstance(each, kind)][place]
 
-    monkeypatch.setattr("d4r.plan.pictures.candidates", only_one)
+    monkeypatch.setattr("d4r.plan.fused_stage.candidates", only_one)
     # So few multiprocessors make each workgroup's share span several strips.
     with d4r.Engine(compact(features=8), GuardedBackend(VulkanBackend(), compute_units=1)) as engine:
         assert_same_picture(engine, picture(engine.model.graph, 75, 43, "uint8"))

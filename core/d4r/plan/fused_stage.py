@@ -112,11 +112,11 @@ class FusedStage:
         for name, channel in self._part.sources:
             wanted.setdefault(name, []).append(channel // GROUP)
         runs = [Run(self._tensor(name), min(own), max(own) - min(own) + 1) for name, own in wanted.items()]
-        starts = accumulate((run.groups for run in runs), initial=0)
+        source = Source(tuple(runs))
         shifts = {
-            name: GROUP * (start - run.first) for name, run, start in zip(wanted, runs, starts, strict=False)
+            name: start - run.first for name, run, start in zip(wanted, runs, source.starts, strict=True)
         }
-        return Source(tuple(runs)), [channel + shifts[name] for name, channel in self._part.sources]
+        return source, [channel + GROUP * shifts[name] for name, channel in self._part.sources]
 
     def _constant(self, values: ArrayLike) -> fields.PerChannel:
         start, floats = sum(map(len, self._constants)) // 4, np.array(values, np.float32, ndmin=1)

@@ -48,8 +48,8 @@ class Part:
     """The pixel shuffle between the core and the root."""
     is_last: bool = False
     """Whether it writes the output picture. It has no nodes if all it does is convert its root."""
-    feeds_effects: bool = False
-    """Whether it writes a picture for effects to sample, which is smaller than features would be."""
+    is_sampled: bool = False
+    """Whether it writes a picture for effects or a resize to sample. Features would be larger."""
     keeps_f32: bool = False
     """Statistics are few, and a variance soon leaves f16's range."""
 
@@ -60,7 +60,7 @@ class Part:
 
     @property
     def writes_picture(self) -> bool:
-        return self.is_last or (self.feeds_effects and not self.whole_kernel)
+        return self.is_last or (self.is_sampled and not self.whole_kernel)
 
 
 _Route = tuple[Part, tuple[Node, ...]]
@@ -101,14 +101,19 @@ class _Fusion:
         parts = [Part(graph.output, reads={graph.output}, is_last=True)]
         wanted: dict[str, set[_Route | None]] = defaultdict(set)  # None: a reader needs it stored.
         wanted[graph.output].add((parts[0], ()))
-        sampled = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Effects)}
+        sampled = {
+            node.inputs[0]
+            for node in graph.nodes
+            if isinstance(node.op, Effects)
+            or (isinstance(node.op, Resize) and not node.op.repeats and graph.shapes[node.name].channels <= 4)
+        }
         for node in reversed(graph.steps):
             if not wanted[node.name]:  # Convolutions read through it.
                 continue
             route = next(iter(wanted[node.name])) if len(wanted[node.name]) == 1 else None
             if route is None or not self._can_join(node, route):
                 is_point = all(axis.is_point for axis in graph.shapes[node.name].axes)
-                parts.append(Part(node.name, feeds_effects=node.name in sampled, keeps_f32=is_point))
+                parts.append(Part(node.name, is_sampled=node.name in sampled, keeps_f32=is_point))
                 route = (parts[-1], ())
             part, moves = route
             part.nodes[node.name] = node
@@ -128,7 +133,7 @@ class _Fusion:
 
     def _most_reads(self, part: Part) -> int:
         """A concatenation always fits, for a part with no convolution has no weights."""
-        return self._bindings - _OTHER_BINDINGS - (part.is_last or part.feeds_effects)
+        return self._bindings - _OTHER_BINDINGS - (part.is_last or part.is_sampled)
 
     def _crops(self, node: Node) -> bool:
         return isinstance(node.op, Canvas) and node.op.stays_within(self._graph.shapes[node.inputs[0]])

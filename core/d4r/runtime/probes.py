@@ -95,7 +95,7 @@ def worst_f16_psnr(graph: Graph) -> float:
         replace(node, op=replace(node.op, weight=weights[node.name])) if isinstance(node.op, Conv) else node
         for node in graph.nodes
     )
-    stored = {part.root for part in fuse(graph) if not (part.is_last or part.feeds_effects or part.keeps_f32)}
+    stored = {part.root for part in fuse(graph) if not (part.is_last or part.is_sampled or part.keeps_f32)}
 
     def store(name: str, values: Floats) -> Floats:
         return _to_half(values) if name in stored else values

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from d4r import reference
 from d4r.errors import AccuracyWarning
-from d4r.graph import Conv
+from d4r.graph import Conv, Pool
 from d4r.plan import Precision
 from d4r.runtime.agreement import agreement
 from d4r.runtime.engine import Engine
@@ -80,8 +80,8 @@ class BackendSuite(TemporalSuite, EffectsSuite):
         values = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
         values = values[(values == 0) | (values >= 2.0**-14)]  # Devices may flush subnormals.
         image = np.resize(np.concatenate([values, -values]), (500, 500))
-        # The first resize is stored, because the second reads its neighbours; by 1, both change nothing.
-        model = alone(1, lambda net, x: net.resize(net.resize(x, 1), 1, "bicubic"))
+        # The resize is stored, because a pooling follows. Neither changes anything.
+        model = alone(1, lambda net, x: net.add(Pool("max", (1, 1)), net.resize(x, 1)))
         with self.engine(model) as engine:
             np.testing.assert_array_equal(engine.run(image), image.astype(np.float16).astype(np.float32))
 

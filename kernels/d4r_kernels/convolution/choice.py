@@ -10,6 +10,7 @@ from d4r_kernels.convolution.gathered import Gathered
 from d4r_kernels.convolution.resident import Resident
 from d4r_kernels.convolution.streamed import Streamed
 from d4r_kernels.index import ceil_div, round_up
+from d4r_kernels.tensors import GROUP
 from d4r_shaders import MatrixUnits, Target
 
 _MOST_UNROLLED_TAPS = 15
@@ -74,7 +75,7 @@ def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> I
         if target.software and schedule.held_tiles[0] > _SOFTWARE_RESIDENT_TILES:
             continue
         # Longer steps save barriers, but that is not worth a workgroup less on each multiprocessor.
-        if rows <= 2 or schedule.occupancy == replace(schedule, rows=2).occupancy:
+        if rows <= 2 or 3 * replace(schedule, rows=2).likely_registers > 2 * units.registers:
             yield schedule
 
 
@@ -97,11 +98,16 @@ def _streamed(convolution: Convolution, target: Target, units: MatrixUnits) -> I
 
     if not target.software:
         if taps == 1:
-            yield schedule(_even_share(output_tiles, 4), 1 + (output_tiles > 4), 4, 4, True)
+            # A chunk that lies within one tensor is fetched in one go.
+            runs = [run.groups * GROUP // units.k for run in convolution.source.runs[:-1]]
+            staged = next(tiles for tiles in (4, 3, 2, 1) if all(each % tiles == 0 for each in runs))
+            yield schedule(_even_share(output_tiles, 4), 1 + (output_tiles > 4), 4, staged, True)
         best = min(_BLOCKS, key=lambda each: round_up(output_tiles, each.subgroups * each.tiles) / each.speed)
         for rows in (best.rows, best.rows // 2) if taps <= _MOST_PREFETCHED_TAPS else ():
             yield schedule(best.subgroups, best.tiles, rows, best.staged_tiles, True)
-    for rows, channel_tiles, staged_tiles in ((4, 2, 2), (4, 1, 2), (2, 1, 1)):
+    for rows, channel_tiles, staged_tiles in (
+        ((2, 1, 2), (2, 1, 1)) if target.software else ((4, 2, 2), (4, 1, 2), (2, 1, 1))
+    ):
         tiles = _even_share(output_tiles, channel_tiles)
         yield schedule(_even_share(ceil_div(output_tiles, tiles), 4), tiles, rows, staged_tiles, False)
 

@@ -5,11 +5,18 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from d4r_kernels.convolution.tile_writers import Corner
-from d4r_kernels.convolution.tiled import Tiled
+from d4r_kernels.convolution.tile_writers import (
+    Corner,
+    PrefetchingWriter,
+    RegisterWriter,
+    SharedWriter,
+    TileWriter,
+    operands_of,
+)
+from d4r_kernels.convolution.tiled import Piece, Tiled
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.schedule import Grid
-from d4r_kernels.tensors import SIZES
+from d4r_kernels.tensors import GROUP, SIZES
 from d4r_shaders import (
     Kernel,
     Shared,
@@ -31,14 +38,13 @@ from d4r_shaders import (
     zero_tile,
 )
 
-SAVE = 28
 _SHORTEST_SHARE = 8
 """Rows. Below this, loading the weights costs more than a second workgroup gains."""
 _SHARE_WHEN_UNKNOWN = 48
 """Rows, on a device that does not say how many multiprocessors it has."""
 
 
-class _Piece(NamedTuple):
+class _Share(NamedTuple):
     """One vector of a step's input, which this thread moves if `is_mine`."""
 
     row: Index
@@ -58,12 +64,22 @@ class Resident(Tiled):
     """
 
     @property
+    def writer(self) -> type[TileWriter]:
+        has_residuals = super().writer is RegisterWriter and operands_of(self.convolution.output)
+        units = self.units
+        is_even = units.m * units.n % (GROUP * units.subgroup_size) == 0
+        return PrefetchingWriter if has_residuals and is_even else super().writer
+
+    @property
+    def likely_registers(self) -> int:
+        """`registers` allows for the worst. Short steps keep fewer pixels in flight."""
+        return self.registers - (28 if self.rows <= 2 and self.writer is not SharedWriter else 0)
+
+    @property
     def occupancy(self) -> int:
         """Workgroups that a multiprocessor has the registers for. Each of its four quarters has twice
         what one subgroup may use."""
-        # `registers` allows for the worst. Short steps keep fewer pixels in flight.
-        likely = self.registers - (SAVE if self.rows <= 2 else 0)
-        subgroups = 4 * (2 * self.units.registers // likely)
+        subgroups = 4 * (2 * self.units.registers // self.likely_registers)
         return max(1, subgroups * self.units.subgroup_size // self.threads)
 
     @property
@@ -123,11 +139,14 @@ class Resident(Tiled):
             for left, top, bottom in self._my_strips():
                 stop = bottom + (kernel_height - 1)
                 ahead = [Variable(value) for value in self._fetch_step(pieces, left, top, stop)]
+                corner = Corner(left, top - (kernel_height - 1), top, bottom)
+                residuals = [Variable(value) for value in writer.fetch(corner)]
                 carried = [
                     {each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)
                 ]
                 for first in loop(stop, start=top, step=self.rows):
                     first_staged = Index(staged_half.value) * self.rows
+                    writer.stage([each.value for each in residuals], Index(staged_half.value))
                     staged_half.value = 1 - staged_half.value
                     for piece, held in zip(pieces, ahead, strict=True):
                         with when(piece.is_mine):
@@ -141,6 +160,10 @@ class Resident(Tiled):
                         held.value = value
 
                     corner = Corner(left, first - (kernel_height - 1), top, bottom)
+                    for held, value in zip(
+                        residuals, writer.fetch(corner._replace(y=corner.y + self.rows)), strict=True
+                    ):
+                        held.value = value
                     unfinished = [{each: held.value for each, held in row.items()} for row in carried]
                     for row in range(self.rows):
                         unfinished.append(dict.fromkeys(channels, zero_tile()))
@@ -150,7 +173,7 @@ class Resident(Tiled):
                                 for each in channels:
                                     sums[each] = multiply_add(pixels, weights[each, y, dx, k], sums[each])
                         for channel, finished in unfinished.pop(0).items():
-                            writer.put(finished, corner, row, x, channel)
+                            writer.put({row: finished}, corner, x, channel)
                     for held_row, sums in zip(carried, unfinished, strict=True):
                         for channel in channels:
                             held_row[channel].value = sums[channel]
@@ -170,7 +193,7 @@ class Resident(Tiled):
             first = strip * height
             yield Index(strip) * self.strip, maximum(begin, first) - first, minimum(end - first, height)
 
-    def _pieces(self) -> Iterator[_Piece]:
+    def _pieces(self) -> Iterator[_Share]:
         """Share a step's input among the threads.
 
         The strip and the extra columns beside it are counted apart. A thread's pieces of the strip then
@@ -182,21 +205,22 @@ class Resident(Tiled):
             for first in range(0, count, self.threads):
                 item = Index(local_index()) + first
                 is_mine = typed(True, boolean) if first + self.threads <= count else item.value < count
-                yield _Piece(
+                yield _Share(
                     item // (width * groups),
                     item % (width * groups) // groups + first_x,
                     item % groups,
                     is_mine,
                 )
 
-    def _fetch_step(self, pieces: list[_Piece], left: Index, first: Value, stop: Value) -> list[Value]:
-        rows = [piece.row + first for piece in pieces]
-        return [
-            self.fetch(
-                left * self.convolution.window.stride[1] + piece.x,
-                y,
+    def _fetch_step(self, pieces: list[_Share], left: Index, first: Value, stop: Value) -> list[Value]:
+        left *= self.convolution.window.stride[1]
+        places = [
+            Piece(
+                left + piece.x,
+                piece.row + first,
                 piece.group,
-                piece.is_mine & (y.value < stop),
+                piece.is_mine & ((piece.row + first).value < stop),
             )
-            for piece, y in zip(pieces, rows, strict=True)
+            for piece in pieces
         ]
+        return self.fetch(places, Index())

@@ -1,12 +1,13 @@
 """What a convolution reads: runs of channels from several tensors, so joining and slicing are free."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.tensors import GROUP, Tensor
-from d4r_shaders import Value, Variable, f32, typed, u32x4, when
+from d4r_shaders import Value, Variable, f32, typed, when
 
 
 class Run(NamedTuple):
@@ -37,22 +38,18 @@ class Source:
         width, height, _ = [run.tensor.extent() for run in self.runs][0]  # noqa: RUF015 (Loads all, outside branches.)
         return width, height
 
+    @property
+    def starts(self) -> list[int]:
+        """Each run's first group."""
+        return list(accumulate((run.groups for run in self.runs[:-1]), initial=0))
+
     def group(self, x: Index, y: Index, group: Index) -> Sequence[Value]:
-        return self._read(group, [typed(0.0, f32)] * GROUP, lambda tensor, own: tensor.group(x, y, own))
-
-    def packed_group(self, x: Index, y: Index, group: Index) -> Value:
-        return self._read(group, [typed(0, u32x4)], lambda tensor, own: [tensor.packed_group(x, y, own)])[0]
-
-    def _read(
-        self, group: Index, zeros: list[Value], read: Callable[[Tensor, Index], list[Value]]
-    ) -> list[Value]:
         if len(self.runs) == 1:
-            return read(self.runs[0].tensor, group + self.runs[0].first)
-        held, start = [Variable(zero) for zero in zeros], 0
-        for run in self.runs:
+            return self.runs[0].tensor.group(x, y, group + self.runs[0].first)
+        held = [Variable(typed(0.0, f32)) for _ in range(GROUP)]
+        for run, start in zip(self.runs, self.starts, strict=True):
             with when(group.value - start < run.groups):
                 own = Index(group.value - start if run.groups > 1 else None) + run.first
-                for each, value in zip(held, read(run.tensor, own), strict=True):
+                for each, value in zip(held, run.tensor.group(x, y, own), strict=True):
                     each.value = value
-            start += run.groups
         return [each.value for each in held]

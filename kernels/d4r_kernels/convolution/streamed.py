@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 
-from d4r_kernels.convolution.tile_writers import Corner
-from d4r_kernels.convolution.tiled import Tiled
+from d4r_kernels.convolution.tile_writers import Corner, SharedWriter
+from d4r_kernels.convolution.tiled import Piece, Tiled
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
 from d4r_kernels.schedule import Grid, Preparation
@@ -51,7 +51,7 @@ class Streamed(Tiled):
 
     @property
     def written_rows(self) -> int:
-        return 1
+        return 1 if self.writer is SharedWriter else min(self.rows, 4)
 
     @property
     def held_tiles(self) -> tuple[int, int]:
@@ -93,18 +93,20 @@ class Streamed(Tiled):
             staged = Shared("staged", u32x4, self.staged_vectors)
             x, channels = self.subgroup_place()
 
-            def fetch(item: Index, chunk: Index, wanted: Value | None = None) -> Value:
-                row, column, group = self._place(item)
-                return self.fetch(
-                    left * across + column, top * down + row, chunk * self.staged_groups + group, wanted
-                )
+            def fetch(items: Iterable[Index], chunk: Index) -> list[Value]:
+                pieces = []
+                for item in items:
+                    row, column, group = self._place(item)
+                    is_wanted = (item.value < self._items) & (chunk.value < chunks)
+                    pieces.append(Piece(left * across + column, top * down + row, group, is_wanted))
+                return self.fetch(pieces, chunk * self.staged_groups) if pieces else []
 
             mine = [
                 Index(local_index()) + first
                 for first in range(0, self._items, self.threads)
                 if self.prefetches
             ]
-            ahead = [Variable(fetch(item, Index(), item.value < self._items)) for item in mine]
+            ahead = [Variable(vector) for vector in fetch(mine, Index())]
             sums = [{each: Variable(zero_tile()) for each in channels} for _ in range(self.rows)]
             for chunk in map(Index, loop(chunks)):
                 for item, vector in zip(mine, ahead, strict=True):
@@ -112,24 +114,25 @@ class Streamed(Tiled):
                         staged[self.staged_at(*self._place(item))] = vector.value
                 if not self.prefetches:
                     for item in map(Index, loop(self._items, start=local_index(), step=self.threads)):
-                        staged[self.staged_at(*self._place(item))] = fetch(item, chunk)
+                        staged[self.staged_at(*self._place(item))] = fetch([item], chunk)[0]
                 barrier()
-                for item, vector in zip(mine, ahead, strict=True):
-                    vector.value = fetch(
-                        item, chunk + 1, (item.value < self._items) & (chunk.value + 1 < chunks)
-                    )
+                for vector, value in zip(ahead, fetch(mine, chunk + 1), strict=True):
+                    vector.value = value
                 steps = convolution.kernel_width * self.staged_tiles
                 for step in map(Index.of, range(steps) if self.prefetches else loop(steps)):
                     weights = self._weights(first_channel, channels, chunk, step)
                     self._multiply(sums, staged, weights, x, step)
                 barrier()
 
-            for row, finished in enumerate(sums):
-                corner = Corner(left, (top + row).value, top.value, convolution.output.extent()[1])
-                for channel, total in finished.items():
-                    writer.put(total.value, corner, 0, x, channel)
+            for first in range(0, self.rows, self.written_rows):
+                corner = Corner(left, (top + first).value, top.value, convolution.output.extent()[1])
+                rows = sums[first : first + self.written_rows]
+                for channel in channels:
+                    writer.put(
+                        {row: each[channel].value for row, each in enumerate(rows)}, corner, x, channel
+                    )
                 writer.flush(corner)
-                if writer.workgroup_memory(self.block):
+                if self.writer is SharedWriter:
                     barrier()
 
         return convolve_streamed

@@ -1,11 +1,13 @@
-"""Two ways from a convolution's finished tiles to its output."""
+"""The ways from a convolution's finished tiles to its output."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from d4r_kernels.elementwise import PARTIAL
 from d4r_kernels.fields import CONSTANTS, Apply, Field, PerChannel, Site, Sum, Uniform
-from d4r_kernels.index import Index
+from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.output import Output
 from d4r_kernels.tensors import GROUP, Features
 from d4r_shaders import (
@@ -13,6 +15,7 @@ from d4r_shaders import (
     Shared,
     Tile,
     Value,
+    Variable,
     barrier,
     f32x4,
     load_tile,
@@ -20,6 +23,8 @@ from d4r_shaders import (
     loop,
     map_tiles,
     store_tile,
+    typed,
+    u32x4,
     when,
 )
 
@@ -52,12 +57,19 @@ class TileWriter(ABC):
         output.read_extents()
 
     @staticmethod
-    def workgroup_memory(block: Block) -> int:
+    def workgroup_memory(output: Output, block: Block) -> int:
         return 0
 
     @abstractmethod
-    def put(self, sums: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
-        """Take a finished tile. Its row, x and channel count from the block's corner."""
+    def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
+        """Take finished tiles, by their rows. Rows, x and channel count from the block's corner."""
+
+    def fetch(self, corner: Corner) -> list[Value]:
+        """Start this thread's share of the loads for a later block's epilogue, if it takes any early."""
+        return []
+
+    def stage(self, fetched: Sequence[Value], half: Index) -> None:  # noqa: B027
+        """Hand those back, for one half of a double buffer. A barrier must follow."""
 
     def flush(self, corner: Corner) -> None:  # noqa: B027
         """Finish a block. The workgroup must pass a barrier before it puts the next one's tiles."""
@@ -72,30 +84,91 @@ class RegisterWriter(TileWriter):
         at = (self.first_channel + channel).at_most(last_tile) // 4 + field.start
         return load_tile("sum", CONSTANTS, at.value, 0, half=False)
 
-    def put(self, sums: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
-        tensor = self.output.tensor
+    def _operand(self, features: Features, corner: Corner, row: int, x: Index, channel: Index) -> Tile:
+        y = Index(corner.y + row).at_most(features.extent()[1] - 1)
+        at = features.address(features.pixel(corner.x + x, y), self.first_channel + channel)
+        return load_tile("sum", features.buffer(), at.value, features.pixel_vectors)
+
+    def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
+        tensor, fields = self.output.tensor, dict.fromkeys(self.output.value.walk())
         assert isinstance(tensor, Features)
-        site = Site(corner.x + x, Index(corner.y + row), self.first_channel + channel)
-        wanted = corner.wants(site.y.value) & (site.x.value < tensor.extent()[0])
+        site = Site(corner.x + x, Index(), self.first_channel + channel)
+        exists = (site.x.value < tensor.extent()[0]) & (site.channel.value < tensor.channels)
+        if len(sums) == 1:
+            exists &= corner.wants(corner.y + min(sums))
+        with when(exists):
+            # All loads come first, so that they wait for memory together.
+            constants = {
+                each: self._constants(each, channel) for each in fields if isinstance(each, PerChannel)
+            }
+            uniforms = {each: each.at(site) for each in fields if isinstance(each, Uniform)}
+            operands = {
+                row: {each: self._operand(each, corner, row, x, channel) for each in operands_of(self.output)}
+                for row in sums
+            }
+            for row, finished in sums.items():
+                tiles: dict[Field, Tile] = {Sum(): finished, **constants, **operands[row]}  # type: ignore[dict-item]
 
-        def address(features: Features) -> Value:
-            return features.address(features.pixel(site.x, site.y), site.channel).value
+                def epilogue(*values: Value, keys: Iterable[Field] = tiles) -> Value:
+                    known = dict(zip((*keys, *uniforms), (*values, *uniforms.values()), strict=True))
+                    return self.output.value.at(site._replace(known=known))
 
-        with when(wanted & (site.channel.value < tensor.channels)):
-            tiles: dict[Field, Tile] = {Sum(): sums}
-            for field in self.output.value.walk():
-                if isinstance(field, PerChannel):
-                    tiles[field] = self._constants(field, channel)
-                elif isinstance(field, Uniform):
-                    field.at(site)  # It is then at hand within the loop over a tile's values.
-                elif isinstance(field, Features):
-                    tiles[field] = load_tile("sum", field.buffer(), address(field), field.pixel_vectors)
+                result = map_tiles(epilogue, *tiles.values())
+                at = tensor.address(tensor.pixel(site.x, Index(corner.y + row)), site.channel)
+                with when(corner.wants(corner.y + row)):
+                    store_tile(
+                        result, tensor.buffer(writable=True), at.value, tensor.pixel_vectors, half=True
+                    )
 
-            def epilogue(*values: Value) -> Value:
-                return self.output.value.at(site._replace(known=dict(zip(tiles, values, strict=True))))
 
-            result = map_tiles(epilogue, *tiles.values())
-            store_tile(result, tensor.buffer(writable=True), address(tensor), tensor.pixel_vectors, half=True)
+class PrefetchingWriter(RegisterWriter):
+    """Brings residuals in a block ahead, through workgroup memory: too few subgroups run to hide a load."""
+
+    def __init__(self, output: Output, block: Block, first_channel: Index) -> None:
+        super().__init__(output, block, first_channel)
+        self._operands, self._groups = operands_of(output), block.channels // GROUP
+        self._staged = Shared("residuals", u32x4, self.workgroup_memory(output, block) // 16)
+        self._half = Index()
+
+    @staticmethod
+    def workgroup_memory(output: Output, block: Block) -> int:
+        return 2 * len(operands_of(output)) * block.rows * block.width * (block.channels // GROUP | 1) * 16
+
+    def _at(self, features: Features, row: Index, x: Index, group: Index) -> Value:
+        rows = (self._half * len(self._operands) + self._operands.index(features)) * self.block.rows + row
+        return ((rows * self.block.width + x) * (self._groups | 1) + group).value
+
+    def _pieces(self) -> Iterator[tuple[Features, Index, Index, Index]]:
+        """A tile's vectors are a multiple of its subgroup's lanes, so all threads take equal shares."""
+        row_vectors, thread = self.block.width * self._groups, Index(local_index())
+        for features, row, first in product(
+            self._operands, range(self.block.rows), range(0, row_vectors, self.block.threads)
+        ):
+            yield features, Index.of(row), (thread + first) // self._groups, (thread + first) % self._groups
+
+    def fetch(self, corner: Corner) -> list[Value]:
+        fetched = []
+        for features, row, x, group in self._pieces():
+            x, y, group = corner.x + x, row + corner.y, group + self.first_channel // GROUP
+            held = Variable(typed(0, u32x4))
+            with when(
+                corner.wants(y.value)
+                & (x.value < features.extent()[0])
+                & (group.value < ceil_div(features.channels, GROUP))
+            ):
+                held.value = features.packed_group(x, y, group)
+            fetched.append(held.value)
+        return fetched
+
+    def stage(self, fetched: Sequence[Value], half: Index) -> None:
+        self._half = half
+        for piece, value in zip(self._pieces(), fetched, strict=True):
+            self._staged[self._at(*piece)] = value
+
+    def _operand(self, features: Features, corner: Corner, row: int, x: Index, channel: Index) -> Tile:
+        return load_tile(
+            "sum", self._staged, self._at(features, Index.of(row), x, channel // GROUP), self._groups | 1
+        )
 
 
 class SharedWriter(TileWriter):
@@ -111,12 +184,13 @@ class SharedWriter(TileWriter):
         return block.channels // 4 | 1
 
     @staticmethod
-    def workgroup_memory(block: Block) -> int:
+    def workgroup_memory(output: Output, block: Block) -> int:
         return block.rows * block.width * SharedWriter._pixel_stride(block) * 16
 
-    def put(self, sums: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
-        at = (x + row * self.block.width) * self._stride + channel // 4
-        store_tile(sums, self._sums, at.value, self._stride, half=False)
+    def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
+        for row, finished in sums.items():
+            at = (x + row * self.block.width) * self._stride + channel // 4
+            store_tile(finished, self._sums, at.value, self._stride, half=False)
 
     def flush(self, corner: Corner) -> None:
         output, block = self.output, self.block
@@ -144,6 +218,10 @@ class SharedWriter(TileWriter):
                     for pixel in range(output.run)
                 ]
                 output.write(x_out, Index(y_out), group_out, run)
+
+
+def operands_of(output: Output) -> list[Features]:
+    return [each for each in dict.fromkeys(output.value.walk()) if isinstance(each, Features)]
 
 
 def writer_for(output: Output) -> type[TileWriter]:

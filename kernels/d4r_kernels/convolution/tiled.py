@@ -1,8 +1,10 @@
 """What the schedules on matrix tiles share. Pixels are a tile's rows, and output channels its columns."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +31,15 @@ from d4r_shaders import (
 
 WEIGHTS = Buffer("weights", u32x4)
 """f16, as [output tile][y][x][input tile][output channel][input channel]."""
+
+
+class Piece(NamedTuple):
+    """A vector to stage, by its place in the padded source."""
+
+    x: Index
+    y: Index
+    group: Index
+    is_wanted: Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +133,7 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def workgroup_memory(self) -> int:
-        return self.staged_vectors * 16 + self.writer.workgroup_memory(self.block)
+        return self.staged_vectors * 16 + self.writer.workgroup_memory(self.convolution.output, self.block)
 
     @property
     def registers(self) -> int:
@@ -171,15 +182,23 @@ class Tiled(ConvolutionSchedule):
         at = self.staged_at(row, x, Index.of(input_tile) * (self.units.k // GROUP))
         return load_tile("left", staged, at, self.pixel_stride * self.convolution.window.stride[1])
 
-    def fetch(self, x: Index, y: Index, group: Index, wanted: Value | None = None) -> Value:
-        """Eight input channels at a place in the padded source; zeros where there are none."""
-        convolution = self.convolution
-        x, y, exists = convolution.source_pixel(x, y)
-        if convolution.source.groups % self.staged_groups:
-            exists &= group.value < convolution.source.groups
-        fetched = Variable(typed(0, u32x4))
-        with when(exists if wanted is None else exists & wanted):
-            fetched.value = convolution.source.packed_group(
-                x, y, group if convolution.source.groups > 1 else Index()
-            )
-        return fetched.value
+    def fetch(self, pieces: Sequence[Piece], first_group: Index) -> list[Value]:
+        """Each piece's eight channels, or zeros where there are none. Groups count from `first_group`."""
+        source = self.convolution.source
+        fetched = [Variable(typed(0, u32x4)) for _ in pieces]
+        for run, start in zip(source.runs, source.starts, strict=True):
+            # One branch round all the loads from a tensor lets them overlap.
+            is_near = (
+                first_group + (self.staged_groups - 1)
+            ).value - start < run.groups + self.staged_groups - 1
+            with when(is_near) if source.runs[1:] else nullcontext():
+                for held, piece in zip(fetched, pieces, strict=True):
+                    x, y, exists = self.convolution.source_pixel(piece.x, piece.y)
+                    group = Index((first_group + piece.group).value - start)
+                    if source.runs[1:] or run.groups % self.staged_groups:
+                        exists &= group.value < run.groups
+                    with when(exists & piece.is_wanted):
+                        held.value = run.tensor.packed_group(
+                            x, y, (group if run.groups > 1 else Index()) + run.first
+                        )
+        return [held.value for held in fetched]
