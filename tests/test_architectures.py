@@ -57,6 +57,25 @@ def rrdb(blocks=2, doublings=2, inputs=3, width=4, growth=3):
     return weights
 
 
+def rlfn(blocks=2, width=6, scale=3):
+    weights = Weights()
+    weights.conv("conv_1", 3, width)
+    for block in (f"block_{number + 1}" for number in range(blocks)):
+        for name, *sizes in (("c1_r", width, 7), ("c2_r", 7, 7), ("c3_r", 7, width), ("c5", width, width, 1)):
+            weights.conv(f"{block}.{name}", *sizes)
+        for name, *sizes in (
+            ("1", width, 4, 1),
+            ("_f", 4, 4, 1),
+            ("2", 4, 4),
+            ("3", 4, 4),
+            ("4", 4, width, 1),
+        ):
+            weights.conv(f"{block}.esa.conv{name}", *sizes)
+    weights.conv("conv_2", width, width)
+    weights.conv("upsampler.0", width, 3 * scale**2)
+    return weights
+
+
 def respelt(weights, *rules):
     for pattern, spelling in rules:
         weights = {re.sub(pattern, spelling, name): array for name, array in weights.items()}
@@ -111,6 +130,18 @@ def test_every_spelling_of_rrdb_gives_one_picture(doublings):
         np.testing.assert_array_equal(result(respelt(weights, *rules)), expected)
 
 
+@pytest.mark.parametrize(("inputs", "scale"), [(12, 2), (48, 1)])
+def test_rrdb_may_start_with_an_unshuffle(inputs, scale):
+    assert result(rrdb(blocks=1, inputs=inputs)).shape == (5 * scale, 7 * scale, 3)
+
+
+def test_rlfn_takes_pictures_smaller_than_its_pooling():
+    graph = model_from_weights("test", rlfn()).graph
+    image = picture(graph, 7, 5)
+    padded = reference.evaluate(graph, np.pad(image, ((0, 10), (0, 8), (0, 0)), "edge"))
+    np.testing.assert_array_equal(reference.evaluate(graph, image), padded[:15, :21])
+
+
 def test_dncnn_takes_its_result_from_the_input():
     weights = Weights()
     for place, (inputs, outputs) in enumerate([(3, 4), (4, 4), (4, 3)]):
@@ -131,7 +162,8 @@ def without(weights, name):
         (without(span(), "block_2.c3_r.eval_conv.weight"), "lacks the convolution 'block_2.c3_r'"),
         (without(span(branches=True), "conv_2.conv.1.bias"), "branches of 'conv_2' do not fit"),
         (span() | {"upsampler.0.weight": np.ones((10, 5, 3, 3))}, "no enlargement"),
-        (rrdb(inputs=12), "pixel unshuffle"),
+        (without(rlfn(), "block_2.esa.conv4.weight"), "lacks the convolution 'block_2.esa.conv4'"),
+        ({"encoder.weight": np.ones(3)}, "Export it to ONNX"),
         (rrdb() | {"body.1.rdb2.conv1x1.weight": np.ones((3, 4, 1, 1))}, "variant is not supported"),
     ],
 )

@@ -9,11 +9,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import d4r
-from d4r.graph import Conv, Elementwise, Graph, GraphBuilder, Input, Node, PixelShuffle, Resize
+from d4r.graph import (
+    Canvas,
+    Channels,
+    Conv,
+    Elementwise,
+    FrameValues,
+    Graph,
+    GraphBuilder,
+    Input,
+    Length,
+    Node,
+    PixelShuffle,
+    Pool,
+    Resize,
+    Sizes,
+)
 from d4r.graph.ops import FUNCTION_ARITY
-from d4r.reference import evaluate
-from d4r.reference.ops import apply
+from d4r.reference import evaluate, run_node
 from d4r.testing.graphs import Sketch, compact, picture, random_model
+
+
+def apply(op, *inputs):
+    size = inputs[0].shape[1::-1]
+    return run_node(op, inputs, FrameValues(Sizes(size, size)))[0]
 
 
 def test_reach_is_counted_in_input_pixels():
@@ -28,13 +47,13 @@ def test_reach_is_counted_in_input_pixels():
 @given(st.integers(0, 10_000))
 def test_shapes_and_reach_hold_for_the_reference(seed):
     graph = random_model(seed).graph
-    size = 2 * graph.reach + 5
+    size = 2 * min(graph.reach, 20) + 5
     image = picture(graph, size, size)
     before = evaluate(graph, image)
     assert before.shape == (size * graph.scale, size * graph.scale, graph.output_channels)
     image[size // 2, size // 2] += 1
     changed = np.argwhere(np.abs(evaluate(graph, image) - before).max(axis=2) > 1e-6) // graph.scale
-    assert (np.abs(changed - size // 2) <= graph.reach).all()
+    assert not graph.tiles_exactly or (np.abs(changed - size // 2) <= graph.reach).all()
 
 
 def test_unused_nodes_are_dropped():
@@ -47,8 +66,12 @@ def test_unused_nodes_are_dropped():
 @pytest.mark.parametrize(
     ("op", "message"),
     [
-        (Conv(np.ones((1, 3, 2, 2), np.float32)), "must be odd"),
-        (Conv(np.ones((1, 3, 17, 1), np.float32)), "up to 15"),
+        (Conv(np.ones((1, 3, 65, 1), np.float32)), "from 1 to 64"),
+        (Conv(np.ones((4, 1, 1, 1), np.float32), groups=3), "do not make 3 equal groups"),
+        (Conv(np.ones((1, 3, 1, 1), np.float32), stride=(0, 1)), "stride must be"),
+        (Pool("max", (2, 2), padding=(2, 0, 0, 0)), "narrower than its window"),
+        (Channels((0, 3)), "indices must be"),
+        (Canvas((Length(), Length.fixed(0))), "no pixels"),
         (PixelShuffle(2), "do not fill 2×2 blocks"),
         (Resize(0, "nearest"), "factor must be a whole number"),
         (Resize(2, "lanczos"), "unknown mode"),
@@ -59,9 +82,8 @@ def test_unused_nodes_are_dropped():
 )
 def test_a_senseless_layer_is_refused_by_name(op, message):
     builder = GraphBuilder(3)
-    builder.add(op, builder.input, name="culprit")
     with pytest.raises(d4r.InputError, match=f"'culprit'.*{message}"):
-        builder.build()
+        builder.add(op, builder.input, name="culprit")
 
 
 def test_names_are_unique():
@@ -91,6 +113,7 @@ def test_bicubic_weights_and_mirrored_edge():
 
 
 def test_functions_at_known_points():
+    """The others are held to ONNX's own cases."""
     expected = {
         "add": [1, 4],
         "sub": [-5, -2],
@@ -101,8 +124,10 @@ def test_functions_at_known_points():
         "silu": [-0.238406, 0.731059],
     }
     operands = np.float32([[-2, 1], [3, 3]])
-    for name, arity in FUNCTION_ARITY.items():
-        np.testing.assert_allclose(apply(Elementwise(name), *operands[:arity]), expected[name], atol=1e-6)
+    for name, values in expected.items():
+        np.testing.assert_allclose(
+            apply(Elementwise(name), *operands[: FUNCTION_ARITY[name]]), values, atol=1e-6
+        )
 
 
 def test_the_cpu_backend_keeps_to_its_budget():

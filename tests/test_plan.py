@@ -1,17 +1,19 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import d4r
-from d4r.graph import Conv, Sizes
+from d4r.graph import Channels, Concat, Conv, Sizes
 from d4r.networks.random_presets import random_preset
 from d4r.plan import Samples, make_plan
 from d4r.plan.tiling import cut
+from d4r.reference import from_unit, to_unit
 from d4r.testing.cases import CASES
-from d4r.testing.graphs import Sketch, compact, picture, random_model
+from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
 from d4r_shaders import MatrixUnits, Target
 
 UNITS = MatrixUnits(m=16, n=16, k=16, subgroup_size=32, operand_registers=4, registers=255)
@@ -57,6 +59,12 @@ def test_epilogues_need_no_launch_of_their_own(case):
     )
 
 
+def test_joining_and_slicing_before_a_convolution_need_no_launch():
+    graph = CASES["dense-block"]().graph
+    plan = make_plan(graph, replace(TENSOR_CORES, bindings=16), "f16", Samples("uint8"))
+    assert len(plan.stages) == sum(isinstance(node.op, Conv) for node in graph.steps)
+
+
 def test_weights_beyond_f16_are_refused():
     net = Sketch(1)
     net.add(Conv(np.full((1, 1, 1, 1), 1e5, np.float32)), net.input)
@@ -85,8 +93,10 @@ def test_a_temporal_plan_keeps_its_state_apart(letter, hdr, target, length, more
 
 
 def assert_sound(graph, plan, sizes):
-    assert sorted(name for stage in plan.stages for name in stage.nodes) == sorted(
-        node.name for node in graph.steps
+    # A convolution reads through what only arranges channels.
+    ran, arranging = Counter(name for stage in plan.stages for name in stage.nodes), Concat | Channels
+    assert all(
+        ran[node.name] == 1 or (isinstance(node.op, arranging) and not ran[node.name]) for node in graph.steps
     )
     layout, buffers = plan.layout(sizes), plan.placement.buffers
     intact = {plan.stored[name] for name in (*graph.inputs, *graph.state)}
@@ -100,7 +110,9 @@ def assert_sound(graph, plan, sizes):
             intact = {each for each in intact if not overlap(each, result)} | {result}
             assert layout.offsets[result] + result.bytes(sizes) <= layout.buffer_bytes[buffers[result]]
         assert intact >= set(stage.slots)
-        assert len(stage.bindings) + len(stage.data) + 1 + graph.is_temporal <= 8
+        has_flag = getattr(getattr(stage.schedule, "convolution", stage.schedule), "output", None)
+        has_flag = getattr(has_flag, "reports_overflow", False)
+        assert len(stage.bindings) + len(stage.data) + 1 + graph.is_temporal + has_flag <= 8
     assert intact >= {plan.result, *(plan.stored[name] for name in graph.state.values())}
 
 
@@ -124,11 +136,12 @@ def test_tiles_cover_the_picture_once_with_enough_overlap(width, height, reach, 
     assert (covered == 1).all()
 
 
-@settings(max_examples=40)
-@given(st.integers(0, 10_000), st.integers(3, 12))
+@settings(max_examples=60)
+@given(st.integers(0, 10_000), st.integers(6, 20))
 def test_tiled_equals_untiled_for_any_graph(seed, tile):
     model = random_model(seed)
-    image = picture(model.graph, 31, 26)
+    assume(model.graph.tiles_exactly)
+    image = picture(model.graph, 61, 46)
     with d4r.Engine(model, "cpu") as whole, d4r.Engine(model, "cpu", tile=tile) as tiled:
         np.testing.assert_allclose(tiled.run(image), whole.run(image), atol=2e-6)
 
@@ -140,3 +153,27 @@ def test_what_cannot_be_tiled_to_fit_names_the_limit():
         pytest.raises(d4r.InputError, match="memory budget"),
     ):
         engine.run(picture(model.graph, 50, 50))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_a_pooling_network_runs_whole_if_it_fits_and_else_says_that_it_blends(dtype):
+    """Each tile comes out flat, at its own mean, so any seam would show as a step."""
+    model = alone(1, lambda net, x: net.like(net.reduce(x, "mean", "y", "x"), x))
+    ramp = from_unit(np.add.outer(np.linspace(0, 0.5, 150), np.linspace(0, 0.5, 230)).astype("f4"), dtype)
+    with d4r.Engine(model, "cpu") as whole, d4r.Engine(model, "cpu", tile=50) as tiled:
+        assert np.ptp(whole.run(ramp)) == 0
+        with pytest.warns(d4r.AccuracyWarning, match="blended"):
+            result = to_unit(tiled.run(ramp))
+    assert result[-1, -1] - result[0, 0] > 0.3
+    assert all(
+        np.diff(result, axis=axis).min() + 1e-6 >= 0 and np.diff(result, axis=axis).max() < 0.012
+        for axis in (0, 1)
+    )
+
+
+def test_a_reach_too_long_for_the_budget_is_blended():
+    model = compact(features=4, depth=60)
+    image = picture(model.graph, 150, 150)
+    with d4r.Engine(model, "cpu") as whole, d4r.Engine(model, "cpu", memory=2_500_000) as tight:
+        with pytest.warns(d4r.AccuracyWarning, match="blended"):
+            np.testing.assert_allclose(tight.run(image), whole.run(image), atol=1e-4)

@@ -11,7 +11,7 @@ import pytest
 
 import d4r
 from d4r import plugin
-from d4r.formats import pytorch
+from d4r.formats import pytorch, safetensors
 from d4r.formats.archive import Zip
 from helpers import DATA, ROOT, d4r_command, install_plugin
 
@@ -96,3 +96,30 @@ def test_every_public_name_is_documented():
     for module, page in ((d4r, "python.md"), (plugin, "plugins.md")):
         text = (ROOT / "docs" / page).read_text()
         assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+ARCHITECTURE = """
+from d4r import plugin
+D4R_CONTRACT = 2
+@plugin.hookimpl
+def d4r_recognise_weights(weights):
+    if "head.weight" not in weights:
+        return None
+    net = plugin.Layers(weights, channels=3)
+    x = net.apply("prelu", net.conv(net.input, "head", stride=(2, 2)), constant=net.weight("slope"))
+    return net.model("Mine", net.shuffle(net.conv(x, "tail"), 4))
+"""
+
+
+def test_a_plugin_adds_an_architecture(tmp_path):
+    shapes = {"head.weight": (5, 3, 3, 3), "slope": (5,), "tail.weight": (48, 5, 1, 1)}
+    weights = {f"params.{name}": np.ones(shape, np.float32) for name, shape in shapes.items()}
+    (tmp_path / "net.safetensors").write_bytes(safetensors.write(weights))
+    environment = install_plugin(tmp_path, "mine", ARCHITECTURE)
+    report = json.loads(d4r_command("inspect", tmp_path / "net.safetensors", "--json", **environment).stdout)
+    assert [report[key] for key in ("name", "architecture", "scale", "size_multiple")] == [
+        "net",
+        "Mine",
+        2,
+        2,
+    ]

@@ -1,5 +1,8 @@
 """Other people's weights and pictures, against figures from other people's programs."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,7 @@ import d4r
 from d4r.formats import package
 from d4r.media.pictures import read_picture
 from d4r.metrics import luma, psnr
+from d4r.networks.adapters import LUMA
 from d4r.runtime.agreement import agreement
 
 SET5 = ["baby", "bird", "butterfly", "head", "woman"]
@@ -33,9 +37,13 @@ def set5_scores(shared, engine):
     for name in SET5:
         (small,) = (shared / f"images/set5/LR_x{scale}").glob(f"{name}*")
         (large,) = (shared / "images/set5/HR").glob(f"{name}*")
-        result = engine.run(read_picture(small).colour)
-        truth = read_picture(large).colour[: result.shape[0], : result.shape[1]]
-        scores.append(psnr(*(luma(each / 255)[scale:-scale, scale:-scale] for each in (result, truth))))
+        image = read_picture(small).colour
+        if engine.model.input_channels == 1:
+            result = (16 + 219 * np.rint(engine.run(image @ LUMA / 255).clip(0, 1) * 255) / 255) / 255
+        else:
+            result = luma(engine.run(image) / 255)
+        truth = luma(read_picture(large).colour[: result.shape[0], : result.shape[1]] / 255)
+        scores.append(psnr(*(np.squeeze(each)[scale:-scale, scale:-scale] for each in (result, truth))))
     return scores
 
 
@@ -81,28 +89,65 @@ def test_bicubic_on_set5(shared, backend, name, expected):
         assert np.mean(set5_scores(shared, engine)) == pytest.approx(expected, abs=0.002)
 
 
-CHECKPOINTS = {
-    "span_ntire24_ch28_x4.pth": ("span_ntire24_ch28_x4", "input_64x48.png", 6e-4),
-    "span_ntire24_ch28_x4_fp16.safetensors": ("span_ntire24_ch28_x4", "input_64x48.png", 15e-4),
-    "dncnn_25.pth": ("dncnn_25", "input_64x48_gray.png", 6e-4),
+# Each file's mean on Set5, in dB; for the denoiser, on Set12.
+SCORES = {
+    "rlfn_s_x2.pth": 38.047,
+    "spanx2_ch48.param": 38.070,
+    "waifu2x_upconv_7_photo_x2.bin": 37.143,
+    "realesr-animevideov3-x2.param": 31.682,
+    "realesr-animevideov3-x4.param": 28.250,
+    "espcn_x3.onnx": 30.630,
+    "bsrn_s_x4.onnx": 32.157,
+    "span_ntire24_ch28_x4.pth": 31.739,
+    "span_ntire24_ch28_x4_fp16.safetensors": 31.740,
+    "4xSPANkendata_fp32.onnx": 27.989,
+    "dncnn_25.pth": 30.432,
 }
 
 
+def load_shared(shared, name, folder):
+    path = shared / "models" / name
+    if name == "realesr-animevideov3-x2.param":  # Its weights are those of the ×4 model, which are kept once.
+        (folder / name).with_suffix(".bin").symlink_to(path.with_name("realesr-animevideov3-x4.bin"))
+        path = shutil.copy(path, folder)
+    return d4r.load(path)
+
+
 @pytest.mark.parametrize(
-    "path", ["cpu", *(pytest.param(each, marks=pytest.mark.full) for each in list(PATHS)[1:])]
+    "path", [pytest.param(each, marks=[pytest.mark.full] * ("-" in each)) for each in (*PATHS, "hip")]
 )
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_checkpoints_match_their_reference_outputs(shared, name, path):
-    reference, source, tolerance = CHECKPOINTS[name]
+@pytest.mark.parametrize("name", SCORES)
+def test_a_model_matches_its_reference_output(shared, tmp_path, cards, name, path):
+    model, stem = load_shared(shared, name, tmp_path), Path(name).stem
+    source = "input_64x48.png" if model.input_channels == 3 else "input_64x48_gray.png"
     image = read_picture(shared / "models/ref" / source).colour / np.float32(255)
-    expected = np.load(shared / f"models/ref/{reference}.npz")["output"].transpose(1, 2, 0)
-    with d4r.Engine(d4r.load(shared / "models" / name), **PATHS[path]) as engine:
+    expected = np.load(shared / f"models/ref/{stem.removesuffix('_fp16')}.npz")["output"].transpose(1, 2, 0)
+    cards("gfx1201")
+    with d4r.Engine(model, **PATHS.get(path, {"backend": path})) as engine:
         found = agreement(engine.run(image), expected.astype(np.float32), engine.precision)
-    assert found.is_same if engine.precision == "f16" else found.largest_error <= tolerance
+    # The reference is stored as f16, and one file's weights were rounded after it was made.
+    assert (
+        found.is_same
+        if engine.precision == "f16"
+        else found.largest_error <= (15e-4 if "fp16" in name else 6e-4)
+    )
+
+
+def set12_scores(shared, engine):
+    scores = []
+    for path in sorted((shared / "images/set12").glob("*.png")):
+        clean = read_picture(path).colour[..., 0] / 255
+        noisy = clean + np.random.RandomState(0).normal(0, 25 / 255, clean.shape)
+        scores.append(psnr(np.rint(engine.run(noisy).clip(0, 1) * 255) / 255, clean))
+    return scores
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("path", PATHS)
-def test_span_on_set5(shared, path):
-    with d4r.Engine(d4r.load(shared / "models/span_ntire24_ch28_x4.pth"), **PATHS[path]) as engine:
-        assert np.mean(set5_scores(shared, engine)) == pytest.approx(31.739, abs=0.02)
+@pytest.mark.parametrize("name", SCORES)
+def test_a_model_scores_its_figure(shared, tmp_path, name, path):
+    model = load_shared(shared, name, tmp_path)
+    with d4r.Engine(model, **PATHS[path]) as engine:
+        score = np.mean((set5_scores if model.scale > 1 else set12_scores)(shared, engine))
+    print(f"{name} through {path} on {engine.device_name}: {score:.4f} dB")
+    assert score == pytest.approx(SCORES[name], abs=0.02)

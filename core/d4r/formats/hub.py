@@ -7,6 +7,8 @@ from d4r.errors import InputError
 from d4r.formats.archive import check_size
 
 PREFIX = "hf://"
+_COMPANIONS = {".param": [".bin"], ".bin": [".param"], ".onnx": [".onnx.data", ".onnx_data"]}
+"""Files that belong with one that ends so, if they exist."""
 
 
 def fetch(address: str) -> Path:
@@ -20,13 +22,22 @@ def fetch(address: str) -> Path:
     if not (owner and repository) or {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
         raise InputError(f"an address on the hub is {PREFIX}OWNER/REPO/FILE")
     repository, wanted = f"{owner}/{repository}", revision or None
-    try:
+
+    def download(name: str, revision: str | None) -> Path:
         size = None
         with suppress(Exception):  # The download says why, unless the cache has the file.
-            url = huggingface_hub.hf_hub_url(repository, name, revision=wanted)
+            url = huggingface_hub.hf_hub_url(repository, name, revision=revision)
             size = huggingface_hub.get_hf_file_metadata(url).size
         check_size(size or 0)
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=wanted))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+
+    try:
+        path = download(name, wanted)
+        for ending, others in _COMPANIONS.items():
+            for other in others if name.endswith(ending) else ():
+                with suppress(errors.EntryNotFoundError):  # The reader says what it lacks.
+                    download(name.removesuffix(ending) + other, wanted)
+        return path
     except errors.LocalEntryNotFoundError:
         raise InputError("the hub cannot be reached, and the file is not in its cache") from None
     except (errors.EntryNotFoundError, errors.RevisionNotFoundError):

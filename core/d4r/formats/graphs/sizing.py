@@ -40,11 +40,13 @@ class Sizing:
         for down, across in ((0, 0), (1, 2), (2, 1), (3, 7), (5, 3), (base - 1, 4), (14, base - 1)):
             yield base + down * step, base + across * step
 
+    def is_constant(self, number: Callable[[Trial], object]) -> bool:
+        return len({number(trial) for trial in self.trials()}) == 1
+
     def constant(self, what: str, number: Callable[[Trial], int]) -> int:
-        found = {number(trial) for trial in self.trials()}
-        if len(found) > 1:
+        if not self.is_constant(number):
             raise InputError(f"its {what} depends on the picture's size")
-        return found.pop()
+        return number(self.typical)
 
     def fit(self, axis: int, number: Callable[[Trial], int]) -> Length:
         base, step = math.lcm(_ROUND, self._net.multiple), self._net.multiple
@@ -89,9 +91,11 @@ class Sizing:
         if self._net.multiple > MAX_LENGTH_TERM:
             raise InputError(f"it needs sizes that are multiples of more than {MAX_LENGTH_TERM}")
 
-    def resized(self, tensor: str, axis: int, pixels: int) -> Length:
+    def resized(self, tensor: str, axis: int, number: Callable[[Trial], int]) -> Length:
         """What a number must mean as the new length of a tensor."""
-        if pixels < 1:
+        if not self.is_constant(number):
+            return self.fit(axis, number)
+        if (pixels := number(self.typical)) < 1:
             raise InputError(f"it resizes to {pixels} pixels")
         old, length = self._net.shapes[tensor].lengths[axis], self.length(tensor, axis)
         if not self.declared or pixels == 1:

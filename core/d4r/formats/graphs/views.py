@@ -4,6 +4,7 @@ Reshaping and transposing only change the view, until they amount to a pixel shu
 order of channels. So those are found however an exporter spelt them.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,6 +61,22 @@ class View(NamedTuple):
             raise InputError(f"it names axis {number} of an array that has {self.rank}")
         return number % self.rank
 
+    def without(self, axes: Sequence[int]) -> "View":
+        dropped = set(map(self.axis, axes))
+        if any(self.dimensions[axis] for axis in dropped):
+            raise InputError("it removes an axis that is longer than 1")
+        return self._replace(
+            dimensions=tuple(each for at, each in enumerate(self.dimensions) if at not in dropped)
+        )
+
+    def with_new(self, axes: Sequence[int]) -> "View":
+        if (rank := self.rank + len(axes)) > _MAX_RANK:
+            raise InputError(f"it would have more than {_MAX_RANK} axes")
+        dimensions = list(self.dimensions)
+        for axis in sorted(axis % rank for axis in axes):
+            dimensions.insert(axis, ())
+        return self._replace(dimensions=tuple(dimensions))
+
     def is_spatial(self, axis: int) -> bool:
         return any(digit.axis != "c" for digit in self.dimensions[axis])
 
@@ -82,7 +99,7 @@ def blaming_node(node: str) -> Iterator[None]:
         raise InputError(f"{node} has inputs or settings that do not fit together") from None
 
 
-def _counted(channels: int) -> Dimension:
+def counted(channels: int) -> Dimension:
     return (Digit("c", channels),) if channels > 1 else ()
 
 
@@ -98,7 +115,7 @@ class Views:
         """`layout` has a letter for each axis, such as `1cyx`."""
         shape = self.net.shapes[tensor]
         y, x = (() if axis.is_point else (digit,) for axis, digit in zip(shape.axes, (Y, X), strict=True))
-        dimensions = {"1": (), "c": _counted(shape.channels), "y": y, "x": x}
+        dimensions = {"1": (), "c": counted(shape.channels), "y": y, "x": x}
         return View(tensor, tuple(dimensions[letter] for letter in layout))
 
     def tensor(self, view: Operand, layout: str) -> str:
@@ -124,6 +141,29 @@ class Views:
             raise InputError(f"{list(order)} is no order of {view.rank} axes")
         tensor = self.net.pick(view.tensor, view.channels.transpose(order).ravel().tolist())
         return View(tensor, tuple(view.dimensions[axis] for axis in order))
+
+    def reshape_for_all(self, view: View, sizes: Callable[[Trial], list[int]]) -> View:
+        """`sizes` gives the new shape for a size of picture."""
+        sizing, wanted = self.sizing, sizes(self.sizing.typical)
+        if (
+            sizing.declared
+            and wanted
+            and wanted[0] > 1
+            and math.prod(wanted[1:]) == math.prod(self.shape(view))
+        ):
+            wanted[0] = 1  # It was exported for a batch.
+        result = self.reshape(view, wanted)
+        # Rows that are split into blocks before the columns are need not fill them yet.
+        is_halfway = any(digit.count and digit.axis != "c" for digit in result.digits)
+        for trial in () if sizing.declared or is_halfway else sizing.trials():
+            if any(
+                size not in (-1, found)
+                for size, found in zip(sizes(trial), self.shape(result, trial), strict=True)
+            ):
+                raise InputError(
+                    "its new shape holds only for one size of picture, which the file does not state"
+                )
+        return result
 
     def reshape(self, view: View, sizes: Sequence[int]) -> View:
         """`sizes` are for the typical picture, and one may be −1."""
@@ -183,15 +223,15 @@ class Views:
         for axis, count in enumerate(channels.shape):
             if view.is_spatial(axis) and count != view.channels.shape[axis]:
                 raise InputError("it repeats or joins pictures along their rows or columns")
-            dimensions.append(view.dimensions[axis] if view.is_spatial(axis) else _counted(count))
+            dimensions.append(view.dimensions[axis] if view.is_spatial(axis) else counted(count))
         return View(self.net.pick(tensor or view.tensor, channels.ravel().tolist()), tuple(dimensions))
 
     def take(self, view: View, axis: int, indices: Sequence[int]) -> View:
         """Along an axis of channels."""
         return self.rearranged(view, lambda channels: channels.take(np.array(indices, int), axis))
 
-    def cut(self, view: View, axis: int, part: Callable[[Trial], slice], *, is_literal: bool) -> View:
-        """`part` gives the slice for a size of picture. If it `is_literal`, it is one for all sizes."""
+    def cut(self, view: View, axis: int, part: Callable[[Trial], slice]) -> View:
+        """`part` gives the slice for a size of picture."""
         axis, sizing = view.axis(axis), self.sizing
         if not view.is_spatial(axis):
             return self.take(view, axis, range(view.channels.shape[axis])[part(sizing.typical)])
@@ -204,7 +244,7 @@ class Views:
             return part(trial).indices(self.shape(view, trial)[axis])
 
         start, stop, _ = bounds(sizing.typical)
-        if not (is_literal and sizing.declared):
+        if not (sizing.declared and sizing.is_constant(lambda trial: (part(trial).start, part(trial).stop))):
             start = sizing.constant("first row or column", lambda trial: bounds(trial)[0])
             size[own] = sizing.fit(own, lambda trial: bounds(trial)[1]) + -start
         elif start == 0 and stop == size[own].ratio * sizing.declared[own]:
@@ -218,6 +258,14 @@ class Views:
             tensor = self.net.add(Pool("mean", (1, 1), stride=tuple(stride)), tensor)
         dimension = () if self.net.shapes[tensor].axes[own].is_point else view.dimensions[axis]
         return View(tensor, (*view.dimensions[:axis], dimension, *view.dimensions[axis + 1 :]))
+
+    def replaced(self, view: View, places: tuple[Array | slice, ...], new: View) -> View:
+        """As `view[places] = new`, where the places pick channels."""
+        if [d for d in view.digits if d.axis != "c"] != [d for d in new.digits if d.axis != "c"]:
+            raise InputError("d4r replaces only whole channels")
+        channels = view.channels
+        channels[places] = new.channels + channels.size
+        return self.rearranged(view, lambda _: channels, self.net.concat(view.tensor, new.tensor))
 
     def concat(self, parts: Sequence[Operand], axis: int) -> View:
         views = [each for each in parts if isinstance(each, View)]
@@ -258,7 +306,7 @@ class Views:
                 raise InputError(
                     "its operands do not fit together, or one is a constant that varies over the picture"
                 )
-            dimensions.append(spatial.pop() if spatial else _counted(max(counts)))
+            dimensions.append(spatial.pop() if spatial else counted(max(counts)))
         digits = [digit for each in dimensions for digit in each if digit.axis != "c"]
         if len(set(digits)) < len(digits) or any(digit.count for digit in digits):
             raise InputError("its operands are laid out differently")
@@ -275,9 +323,14 @@ class Views:
 
     def dense(self, view: View, weight: Array, bias: Array | None = None) -> View:
         """[output][input], along the last axis."""
-        if not view.rank or view.is_spatial(-1) or view.channels.shape[-1] != view.channels.size:
+        if not view.rank or view.is_spatial(-1):
             raise InputError("d4r multiplies only a pixel's channels by a matrix; this is not convolutional")
-        return View(self.net.dense(view.tensor, weight, bias), (*view.dimensions[:-1], _counted(len(weight))))
+        rows = view.channels.size // view.channels.shape[-1]
+        if rows * len(weight) > MAX_CHANNELS:
+            raise InputError(f"it would have more than {MAX_CHANNELS} channels")
+        kernel = np.tile(weight, (rows, 1))[:, :, None, None]
+        tensor = self.net.add(Conv(kernel, None if bias is None else np.tile(bias, rows), rows), view.tensor)
+        return View(tensor, (*view.dimensions[:-1], counted(len(weight))))
 
     def _named(self, view: View, axes: Iterable[int]) -> tuple[list[str], int]:
         """The graph's names for some axes, and how many groups of channels they leave apart."""
@@ -292,16 +345,19 @@ class Views:
         return [*names, "channels"] if groups == 1 < view.channels.size else names, groups
 
     def reduce(self, view: View, function: str, axes: Sequence[int], *, keeps: bool = True) -> View:
-        names, groups = self._named(view, axes)
-        tensor = self.net.reduce(view.tensor, function, *names)
-        if (size := self.net.channels(tensor) // groups) > 1:
-            if function not in ("mean", "sum"):
-                raise InputError(f"d4r has no {function} over groups of channels")
+        chosen = set(map(view.axis, axes))
+        last = self.transpose(view, sorted(range(view.rank), key=chosen.__contains__))
+        names, groups = self._named(last, range(view.rank - len(chosen), view.rank))
+        tensor = self.net.reduce(last.tensor, function, *names)
+        size = self.net.channels(tensor) // groups
+        if size > 1 and function in ("mean", "sum"):
             share = 1 / size if function == "mean" else 1
             tensor = self.net.add(
                 Conv(np.full((groups, size, 1, 1), share, np.float32), groups=groups), tensor
             )
-        chosen = set(map(view.axis, axes))
+        elif size > 1:
+            members = [self.net.pick(tensor, range(member, groups * size, size)) for member in range(size)]
+            tensor = functools.reduce(functools.partial(self.net.apply, function), members)
         kept = (
             () if at in chosen else each
             for at, each in enumerate(view.dimensions)

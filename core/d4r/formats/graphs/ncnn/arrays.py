@@ -7,6 +7,8 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.graphs.ncnn.call import UNSET, Call, converts
+from d4r.formats.graphs.ncnn.expressions import measures
+from d4r.formats.graphs.sizing import Trial
 from d4r.formats.graphs.views import Operand, View
 from d4r.graph import Canvas
 
@@ -62,27 +64,47 @@ def _slice(call: Call) -> list[View]:
     return [call.views.take(view, axis, range(count)[start:end]) for start, end in pairwise(ends)]
 
 
+def _part(start: int, end: int) -> slice:
+    return slice(0 if start == UNSET else start, None if end in (UNSET, 0) else end)
+
+
 @converts("Crop")
 def _crop(call: Call) -> View:
     view, layer = call.view(), call.layer
-    call.refuse(19, "expressions for its bounds")
+    if 19 in layer.texts:
+        starts, ends = call.sizes(19), call.sizes(20)
+        for at, axis in enumerate(call.sizes(21)(call.sizing.typical)):
+            view = call.views.cut(view, axis, lambda trial, at=at: _part(starts(trial)[at], ends(trial)[at]))  # type: ignore[misc]
+        return view
     if len(call.inputs) > 1:
         like, first = call.net.shapes[call.picture(1)], layer.whole(2)
         tensor = call.net.add(Canvas(like.lengths, (layer.whole(1), layer.whole(0))), call.picture())
         return call.views.view(call.net.pick(tensor, range(first, first + like.channels)), "cyx")
     parts: dict[int, slice] = {}
-    if starts := layer.wholes(9):
+    if firsts := layer.wholes(9):
         for axis, start, end in zip(
-            layer.wholes(11) or range(len(starts)), starts, layer.wholes(10), strict=True
+            layer.wholes(11) or range(len(firsts)), firsts, layer.wholes(10), strict=True
         ):
-            parts[axis] = slice(0 if start == UNSET else start, None if end in (UNSET, 0) else end)
+            parts[axis] = _part(start, end)
     else:
         for key in range(min(view.rank, 3)):
             start, length, margin = layer.whole(key), layer.whole(3 + key), layer.whole(6 + key)
             parts[-1 - key] = slice(start, start + length if length > 0 else -margin or None)
     for axis, part in parts.items():
-        view = call.views.cut(view, axis, lambda _, part=part: part, is_literal=True)  # type: ignore[misc]
+        view = call.views.cut(view, axis, lambda _, part=part: part)  # type: ignore[misc]
     return view
+
+
+@converts("CopyTo")
+def _copy_to(call: Call) -> View:
+    layer, view, new = call.layer, call.view(), call.view(1)
+    starts = dict(zip(map(view.axis, layer.wholes(11)), layer.wholes(9), strict=True)) or dict(
+        enumerate(map(layer.whole, (2, 1, 0)))
+    )
+    first = starts.pop(0, 0) % view.channels.size
+    if any(starts.values()):
+        raise InputError("d4r replaces only whole channels")
+    return call.views.replaced(view, (slice(first, first + new.channels.size),), new)
 
 
 @converts("Padding")
@@ -112,11 +134,23 @@ def _permute(call: Call) -> View:
 @converts("Reshape", "Flatten")
 def _reshape(call: Call) -> Operand:
     call.refuse(3, "a permutation")
-    call.refuse(6, "an expression for its shape")
-    source = call.inputs[0]
-    old = call.views.shape(source) if isinstance(source, View) else source.shape
-    kept = {0: old[-1], 1: (1, *old)[-2], 2: old[0] if len(old) > 2 else 1, 11: old[1] if len(old) > 3 else 1}
-    sizes = [
-        size or kept[key] for key in (2, 11, 1, 0) if (size := call.layer.whole(key, UNSET)) != UNSET
-    ] or [-1]
-    return call.views.reshape(source, sizes) if isinstance(source, View) else source.reshape(sizes)
+    source, layer = call.inputs[0], call.layer
+
+    def sizes(trial: Trial) -> list[int]:
+        if 6 in layer.texts:
+            return call.sizes(6)(trial)[::-1]
+        old = measures(call.shapes(trial)[0])
+        given = {letter: layer.whole(key, UNSET) for letter, key in zip("cdhw", (2, 11, 1, 0), strict=True)}
+        return [size or old[letter] for letter, size in given.items() if size != UNSET] or [-1]
+
+    if isinstance(source, View):
+        return call.views.reshape_for_all(source, sizes)
+    return source.reshape(sizes(call.sizing.typical))
+
+
+@converts("ExpandDims", "Squeeze")
+def _unit_axes(call: Call) -> View:
+    view, axes = call.view(), call.layer.wholes(3)
+    if not axes:
+        raise InputError("it does not list its axes; convert the model again")
+    return view.without(axes) if call.layer.kind == "Squeeze" else view.with_new(axes)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from d4r.errors import InputError
+from d4r.formats.graphs.ncnn.expressions import evaluate
 from d4r.formats.graphs.ncnn.param import Layer
 from d4r.formats.graphs.ncnn.weights import Weights
+from d4r.formats.graphs.sizing import Trial
 from d4r.formats.graphs.views import Operand, View, Views
 
 Converter = Callable[["Call"], Operand | list[Any]]
@@ -36,7 +38,16 @@ class Call:
     def picture(self, place: int = 0) -> str:
         return self.views.tensor(self.inputs[place], "cyx")
 
+    def shapes(self, trial: Trial) -> list[tuple[int, ...]]:
+        return [
+            self.views.shape(each, trial) if isinstance(each, View) else each.shape for each in self.inputs
+        ]
+
+    def sizes(self, key: int) -> Callable[[Trial], list[int]]:
+        """A setting that is an expression."""
+        return lambda trial: evaluate(self.layer.texts[key], self.shapes(trial))
+
     def refuse(self, key: int, what: str) -> None:
         """If a setting asks for something that d4r does not have."""
-        if self.layer.settings.get(key, [0]) not in ([0], [], ""):
+        if any(self.layer.numbers(key)):
             raise InputError(f"it has {what} (setting {key}), which d4r does not support")

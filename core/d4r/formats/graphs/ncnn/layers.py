@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from d4r.errors import InputError
 from d4r.formats.graphs.ncnn.activations import fused_activation
 from d4r.formats.graphs.ncnn.call import Call, converts
@@ -60,6 +62,30 @@ def _inner_product(call: Call) -> View:
     return view._replace(tensor=fused_activation(call, view.tensor))
 
 
+@converts("Gemm")
+def _gemm(call: Call) -> View:
+    layer = call.layer
+    for key, what in (
+        (2, "a transposed input"),
+        (4, "a constant input"),
+        (14, "a transposed output"),
+        (18, "int8 scales"),
+    ):
+        call.refuse(key, what)
+    if len(call.inputs) > 1 or layer.whole(10) not in (-1, 0, 4):
+        raise InputError("d4r multiplies only a pixel's channels by one matrix")
+    outputs, inputs = layer.whole(8), layer.whole(9)
+    weight = call.weights.tagged(outputs * inputs)
+    weight = weight.reshape(outputs, inputs) if layer.whole(3) else weight.reshape(inputs, outputs).T
+    bias = np.zeros(outputs, np.float32)
+    if layer.whole(6) and layer.whole(10) != -1:
+        bias += call.weights.tagged(outputs if layer.whole(10) else 1) * layer.real(1, 1)
+    view = call.views.dense(call.view(), weight * layer.real(0, 1), bias * layer.real(0, 1))
+    return view._replace(
+        dimensions=(view.dimensions[0], *([()] if layer.whole(11) else []), view.dimensions[-1])
+    )
+
+
 @converts("Pooling")
 def _pooling(call: Call) -> View:
     layer, source = call.layer, call.picture()
@@ -90,16 +116,15 @@ def _interp(call: Call) -> View:
     settings: dict[str, Any] = {"alignment": "starts", "rounding": "down"}
     if mode != "nearest":
         settings = {"alignment": "corners" if layer.whole(6) else "centres", "cubic": -0.75, "border": "edge"}
-    if layer.settings.get(9) != "1w,1h":
-        call.refuse(9, "an expression for its size")
-    if len(call.inputs) > 1:
+    if len(call.inputs) > 1 and 9 not in layer.texts:
         result = net.stretch(source, net.shapes[call.picture(1)].lengths, mode, **settings)
-    elif layer.whole(3) and layer.whole(4):
-        size = [call.sizing.resized(source, axis, layer.whole(3 + axis)) for axis in (0, 1)]
+    elif 9 in layer.texts or (layer.whole(3) and layer.whole(4)):
+        given = call.sizes(9) if 9 in layer.texts else lambda _: [layer.whole(4), layer.whole(3)]
+        size = [
+            call.sizing.resized(source, 0, lambda trial: given(trial)[1]),
+            call.sizing.resized(source, 1, lambda trial: given(trial)[0]),
+        ]
         result = net.stretch(source, size, mode, **settings)
     else:
-        # ncnn takes the step from the two sizes, and not from the factor, but for the nearest pixel.
         result = net.scale(source, (layer.real(1, 1), layer.real(2, 1)), mode, **settings)
-        if mode != "nearest":
-            result = net.stretch(source, net.shapes[result].lengths, mode, **settings)
     return call.views.view(result, "cyx")

@@ -12,8 +12,6 @@ MAX_BYTES = 32 << 20
 _ARRAY = -23300
 """Setting n is written as this − n if it is an array that starts with its length."""
 
-Setting = list[float] | str
-
 
 class Layer(NamedTuple):
     kind: str
@@ -21,13 +19,13 @@ class Layer(NamedTuple):
     line: int
     inputs: list[str]
     outputs: list[str]
-    settings: dict[int, Setting]
+    settings: dict[int, list[float]]
+    texts: dict[int, str]
 
     def numbers(self, key: int) -> list[float]:
-        values = self.settings.get(key, [])
-        if isinstance(values, str):
-            raise InputError(f"its setting {key} is {values!r:.40}, where d4r takes only numbers")
-        return values
+        if key in self.texts:
+            raise InputError(f"its setting {key} is {self.texts[key]!r:.40}, where d4r takes only numbers")
+        return self.settings.get(key, [])
 
     def real(self, key: int, default: float = 0) -> float:
         return next(iter(self.numbers(key)), default)
@@ -73,8 +71,12 @@ def _layer(line: int, words: list[str]) -> Layer:
         end = 4 + inputs + outputs
         if min(inputs, outputs) < 0 or end > len(words):
             raise ValueError
+        pairs = [word.split("=", 1) for word in words[end:]]
+        texts = {key: text for key, text in pairs if text.startswith('"') or text[:1].isalpha()}
+        settings = dict(_numbers(int(key), text) for key, text in pairs if key not in texts)
+        blobs = words[4 : 4 + inputs], words[4 + inputs : end]
         return Layer(
-            kind, name, line, words[4 : 4 + inputs], words[4 + inputs : end], dict(map(_setting, words[end:]))
+            kind, name, line, *blobs, settings, {int(key): text.strip('"') for key, text in texts.items()}
         )
     except (ValueError, IndexError):
         raise InputError(
@@ -82,11 +84,7 @@ def _layer(line: int, words: list[str]) -> Layer:
         ) from None
 
 
-def _setting(word: str) -> tuple[int, Setting]:
-    number, text = word.split("=", 1)
-    key = int(number)
-    if text.startswith('"') or text[:1].isalpha():
-        return key, text.strip('"')
+def _numbers(key: int, text: str) -> tuple[int, list[float]]:
     values = [float(each) for each in text.removesuffix(",").split(",")]
     if key > _ARRAY:
         return key, values

@@ -24,7 +24,9 @@ def _number(value: float) -> Array:
 
 @converts("Identity", "Dropout", "CastLike", "Cast")
 def _identity(call: Call) -> View:
-    is_whole = call.op == "CastLike" and call.constant(1).dtype.kind in "iub"
+    if call.op == "Dropout" and call.constant(2, None, False).any():
+        raise InputError("it was exported for training; call eval() before exporting")
+    is_whole = call.op == "CastLike" and getattr(call.inputs[1], "dtype", np.dtype(int)).kind in "iub"
     if is_whole or (call.op == "Cast" and call.attribute("to") not in _CASTS):
         raise InputError("d4r keeps a picture's values as floats; export it without this conversion")
     return call.view()

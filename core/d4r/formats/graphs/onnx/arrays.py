@@ -8,7 +8,7 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.formats.graphs.onnx.importer import Call, converts
 from d4r.formats.graphs.sizing import Trial
-from d4r.formats.graphs.views import View
+from d4r.formats.graphs.views import View, counted
 from d4r.graph import Canvas, Length
 from d4r.graph.ops import MAX_CHANNELS
 
@@ -25,24 +25,7 @@ def _reshape(call: Call) -> View:
     def sizes(trial: Trial) -> list[int]:
         return [size or views.shape(view, trial)[axis] for axis, size in enumerate(given(trial).tolist())]
 
-    wanted = sizes(call.sizing.typical)
-    if (
-        call.sizing.declared
-        and wanted
-        and wanted[0] > 1
-        and math.prod(wanted[1:]) == math.prod(views.shape(view))
-    ):
-        wanted[0] = 1  # It was exported for a batch.
-    result = views.reshape(view, wanted)
-    # Rows that are split into blocks before the columns are need not fill them yet.
-    is_halfway = any(digit.count and digit.axis != "c" for digit in result.digits)
-    for trial in () if call.sizing.declared or is_halfway else call.sizing.trials():
-        if any(
-            size not in (-1, found)
-            for size, found in zip(sizes(trial), views.shape(result, trial), strict=True)
-        ):
-            raise InputError("its new shape mixes up channels, rows and columns")
-    return result
+    return views.reshape_for_all(view, sizes)
 
 
 @converts("Flatten")
@@ -55,21 +38,14 @@ def _flatten(call: Call) -> View:
 @converts("Squeeze")
 def _squeeze(call: Call) -> View:
     view = call.view()
-    axes = {*map(view.axis, call.integers(1, "axes", []))} or {
-        at for at, each in enumerate(view.dimensions) if not each
-    }
-    if any(view.dimensions[axis] for axis in axes):
-        raise InputError("it removes an axis that is longer than 1")
-    return view._replace(dimensions=tuple(each for at, each in enumerate(view.dimensions) if at not in axes))
+    return view.without(
+        call.integers(1, "axes", []) or [at for at, each in enumerate(view.dimensions) if not each]
+    )
 
 
 @converts("Unsqueeze")
 def _unsqueeze(call: Call) -> View:
-    view, axes = call.view(), call.integers(1, "axes")
-    dimensions = list(view.dimensions)
-    for axis in sorted(axis % (view.rank + len(axes)) for axis in axes[:8]):
-        dimensions.insert(axis, ())
-    return view._replace(dimensions=tuple(dimensions))
+    return call.view().with_new(call.integers(1, "axes"))
 
 
 @converts("DepthToSpace", "SpaceToDepth")
@@ -103,14 +79,33 @@ def _split(call: Call) -> list[View]:
 def _gather(call: Call) -> View:
     view, indices = call.view(), call.constant(1)
     axis = view.axis(call.attribute("axis", 0))
-    if view.is_spatial(axis) or indices.ndim > 1:
-        raise InputError("d4r gathers only channels, by a list")
+    if view.is_spatial(axis):
+        raise InputError("d4r gathers only channels")
     result = call.views.take(view, axis, indices.ravel().tolist())
-    return (
-        result
-        if indices.ndim
-        else result._replace(dimensions=result.dimensions[:axis] + result.dimensions[axis + 1 :])
+    return result._replace(
+        dimensions=(*result.dimensions[:axis], *map(counted, indices.shape), *result.dimensions[axis + 1 :])
     )
+
+
+@converts("ScatterND")
+def _scatter(call: Call) -> View:
+    """What an assignment to some channels is exported as. It may list every pixel, so a small picture is tried."""
+    view, trial = call.view(), call.sizing.declared or (4 * call.net.multiple, 6 * call.net.multiple)
+    places = tuple(np.moveaxis(call.sized(1)(trial), -1, 0))
+    shape = call.views.shape(view, trial)
+    for axis in filter(view.is_spatial, range(len(places))):
+        in_order = np.arange(shape[axis]).reshape(-1, *[1] * (places[0].ndim - 1 - axis))
+        is_whole = places[0].ndim == len(places) and places[0].shape[axis] == shape[axis]
+        if (
+            not is_whole
+            or (places[axis] != in_order).any()
+            or any(np.diff(each, axis=axis).any() for at, each in enumerate(places) if at != axis)
+        ):
+            raise InputError("d4r replaces only whole channels")
+        places = tuple(each.take([0], axis) for each in places)
+    if call.attribute("reduction", "none") != "none":
+        raise InputError("d4r replaces channels, but does not add to them")
+    return call.views.replaced(view, places, call.view(2))
 
 
 @converts("Slice")
@@ -124,7 +119,7 @@ def _slice(call: Call) -> View:
         def part(trial: Trial, place: int = place, step: int = step) -> slice:
             return slice(int(starts(trial)[place]), int(ends(trial)[place]), step)
 
-        view = call.views.cut(view, axis, part, is_literal=call.is_literal(2))
+        view = call.views.cut(view, axis, part)
     return view
 
 
@@ -159,7 +154,7 @@ def _pad(call: Call) -> View:
 
 def _padded(call: Call, length: Length, axis: int, added: Callable[[Trial], int], lead: int) -> Length:
     sizing = call.sizing
-    if not call.is_literal(1):
+    if not sizing.is_constant(added):
         return sizing.fit(axis, lambda trial: length.at(trial[axis]) + added(trial))
     pixels = added(sizing.typical)
     if sizing.declared and length == Length() and lead == 0 < pixels:
@@ -181,12 +176,7 @@ def _repeat(call: Call) -> View:
     is_point = all(axis.is_point for axis in call.net.shapes[view.tensor].axes)
     if is_point and view.rank == 4 and not any(view.dimensions[2:]) and min(counts[2:]) > 1:
         # A pooled value is spread over the picture again.
-        size = [
-            call.sizing.resized(view.tensor, own, counts[own + 2])
-            if call.is_literal(1)
-            else call.sizing.fit(own, call.element(1, own - 2))
-            for own in (0, 1)
-        ]
+        size = [call.sizing.resized(view.tensor, own, call.element(1, own - 2)) for own in (0, 1)]
         view, counts[2:] = (
             views.view(call.net.stretch(views.tensor(view, "1cyx"), size, "nearest"), "1cyx"),
             [1, 1],

@@ -77,8 +77,9 @@ FOLDED = frozenset(
 
 _SMALL = 64
 """Elements. Shapes and lists of axes have no more."""
+_MOST_SIZED = 1 << 16
 _MAX_DEPTH = 100
-_SPARE_BYTES = 16 << 20
+_SPARE_BYTES = 64 << 20
 
 
 class Sized:
@@ -124,13 +125,16 @@ class Folder:
             return list(given.values())
         try:
             count = self._count(node, given)
-            if is_sized and count > _SMALL:
+            if is_sized and count > _MOST_SIZED:
                 raise InputError("it makes a constant as large as the picture, which d4r does not do")
-            self._made += 8 * count * (not is_sized)
+            self._made += 8 * count * (count > _SMALL)
             if self._made > 16 * self._file_bytes() + _SPARE_BYTES:
                 raise InputError("it makes constants that are far larger than the file")
             with warnings.catch_warnings(action="ignore"):
-                found = ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)
+                # Only within a graph does the node get its opset's meaning.
+                ends = [[onnx.ValueInfoProto(name=name) for name in names] for names in (given, node.output)]
+                graph = helper.make_graph([node], "folded", *ends)
+                found = ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, given)
             return [np.asarray(each) for each in found]
         except (InputError, MemoryError):
             raise

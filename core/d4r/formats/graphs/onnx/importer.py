@@ -75,16 +75,15 @@ class Call:
         at = self.sized(place, attribute)
         return lambda trial: int(at(trial)[index])
 
-    def is_literal(self, place: int) -> bool:
-        return not (self.has(place) and isinstance(self.inputs[place], Sized))
-
     def constant(self, place: int, attribute: str | None = None, default: Any = None) -> Array:
         if default is not None and not self.has(place) and attribute not in self._attributes:
             return np.asarray(default)
         at = self.sized(place, attribute)
         value = at(self.sizing.typical)
-        if not self.is_literal(place) and not all(
-            np.array_equal(at(each), value) for each in self.sizing.trials()
+        if (
+            self.has(place)
+            and isinstance(self.inputs[place], Sized)
+            and not all(np.array_equal(at(each), value) for each in self.sizing.trials())
         ):
             raise InputError(f"its input {place + 1} depends on the picture's size")
         return value
@@ -179,4 +178,6 @@ class Importer:
     def _shape(self, value: Value, part: slice) -> Value:
         if isinstance(value, View):
             return Sized(lambda trial: np.array(self._views.shape(value, trial)[part], np.int64))
-        return np.array(at_size(value, self._views.sizing.typical).shape[part], np.int64)
+        if isinstance(value, Sized):
+            return Sized(lambda trial: np.array(value.at(trial).shape[part], np.int64), value.depth + 1)
+        return np.array(value.shape[part], np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.formats.graphs.onnx.importer import Call, converts
 from d4r.formats.graphs.views import View
-from d4r.graph import Conv, Pool
+from d4r.graph import Conv, Length, Pool
 from d4r.graph.windows import Window
 
 AnyWindow = TypeVar("AnyWindow", bound=Window)
@@ -155,8 +155,9 @@ def _resize(call: Call) -> View:
         )
     size = list(call.net.shapes[source].lengths)
     for own, axis in enumerate(spatial):
-        if axis in axes and call.is_literal(3):
-            size[own] = call.sizing.resized(source, own, int(wanted[axis]))
-        elif axis in axes:
-            size[own] = call.sizing.fit(own, call.element(3, axes.index(axis)))
+        if axis in axes:
+            size[own] = call.sizing.resized(source, own, call.element(3, axes.index(axis)))
+    is_pytorchs = call.attribute("coordinate_transformation_mode") == "pytorch_half_pixel"
+    if is_pytorchs and Length.fixed(1) in size:
+        raise InputError("ONNX and PyTorch disagree on its resize to a single pixel")
     return call.views.view(call.net.stretch(source, size, mode, **settings), layout)

@@ -1,0 +1,241 @@
+"""ONNX files from PyTorch's two exporters, and files made here, against onnxruntime."""
+
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from hypothesis import given, settings
+from onnx import numpy_helper, parser
+
+import d4r
+from d4r.formats import package
+from d4r.graph import Elementwise
+from d4r.graph.fitting import size_rules
+from d4r.reference import evaluate
+from helpers import DATA, damaged
+
+EXPORTS = DATA / "exports"
+
+
+def through_onnxruntime(path, array):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(path, options)
+    (source,) = session.get_inputs()
+    return session.run(None, {source.name: array.astype("f2" if "16" in source.type else "f4")})[0]
+
+
+def assert_agrees(path, model, height, width, tolerance=2e-5):
+    image = np.random.default_rng(0).random((height, width, model.input_channels), np.float32)
+    expected = through_onnxruntime(path, image.transpose(2, 0, 1)[None])[0].transpose(1, 2, 0)
+    np.testing.assert_allclose(evaluate(model.graph, image), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("path", sorted(EXPORTS.glob("*.onnx")), ids=lambda path: path.stem)
+def test_an_export_gives_what_onnxruntime_gives_at_any_size(tmp_path, path):
+    """One with a fixed size is held to its twin, whose size is free."""
+    package.write(d4r.load(path), tmp_path / "packed.d4r")
+    model, name = d4r.load(tmp_path / "packed.d4r"), path.stem.split("_old")[0].split("_new")[0]
+    twin = EXPORTS / f"{name}_old_11.onnx" if "fixed" in path.stem else path
+    for size in ((22, 26), (16, 34), (13, 19))[: 2 if name == "gated" else 3]:
+        assert_agrees(twin, model, *size, 3e-3 if "f16" in path.stem else 2e-5)
+    assert evaluate(model.graph, np.ones((1, 3, model.input_channels), "f4")).shape[:2] == (
+        model.scale,
+        3 * model.scale,
+    )
+    if name == "gated":
+        assert (
+            {"gelu", "silu"}
+            <= functions(model)
+            <= {"gelu", "silu", "sigmoid", "tanh", "add", "sub", "mul", "div", "sqrt"}
+        )
+
+
+def functions(model):
+    return {node.op.function for node in model.graph.nodes if isinstance(node.op, Elementwise)}
+
+
+def written(folder, body, shape="1,3,h,w", opset=17, **arrays):
+    """A file from ONNX's text form. Its input is `x` and its output `y`."""
+    proto = parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": {opset}]> g (float[{shape}] x) => (float[a,b,c,d] y) {{{body}}}'
+    )
+    for name, values in arrays.items():
+        array = np.asarray(values)
+        proto.graph.initializer.append(
+            numpy_helper.from_array(array.astype("f4") if array.dtype.kind == "f" else array, name)
+        )
+    onnx.save(proto, folder / "net.onnx")
+    return folder / "net.onnx"
+
+
+NUMBERS = {"half": 0.5, "one": 1.0, "three": 3.0, "root": 2**0.5, "small": 0.044715, "steep": 0.7978846}
+
+
+@pytest.mark.parametrize(
+    ("function", "body"),
+    [
+        ("silu", "s = Sigmoid(x) y = Mul(s, x)"),
+        ("silu", "n = Neg(x) e = Exp(n) d = Add(one, e) y = Div(x, d)"),
+        ("gelu", "h = Mul(x, half) d = Div(x, root) e = Erf(d) a = Add(e, one) y = Mul(h, a)"),
+        ("gelu", "d = Div(x, root) e = Erf(d) a = Add(one, e) h = Mul(half, a) y = Mul(x, h)"),
+        (
+            "gelu_tanh",
+            "p = Pow(x, three) q = Mul(p, small) r = Add(x, q) s = Mul(steep, r) t = Tanh(s) "
+            "a = Add(t, one) m = Mul(x, a) y = Mul(m, half)",
+        ),
+        ("mish", "s = Softplus(x) t = Tanh(s) y = Mul(x, t)"),
+    ],
+)
+def test_a_spelt_out_activation_becomes_one_node(tmp_path, function, body):
+    path = written(tmp_path, body, **NUMBERS)
+    model = d4r.load(path)
+    assert [node.op.function for node in model.graph.steps] == [function]
+    assert_agrees(path, model, 4, 5)
+
+
+def test_a_near_miss_is_not_taken_for_an_activation(tmp_path):
+    path = written(tmp_path, "z = Mul(x, gain) s = Sigmoid(z) y = Mul(s, x)", gain=1.702)
+    assert functions(d4r.load(path)) == {"mul", "sigmoid"}
+
+
+SIZE = "s = Shape<start=2>(x) "
+PADDED = (
+    ' pads = Concat<axis=0>(zeros, more) p = Pad<mode="reflect">(x, pads) '
+    "m = MaxPool<kernel_shape=[8,8], strides=[8,8]>(p) r = Resize(m, , scales) y = Slice(r, starts, s, axes)"
+)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "a = Mod(s, eight) b = Sub(eight, a) more = Mod(b, eight)",
+        "a = Add(s, seven) b = Div(a, eight) c = Mul(b, eight) more = Sub(c, s)",
+        "a = Cast<to=1>(s) b = Mul(a, eighth) c = Ceil(b) d = Cast<to=7>(c) e = Mul(d, eight) more = Sub(e, s)",
+    ],
+)
+def test_padding_to_a_multiple_is_followed_however_it_is_spelt(tmp_path, more):
+    arrays = {"zeros": [0] * 6, "eight": 8, "seven": 7, "eighth": 0.125, "starts": [0, 0], "axes": [2, 3]}
+    path = written(tmp_path, SIZE + more + PADDED, scales=[1.0, 1, 8, 8], **arrays)
+    model = d4r.load(path)
+    assert size_rules(model.graph) == (1, 8, 0)
+    for size in ((16, 9), (23, 12)):
+        assert_agrees(path, model, *size)
+
+
+def test_a_network_that_loses_a_margin_gets_its_edge_repeated(tmp_path):
+    weight = np.random.default_rng(0).normal(size=(12, 3, 5, 5))
+    path = written(
+        tmp_path, "c = Conv(x, weight) y = DepthToSpace<blocksize=2>(c)", "1,3,32,32", weight=weight
+    )
+    model, image = d4r.load(path), np.random.default_rng(1).random((28, 28, 3), np.float32)
+    expected = through_onnxruntime(
+        path, np.pad(image, ((2, 2), (2, 2), (0, 0)), "edge").transpose(2, 0, 1)[None]
+    )
+    assert (model.scale, model.reach, size_rules(model.graph).padding) == (2, 2, 2)
+    np.testing.assert_allclose(evaluate(model.graph, image), expected[0].transpose(1, 2, 0), atol=2e-5)
+
+
+def test_channels_may_come_last(tmp_path):
+    body = 't = Transpose<perm=[0,3,1,2]>(x) c = Conv<auto_pad="SAME_UPPER">(t, weight) y = Transpose<perm=[0,2,3,1]>(c)'
+    path = written(tmp_path, body, "1,h,w,3", weight=np.random.default_rng(0).normal(size=(3, 3, 2, 3)))
+    image = np.random.default_rng(1).random((5, 7, 3), np.float32)
+    np.testing.assert_allclose(
+        evaluate(d4r.load(path).graph, image), through_onnxruntime(path, image[None])[0], atol=1e-5
+    )
+
+
+def test_the_range_comes_from_the_metadata_or_the_user(tmp_path):
+    path, image = (
+        written(tmp_path, "y = Add(x, lift)", lift=[[[51.0]], [[0]], [[0]]]),
+        np.zeros((2, 2, 3), "f4"),
+    )
+    assert evaluate(d4r.load(path, value_range=255).graph, image)[0, 0] == pytest.approx([0.2, 0, 0])
+    proto = onnx.load(path)
+    onnx.helper.set_model_props(
+        proto, {"Image.NominalPixelRange": "NominalRange_0_255", "Image.BitmapPixelFormat": "Bgr8"}
+    )
+    proto.graph.input[0].type.denotation = proto.graph.output[0].type.denotation = "IMAGE"
+    onnx.save(proto, path)
+    assert evaluate(d4r.load(path).graph, image)[0, 0] == pytest.approx([0, 0, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("body", "arrays", "message"),
+    [
+        (
+            "a = Floor(x) b = Relu(a) c = LRN<size=3>(b) y = com.example.Magic(c)",
+            {},
+            "have: Floor, LRN, com.example.Magic",
+        ),
+        ("a = Add(x, y) y = Relu(a)", {}, "has a cycle"),
+        ("y = Add(x, nowhere)", {}, "nothing gives its input 'nowhere'"),
+        ("y = MatMul(x, x)", {}, "as attention layers do"),
+        ("y = Add(x, ramp)", {"ramp": np.arange(8.0)}, "varies over the picture"),
+        ("f = Flatten(x) y = Gemm(f, dense)", {"dense": np.ones((192, 4))}, "not convolutional"),
+        ("y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", {}, "output has the size ×1/2"),
+        ("c = ConstantOfShape(huge) y = Add(x, c)", {"huge": [1 << 20, 1 << 20]}, "far larger than the file"),
+        (
+            "c = Range(zero, huge, one) y = Add(x, c)",
+            {"zero": 0, "huge": 1 << 40, "one": 1},
+            "far larger than the file",
+        ),
+        ("y = Conv(x, weight)", {"weight": np.full((3, 3, 1, 1), np.nan)}, "not finite"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_its_cause(tmp_path, body, arrays, message):
+    with pytest.raises(d4r.InputError, match=message):
+        d4r.load(written(tmp_path, body, "1,3,8,8", **arrays))
+
+
+def test_limits_hold_before_anything_is_allocated(tmp_path):
+    path = written(tmp_path, "y = Conv(x, weight)", weight=np.ones((3, 3, 1, 1)))
+    proto = onnx.load(path)
+    proto.graph.initializer[0].dims[0] = 1 << 40
+    onnx.save(proto, path)
+    with pytest.raises(d4r.InputError, match="larger than the file"):
+        d4r.load(path)
+    proto.graph.node.extend([proto.graph.node[0]] * 50_000)
+    onnx.save(proto, path)
+    with pytest.raises(d4r.InputError, match="the limit is 50000"):
+        d4r.load(path)
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("../outside.data", "outside the model's folder"),
+        ("ABSOLUTE", "outside the model's folder"),
+        ("link.data", "outside the model's folder"),
+        ("missing.data", "must lie beside it"),
+        ("short.data", "too short"),
+    ],
+)
+def test_external_data_must_lie_whole_in_the_folder(tmp_path, location, message):
+    (folder := tmp_path / "model").mkdir()
+    shutil.copy(EXPORTS / "gated_new_23.onnx.data", tmp_path / "outside.data")
+    (folder / "link.data").symlink_to(tmp_path / "outside.data")
+    (folder / "short.data").write_bytes(bytes(8))
+    proto = onnx.load(EXPORTS / "gated_new_23.onnx", load_external_data=False)
+    for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = location.replace("ABSOLUTE", str(tmp_path / "outside.data"))
+    (folder / "net.onnx").write_bytes(proto.SerializeToString())
+    with pytest.raises(d4r.InputError, match=message):
+        d4r.load(folder / "net.onnx")
+
+
+@pytest.mark.parametrize("name", ["by_hand_old_11", "gated_new_18_fixed"])
+def test_a_damaged_file_never_crashes(tmp_path, name):
+    @settings(max_examples=100)
+    @given(damaged((EXPORTS / f"{name}.onnx").read_bytes()))
+    def check(content):
+        (tmp_path / "net.onnx").write_bytes(content)
+        try:
+            assert d4r.load(tmp_path / "net.onnx").scale in (2, 3)
+        except d4r.InputError as error:
+            assert "plugin failed" not in str(error)
+
+    check()
