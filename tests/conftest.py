@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -21,12 +22,15 @@ os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
 os.environ["VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT"] = "false"
 # The tests' pictures are so small that lavapipe's time goes into compiling, not running.
 os.environ["GALLIVM_PERF"] = "nopt"
+# Many tests start the command, and compiling its source anew would double their time.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """A suite's class may name, as a pattern, the tests that `make test` has time for."""
     for item in items:
-        if any(part in item.name for part in getattr(getattr(item, "cls", None), "only_in_full_runs", ())):
+        if not re.search(getattr(getattr(item, "cls", None), "in_quick_runs", ""), item.name):
             item.add_marker("full")
 
 

@@ -1,28 +1,48 @@
+import io
 import json
 import os
 import subprocess
 import sys
+import warnings
 import zipfile
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
+import pytest
 from hypothesis import strategies as st
+
+from d4r.cli import main
 
 DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).parents[1]
 NO_DRIVER = {"VK_DRIVER_FILES": "none.json", "VK_ADD_DRIVER_FILES": "none.json"}
 
 
-def d4r_command(*arguments, **environment):
-    """Run the command in a process of its own, as users do."""
+def d4r_process(*arguments, environment=(), **options):
+    """Start the command in a process of its own, as users do."""
     inherited = {name: value for name, value in os.environ.items() if name != "VK_INSTANCE_LAYERS"}
-    done = subprocess.run(
-        [sys.executable, "-m", "d4r", *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=inherited | environment,
-    )
-    assert "Traceback" not in done.stderr
-    return done
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-m", "d4r", *map(str, arguments)]
+    return subprocess.Popen(command, env=inherited | dict(environment), **pipes | options)
+
+
+def d4r_command(*arguments, **environment):
+    """Run the command. It gets a process of its own only if it needs an environment, which saves a second."""
+    if environment:
+        process = d4r_process(*arguments, environment=environment, text=True)
+        output, errors = process.communicate()
+        assert "Traceback" not in errors
+        return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
+    with (
+        redirect_stdout(io.StringIO()) as output,
+        redirect_stderr(io.StringIO()) as errors,
+        mock.patch("sys.argv", ["d4r", *map(str, arguments)]),
+        warnings.catch_warnings(action="default"),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    return subprocess.CompletedProcess(arguments, ending.value.code, output.getvalue(), errors.getvalue())
 
 
 def unzip(path):

@@ -29,7 +29,7 @@ def test_an_upscaler_takes_the_luma_and_bicubic_the_rest():
     result, plain = run(model, RGB), run(d4r.load("bicubic"), RGB)
     np.testing.assert_allclose(result @ LUMA, run(model, RGB @ LUMA), atol=1e-5)
     np.testing.assert_allclose(np.diff(result), np.diff(plain), atol=1e-5)
-    np.testing.assert_allclose(run(model, RGB, "wgpu"), result, atol=2 / 255)
+    np.testing.assert_allclose(run(model, RGB, "vulkan"), result, atol=2 / 255)
 
 
 def test_a_denoiser_takes_each_channel_and_an_upscaler_can_be_told_to(tmp_path):

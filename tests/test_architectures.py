@@ -161,7 +161,10 @@ def without(weights, name):
         (span() | {"block_1.attention.weight": np.ones(3)}, "has no 'block_1.attention.weight'"),
         (without(span(), "block_2.c3_r.eval_conv.weight"), "lacks the convolution 'block_2.c3_r'"),
         (without(span(branches=True), "conv_2.conv.1.bias"), "branches of 'conv_2' do not fit"),
-        (span() | {"upsampler.0.weight": np.ones((10, 5, 3, 3))}, "no enlargement"),
+        (
+            span() | {"upsampler.0.weight": np.ones((10, 5, 3, 3)), "upsampler.0.bias": np.ones(10)},
+            "no enlargement",
+        ),
         (without(rlfn(), "block_2.esa.conv4.weight"), "lacks the convolution 'block_2.esa.conv4'"),
         ({"encoder.weight": np.ones(3)}, "Export it to ONNX"),
         (rrdb() | {"body.1.rdb2.conv1x1.weight": np.ones((3, 4, 1, 1))}, "variant is not supported"),

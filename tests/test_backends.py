@@ -29,6 +29,11 @@ class Thorough(BackendSuite):
 @pytest.mark.usefixtures("silent_validation")
 class TestVulkan(Thorough):
     backend = ValidatedVulkan()
+    # A software driver takes a second to compile a kernel. Each path runs those that are most its own.
+    in_quick_runs = (
+        r"^(?!.*(f32\]|random_graph\[[^12]|integer_pictures\[(?!compact-x3)|window_layer\[(?!enc1)|stages\[L"
+        r"|fused-f16|bicubic-4|compact-x[148]|many-branches|to(1-1x1|8-3x3|6-5x5|150-1x3)|equals_untiled\[[bc]))"
+    )
 
     def test_matrix_tiles_are_in_use(self):
         """Without them this class would quietly repeat the next."""
@@ -46,9 +51,12 @@ class TestVulkan11(BackendSuite):
         "workgroup_memory": 16384,
         "workgroup_size": 128,
     }
-    # These kernels differ little from wgpu's, and take long to compile in software.
-    only_in_full_runs = ("f32", "random_graph", "integer_pictures", "temporal", "history", "window_layer")
+    in_quick_runs = r"(17to33-3x3|compact-x2|attention)-f16|nearest_even|effects\[geometry-uint8"
 
 
 class TestWgpuAtDefaultLimits(Thorough):
     backend = WgpuBackend(large_buffers=False)
+    in_quick_runs = (
+        r"(17to33-3x3|residual|pools|resamplings)-f16|(compact-x2|functions)-f32|nearest_even|round_trip|past_a_device"
+        r"|effects\[(geometry|tones)-uint8|expression|stages\[M|rerun|timestamp|f32\[relu|planes.*420"
+    )

@@ -84,7 +84,7 @@ def test_sixteen_bit_grey_with_alpha_stays_so(folder):
     grey, alpha, _ = np.split(picture(MODEL.graph, 9, 7, "uint16"), 3, axis=2)
     write_picture(folder / "deep.png", Picture(grey, alpha))
     assert d4r_command("run", "deep.png", "-o", "out.png", "--backend", "cpu").returncode == 0
-    for result, source in zip(read_picture(folder / "out.png"), (grey, alpha), strict=True):
+    for result, source in zip(read_picture(folder / "out.png")[:2], (grey, alpha), strict=True):
         np.testing.assert_allclose(result, on_cpu(source, d4r.load()), atol=1)
 
 

@@ -136,7 +136,7 @@ def test_geometry_that_fits_no_device_is_refused_and_a_model_before_it_is_tiled(
     model = chained("(flip)", compact(features=64))
     with d4r.Engine(model, "cpu", memory=500_000) as engine:
         results = list(engine.stream([image, image]))
-        assert engine._needs_two_passes(engine._frame(image, {}))
+        assert len(engine._dispatcher.passes(engine._frame(image, {}))) == 2
     np.testing.assert_allclose(results[1], on_cpu(compact(features=64), image)[:, ::-1], atol=1)
 
 

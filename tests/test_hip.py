@@ -60,14 +60,20 @@ class OnTheStandIn(BackendSuite):
 
 class TestRdna2(OnTheStandIn):
     device = "gfx1030"
+    in_quick_runs = r"(17to33-3x3|attention)-f16|compact-x2-f32"
 
 
 class TestRdna3(OnTheStandIn):
     device = "gfx1100"
+    in_quick_runs = (
+        r"(17to33-3x3|16to40-1x1|strides|gate|pools|compact-x3|functions)-f16|nearest_even|round_trip"
+        r"|effects\[geometry-uint8|expression|stages\[M|rerun|stream|timestamp|f32\[relu|planes.*420"
+    )
 
 
 class TestRdna4(OnTheStandIn):
     device = "gfx1201"
+    in_quick_runs = r"(17to33-3x3|dense-block)-f16|window_layer\[enc1"
 
 
 @pytest.mark.installed_hip
@@ -84,16 +90,22 @@ def test_f16_convolutions_take_wmma_from_rdna3_on(architecture):
 
 
 @pytest.mark.parametrize("architecture", ["gfx1030", "gfx1100", "gfx1201"])
-@pytest.mark.parametrize(("features", "scale"), [(24, 2), (32, 4), (48, 3), (64, 4)])
+@pytest.mark.parametrize(
+    ("features", "scale"),
+    [*(pytest.param(*each, marks=pytest.mark.full) for each in ((24, 2), (32, 4), (48, 3))), (64, 4)],
+)
 def test_networks_of_real_widths_run_without_spills(cards, architecture, features, scale):
     cards(architecture)
     backend = GuardedBackend(CheckedHip())
     with d4r.Engine(compact(features=features, scale=scale), backend) as engine:
         assert_same_picture(engine, picture(engine.model.graph, 37, 19, "uint8"))
-    assert [each.matrix is not None for each in backend.kernels] == [architecture != "gfx1030"] * 3
+    assert [each.matrix is not None for each in backend.kernels] == [architecture != "gfx1030"] * len(
+        backend.kernels
+    )
 
 
-def test_the_real_hiprtc_builds_code_objects_without_spills(tmp_path):
+@pytest.mark.parametrize("wanted", ["gfx1201", pytest.param("gfx1030,gfx1100", marks=pytest.mark.full)])
+def test_the_real_hiprtc_builds_code_objects_without_spills(tmp_path, wanted):
     package.write(compact(features=64, scale=4), tmp_path / "plain.d4r")
     rocm = os.environ["D4R_TEST_ROCM"]
     arguments = (
@@ -102,11 +114,11 @@ def test_the_real_hiprtc_builds_code_objects_without_spills(tmp_path):
         "-o",
         tmp_path / "built.d4r",
         "--hip",
-        "gfx1030,gfx1100,gfx1201",
+        wanted,
     )
     assert d4r_command(*arguments, ROCM_PATH=rocm, PATH="").returncode == 0
     built = [read_code_object(code) for code in d4r.load(tmp_path / "built.d4r").kernels.values()]
-    assert {each.architecture for each in built} == {"gfx1030", "gfx1100", "gfx1201"}
+    assert {each.architecture for each in built} == set(wanted.split(","))
     assert {(each.spills, each.scratch_bytes, each.wave_size) for each in built} == {(0, 0, 32)}
 
 
@@ -227,7 +239,9 @@ def test_the_stand_in_catches_a_wrong_kernel(cards, monkeypatch, architecture, r
     monkeypatch.setattr("d4r_hip.resources.entry_point", renamed)
     with (
         d4r.Engine(MODEL, "hip") as engine,
-        pytest.raises((AssertionError, d4r.DeviceError), match=r"is_same=False|LaunchFailure"),
+        pytest.raises(
+            (AssertionError, d4r.DeviceError, d4r.AccuracyWarning), match=r"is_same=False|LaunchFailure|f16"
+        ),
     ):
         assert_same_picture(engine, IMAGE)
 

@@ -9,6 +9,10 @@ import d4r
 from helpers import DATA, d4r_command
 
 CONTENT = (DATA / "compact_zip.pth").read_bytes()
+PAIR = {
+    "pair.param": b"7767517\n2 2\nInput in 0 1 x\nConvolution c 1 1 x y 0=3 1=1 6=9\n",
+    "pair.bin": bytes(4 + 4 * 9),
+}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -16,17 +20,18 @@ class Hub(BaseHTTPRequestHandler):
         is_found = self.path.startswith(
             ("/someone/models/resolve/main/small/", "/someone/models/resolve/v1/")
         )
+        self.content = PAIR.get(self.path.rpartition("/")[2], CONTENT)
         self.send_response(200 if is_found else 404)
         self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", '"tag"')
-        self.send_header("Content-Length", 3 << 30 if "huge" in self.path else len(CONTENT) * is_found)
+        self.send_header("ETag", f'"{len(self.content)}"')
+        self.send_header("Content-Length", 3 << 30 if "huge" in self.path else len(self.content) * is_found)
         if not is_found:
             self.send_header("X-Error-Code", "EntryNotFound" if "/someone/" in self.path else "RepoNotFound")
         self.end_headers()
 
     def do_GET(self):
         self.do_HEAD()
-        self.wfile.write(CONTENT)
+        self.wfile.write(self.content)
 
     def log_message(self, *_):
         pass
@@ -46,6 +51,7 @@ def test_a_model_is_fetched_and_then_cached(tmp_path):
         for address, status, message in [
             ("someone/models/small/x2.pth", 0, "Compact"),
             ("someone/models@v1/x2.pth", 0, "Compact"),
+            ("someone/models/small/pair.param", 0, "ncnn"),
             ("someone/models/missing.pth", 2, "no such file"),
             ("nobody/models/x2.pth", 2, "no such repository"),
             ("someone/models/small/huge.pth", 2, "the limit for a model"),

@@ -93,7 +93,8 @@ NETWORKS = {
     "Crop 0=1 1=2 2=1 3=-233 4=-233 5=2 6=3 7=1": b"",
     "Crop -23309=2,1,2 -23310=2,3,-3 -23311=2,0,-1": b"",
     'Crop 19="1,2" 20="-(0h,1),0w" 21="1,2"': b"",
-    "Split x>a,b; Pooling b>p 1=5 5=1; Split p>q,r; Crop a,q>c 0=2 1=2; Eltwise c,r>y 0=1 -23301=2,0.5,-2.0": b"",
+    "Split x>a,b; Pooling b>p 1=5 5=1; Split p>q,r; Crop a,q>c 0=2 1=2; "
+    "Eltwise c,r>y 0=1 -23301=2,0.5,-2.0": b"",
     **{f"Padding 0=1 1=2 2=3 3=0 4={kind} 5=0.25": b"" for kind in range(3)},
     **{f"AbsVal; BinaryOp 0={kind} 1=1 2=0.7": b"" for kind in range(10)},
     **{f"Sigmoid; UnaryOp 0={kind}": b"" for kind in (0, 1, 4, 5, 6, 7, 8, 9, 10, 15, 16)},
@@ -111,7 +112,8 @@ NETWORKS = {
     "MemoryData >m 0=4; BinaryOp m,x>y 0=1": plain(4),
     "MemoryData >m 0=1 1=1 2=4; BinaryOp x,m>y 0=3": plain(4),
     f"{POOLED}; InnerProduct 0=4 1=1 2=16 9=4; Scale a,_>y 0=-233": tagged(16) + plain(4),
-    f"{POOLED}; ExpandDims -23303=2,1,2; Squeeze -23303=1,2; Flatten; Reshape 0=1 1=1 2=-1; BinaryOp a,_>y 0=2": b"",
+    f"{POOLED}; ExpandDims -23303=2,1,2; Squeeze -23303=1,2; Flatten; "
+    "Reshape 0=1 1=1 2=-1; BinaryOp a,_>y 0=2": b"",
     **{f"Reduction 0={kind} 1=0 2=0.5 -23303=1,0 4=1 5=1": b"" for kind in (0, 1, 2, 3, 4, 5, 8)},
     "Reduction 0=3 1=0 -23303=2,1,2 4=1 5=1": b"",
     'Split x>a,b; Permute a>p 0=3; Reshape 6="0w,-1"; Gemm 0=0.5 1=2.0 5=1 6=1 8=3 9=4 10=4; '

@@ -113,7 +113,8 @@ PADDED = (
     [
         "a = Mod(s, eight) b = Sub(eight, a) more = Mod(b, eight)",
         "a = Add(s, seven) b = Div(a, eight) c = Mul(b, eight) more = Sub(c, s)",
-        "a = Cast<to=1>(s) b = Mul(a, eighth) c = Ceil(b) d = Cast<to=7>(c) e = Mul(d, eight) more = Sub(e, s)",
+        "a = Cast<to=1>(s) b = Mul(a, eighth) c = Ceil(b) d = Cast<to=7>(c) e = Mul(d, eight) "
+        "more = Sub(e, s)",
     ],
 )
 def test_padding_to_a_multiple_is_followed_however_it_is_spelt(tmp_path, more):
@@ -139,7 +140,8 @@ def test_a_network_that_loses_a_margin_gets_its_edge_repeated(tmp_path):
 
 
 def test_channels_may_come_last(tmp_path):
-    body = 't = Transpose<perm=[0,3,1,2]>(x) c = Conv<auto_pad="SAME_UPPER">(t, weight) y = Transpose<perm=[0,2,3,1]>(c)'
+    body = 't = Transpose<perm=[0,3,1,2]>(x) c = Conv<auto_pad="SAME_UPPER">(t, weight) '
+    body += "y = Transpose<perm=[0,2,3,1]>(c)"
     path = written(tmp_path, body, "1,h,w,3", weight=np.random.default_rng(0).normal(size=(3, 3, 2, 3)))
     image = np.random.default_rng(1).random((5, 7, 3), np.float32)
     np.testing.assert_allclose(

@@ -69,7 +69,7 @@ def as_array(views, view, values):
 
 
 def run_case(case, inputs, spatial):
-    """With the last two axes as rows and columns if it is `spatial`, and otherwise as one pixel's channels."""
+    """With the last two axes as rows and columns if it is `spatial`, or else as one pixel's channels."""
     graph, (node,) = type(case.model.graph)(), case.model.graph.node
     inputs = dict(zip((each.name for each in case.model.graph.input), inputs, strict=True))
     names = (
@@ -105,6 +105,7 @@ def results_of(case, inputs):
     is_spatial = first.ndim >= 3 and all(
         each.shape[-2:] == first.shape[-2:] for each in inputs if op in SEVERAL_PICTURES
     )
+    is_spatial &= op != "ScatterND" or inputs[2].shape[-2:] == first.shape[-2:]
     for spatial in (True, False) if is_spatial else (False,):
         try:
             if (

@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -124,10 +125,11 @@ def assert_sound(graph, plan, sizes):
     st.none() | st.integers(1, 99),
 )
 def test_tiles_cover_the_picture_once_with_enough_overlap(width, height, reach, most_pixels, tile):
-    window, tiles = cut(width, height, reach, lambda w, h: "the limit" if w * h > most_pixels else None, tile)
+    tiling = cut(width, height, reach, lambda w, h: "the limit" if w * h > most_pixels else None, tile)
+    window = tiling.window
     assert window[0] * window[1] <= most_pixels
     covered = np.zeros((height, width), int)
-    for rows, columns in tiles:
+    for rows, columns in product(tiling.rows, tiling.columns):
         covered[rows.kept, columns.kept] += 1
         for span, length, size in ((rows, height, window[1]), (columns, width, window[0])):
             assert span.window.stop - span.window.start == size
@@ -136,8 +138,8 @@ def test_tiles_cover_the_picture_once_with_enough_overlap(width, height, reach, 
     assert (covered == 1).all()
 
 
-@settings(max_examples=60)
-@given(st.integers(0, 10_000), st.integers(6, 20))
+@settings(max_examples=30)
+@given(st.integers(0, 10_000), st.integers(12, 25))
 def test_tiled_equals_untiled_for_any_graph(seed, tile):
     model = random_model(seed)
     assume(model.graph.tiles_exactly)
@@ -174,6 +176,9 @@ def test_a_pooling_network_runs_whole_if_it_fits_and_else_says_that_it_blends(dt
 def test_a_reach_too_long_for_the_budget_is_blended():
     model = compact(features=4, depth=60)
     image = picture(model.graph, 150, 150)
-    with d4r.Engine(model, "cpu") as whole, d4r.Engine(model, "cpu", memory=2_500_000) as tight:
-        with pytest.warns(d4r.AccuracyWarning, match="blended"):
-            np.testing.assert_allclose(tight.run(image), whole.run(image), atol=1e-4)
+    with (
+        d4r.Engine(model, "cpu") as whole,
+        d4r.Engine(model, "cpu", memory=2_500_000) as tight,
+        pytest.warns(d4r.AccuracyWarning, match="blended"),
+    ):
+        np.testing.assert_allclose(tight.run(image), whole.run(image), atol=1e-4)

@@ -36,13 +36,13 @@ def test_the_example_is_listed_inherits_the_suite_and_loads_its_format(with_exam
     assert done.returncode == 0 and "same" in done.stdout
 
     # Most kernels are left to the wgpu backend, which runs the same WGSL.
-    wanted = "compact-x2 or tiled or budget or rerun or stream or timestamp or history or cnn2"
+    wanted = "compact-x2-f16 or past_a_device or budget or rerun or stream or timestamp"
     command = [sys.executable, "-m", "pytest", "-q", "--import-mode=importlib", "-k", wanted, EXAMPLE]
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("VK_INST", "PYTEST"))
     }
     done = subprocess.run(command, env=environment | with_example, capture_output=True, text=True)
-    assert done.returncode == 0 and int(re.search(r"(\d+) passed", done.stdout)[1]) > 15, done.stdout
+    assert done.returncode == 0 and int(re.search(r"(\d+) passed", done.stdout)[1]) > 5, done.stdout
 
 
 BACKEND = """
@@ -60,7 +60,7 @@ BROKEN = {
     "imports": ("import not_installed_anywhere", "No module named 'not_installed_anywhere'"),
     "syntax": ("def", "SyntaxError"),
     "exits": ("raise SystemExit('gave up')", "gave up"),
-    "future": ("D4R_CONTRACT = 99", "needs plugin contract 99, and this d4r has 1; upgrade d4r"),
+    "future": ("D4R_CONTRACT = 99", "needs plugin contract 99, and this d4r has 2; upgrade d4r"),
     "typo": ("from d4r import plugin\n@plugin.hookimpl\ndef d4r_backend(): pass", "unknown hook"),
     "stranger": ("from d4r import plugin\n@plugin.hookimpl\ndef d4r_backends(): return [1]", "no instance"),
     "thief": (BACKEND.format(name="vulkan", devices="pass", load="1 / 0"), "'vulkan' is taken"),

@@ -18,6 +18,7 @@ from d4r.media.pictures import Picture, read_picture, write_picture
 from d4r.plan import Samples
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.prebuild import prebuild
+from d4r.runtime.runner import Work
 from d4r.runtime.selection import select
 from d4r.testing.graphs import picture
 from d4r.testing.suite import assert_same_picture
@@ -72,7 +73,7 @@ def test_kernels_that_it_lacks_are_compiled(built):
     assert done.returncode == 0 and "3 of 3 kernels were not prebuilt" in done.stderr
 
 
-@pytest.mark.parametrize("precision", ["f16", "f32"])
+@pytest.mark.parametrize("precision", ["f16", pytest.param("f32", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("backend", "target"),
     [(HipBackend, None), (VulkanBackend, VULKAN["plain"]), (WgpuBackend, WEBGPU)],
@@ -105,8 +106,10 @@ def test_plain_kernels_do_not_displace_matrix_ones(built):
     model, choice = d4r.load(built), select("vulkan", None)
     units = replace(VULKAN["tensor-cores"].matrix, m=8)
     other = choice._replace(info=replace(choice.info, target=replace(VULKAN["f16"], matrix=units)))
-    runner = GpuRunner(model.graph, other, "f16", None, model.kernels)
-    assert {kernel.matrix for kernel in runner.plan(Samples("uint8")).kernels.values()} == {units}
+    runner = GpuRunner(other, None, model.kernels)
+    assert {
+        kernel.matrix for kernel in runner.plan(Work(model.graph, Samples("uint8"), "f16")).kernels.values()
+    } == {units}
     runner.close()
 
 

@@ -12,6 +12,7 @@ from d4r.media.pictures import read_picture
 from d4r.metrics import luma, psnr
 from d4r.networks.adapters import LUMA
 from d4r.runtime.agreement import agreement
+from helpers import d4r_command
 
 SET5 = ["baby", "bird", "butterfly", "head", "woman"]
 PATHS = {
@@ -47,7 +48,9 @@ def set5_scores(shared, engine):
     return scores
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "path", [pytest.param(each, marks=[pytest.mark.full] * ("-" in each)) for each in PATHS]
+)
 def test_animevideo_matches_its_reference_output(shared, animevideo, path):
     image = read_picture(shared / "models/ref/input_64x48.png").colour / np.float32(255)
     expected = np.load(shared / "models/ref/realesr-animevideov3_pth.npz")["output"].transpose(1, 2, 0)
@@ -151,3 +154,9 @@ def test_a_model_scores_its_figure(shared, tmp_path, name, path):
         score = np.mean((set5_scores if model.scale > 1 else set12_scores)(shared, engine))
     print(f"{name} through {path} on {engine.device_name}: {score:.4f} dB")
     assert score == pytest.approx(SCORES[name], abs=0.02)
+
+
+def test_the_probes_flag_a_network_that_is_touchy_in_f16(shared, tmp_path):
+    for name, safe in (("span_ntire24_ch28_x4.pth", "f32"), ("espcn_x3.onnx", "f16")):
+        assert d4r_command("pack", shared / "models" / name, "-o", tmp_path / f"{safe}.d4r").returncode == 0
+        assert d4r.load(tmp_path / f"{safe}.d4r").safe_precision == safe

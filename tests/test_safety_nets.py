@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.plan import Samples, make_plan
 from d4r.runtime import cache
 from d4r.runtime.agreement import agreement
 from d4r.runtime.cache import CacheEntry
@@ -37,8 +38,8 @@ def test_guard_bytes_show_a_stray_write(monkeypatch):
         Picture, "bytes", lambda self, width, height: true_bytes(self, width, height - (width > 20))
     )
     engine = d4r.Engine(d4r.load("bicubic"), GuardedBackend(VulkanBackend()))
-    frame = engine._frame(IMAGE, {})
-    engine._runner.time_stages(*engine._jobs(frame), 1)
+    whole = engine._frame(IMAGE, {}).whole("f16")
+    engine._runner.time_stages(*whole.jobs(engine._dispatcher.tiling(whole.route)), 1)
     with pytest.raises(AssertionError, match="wrote past the end"):
         engine.close()
 
@@ -74,7 +75,8 @@ def test_pipelines_are_cached_and_damage_is_rebuilt(cache_folder):
         return {path: (path.stat().st_ino, path.stat().st_size) for path in cache_folder.glob("kernels/*")}
 
     entries = run()
-    assert len(entries) == 3
+    plan = make_plan(MODEL.graph, VulkanBackend().devices()[0].target, "f16", Samples("float32"))
+    assert len(entries) == len(plan.kernels)
     assert run() == entries
     for path in entries:
         path.write_bytes(b"damage")

@@ -16,7 +16,7 @@ from d4r_vulkan import VulkanBackend
 
 
 @pytest.mark.usefixtures("silent_validation")
-@pytest.mark.parametrize("place", [0, -1], ids=["first", "last"])
+@pytest.mark.parametrize("place", [pytest.param(0, marks=pytest.mark.full), -1], ids=["first", "last"])
 @pytest.mark.parametrize("kind", [Resident, Streamed, Direct])
 def test_a_hardware_schedule_gives_the_same_picture(monkeypatch, kind, place):
     def only_one(convolution, target):

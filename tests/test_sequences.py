@@ -314,7 +314,7 @@ def test_damaged_files_are_used_or_refused(data):
 def test_overlapped_work_is_in_order_in_threads_and_bounded():
     taken = []
     items = (taken.append(number) or number for number in range(20))
-    results = overlapped(lambda number: (number, threading.current_thread()), items, item_bytes=1 << 40)
+    results = overlapped(lambda number: (number, threading.current_thread()), items, lambda _: 300 << 20)
     for expected, (number, thread) in enumerate(results):
         assert number == expected and thread is not threading.current_thread()
         assert len(taken) == min(expected + 2, 20)

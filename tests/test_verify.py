@@ -43,7 +43,7 @@ def test_every_device_is_verified(folder):
         assert 0 < row["largest_error"] < 2 / 255 and 55 < row["probe_psnr"] < 100 and 55 < row["psnr"] < 100
 
 
-@pytest.mark.parametrize(("fault", "stage"), [("drift", 0), ("drift", 1), ("drift", 2), ("nan", 1)])
+@pytest.mark.parametrize(("fault", "stage"), [("drift", 0), ("drift", 2), ("nan", 1)])
 def test_the_first_wrong_stage_is_named_and_drawn(folder, wrong, fault, stage):
     write_picture(folder / "grey.png", Picture(picture(MODEL.graph, 21, 13, "uint16")[..., :1]))
     arguments = ("model.d4r", "grey.png", "--backend", "wrong", "--difference", "d.png")

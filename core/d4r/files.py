@@ -1,38 +1,97 @@
 """Files that appear whole or not at all."""
 
+import hashlib
+import os
 import secrets
-from collections.abc import Iterator, Mapping
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from d4r.errors import Error, InputError
 
+PIPE = Path("-")
+_UNFINISHED = ".part"
 
-def check_destination(path: Path, *, overwrite: bool, sources: tuple[Path, ...] = ()) -> None:
-    """Refuse, before any work is done, a place that a result must not or cannot go to."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give a file name")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if path.exists():
-        if any(source.exists() and path.samefile(source) for source in sources):
-            raise InputError(f"{path} is also an input; choose another name for the output")
-        if not overwrite:
-            raise InputError(f"{path} exists; choose another name, or pass --overwrite")
+
+def is_pipe(path: Path) -> bool:
+    """Whether it can be read or written only once, from start to end."""
+    return path == PIPE or path.is_fifo() or path.is_char_device()
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name with the same suffix, which becomes `path` if the block ends well."""
-    temporary = path.with_name(f".d4r-{secrets.token_hex(6)}{path.suffix}")
+def opened_pipe(path: Path, *, to_write: bool) -> Iterator[BinaryIO]:
+    standard = (sys.stdout if to_write else sys.stdin).fileno() if path == PIPE else None
+    with open(
+        path if standard is None else standard, "wb" if to_write else "rb", closefd=standard is None
+    ) as pipe:
+        yield pipe
+
+
+def check_destination(path: Path, *, overwrite: bool, sources: Iterable[Path] = ()) -> None:
+    """Refuse, before any work is done, a place that a result must not or cannot go to."""
     try:
-        yield temporary
-        temporary.replace(path)
+        if is_pipe(path):
+            return
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; give a file name")
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+        if path.exists():
+            if any(source.exists() and path.samefile(source) for source in sources):
+                raise InputError(f"{path} is also an input; choose another name for the output")
+            if not overwrite:
+                raise InputError(f"{path} exists; choose another name, or pass --overwrite")
+        tempfile.TemporaryFile(dir=_followed(path).parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}; choose another place") from None
+
+
+def _followed(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def companion(path: Path, ending: str) -> Path:
+    """A hidden name beside a file, which is short however long the file's is."""
+    real = _followed(path)
+    return real.with_name(f".d4r-{hashlib.sha256(os.fsencode(real.name)).hexdigest()[:16]}{ending}")
+
+
+def remove_unfinished(paths: Iterable[Path]) -> None:
+    """What a killed process left of its attempts to write these."""
+    stems = {companion(path, "") for path in paths if not is_pipe(path)}
+    for folder in {stem.parent for stem in stems}:
+        with suppress(OSError):
+            for left in folder.glob(f".d4r-*{_UNFINISHED}"):
+                if left.with_name(left.stem).with_suffix("") in stems:
+                    left.unlink()
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """A temporary name, whose file becomes `path` if the block ends well. A pipe is sent its content."""
+    try:
+        if is_pipe(path):
+            with tempfile.TemporaryDirectory() as folder:
+                yield (whole := Path(folder) / "result")
+                with whole.open("rb") as content, opened_pipe(path, to_write=True) as pipe:
+                    shutil.copyfileobj(content, pipe)
+            return
+        temporary = companion(path, f".{secrets.token_hex(4)}{_UNFINISHED}")
+        try:
+            yield temporary
+            if durable:  # Some file systems tell only now that they are full.
+                with temporary.open("r+b") as written:
+                    os.fsync(written.fileno())
+            temporary.replace(_followed(path))
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
 
 
 def check_folder(path: Path, *, overwrite: bool) -> None:

@@ -11,7 +11,7 @@ Size = tuple[int, int]
 Pair = tuple[float, float]
 
 _BUFFER = Buffer("frame", u32x4)
-_LAYOUT = struct.Struct("<4I 4I 4f 4f 4f 4i 2f I 4x 4I")
+_LAYOUT = struct.Struct("<4I 4I 4f 4f 4f 4i 2f I 4x 2i 2I 4I")
 
 
 def frame_bytes(values: int) -> int:
@@ -31,6 +31,8 @@ def pack_frame(
     motion_offset: Pair,
     origin: Size,
     whole: Size | None,
+    output_origin: Size,
+    whole_output: Size | None,
     values: Sequence[float],
 ) -> bytes:
     large = [3 * length // 2 for length in output]
@@ -45,6 +47,7 @@ def pack_frame(
         *map(math.floor, steps),
         *(steps[0] % 1, steps[1] % 1, depth_inverted),
         *(*origin, *(whole or render)),
+        *(*output_origin, *(whole_output or output)),
     )
     return (fixed + struct.pack(f"<{len(values)}f", *values)).ljust(frame_bytes(len(values)), b"\0")
 
@@ -73,8 +76,12 @@ class _Frame:
     output_steps = property(lambda _: _pair(5, 2).bits_as(i32))
     reconstruction_rest = property(lambda _: _pair(6, 0).bits_as(f32))
     depth_inverted = property(lambda _: _BUFFER[6][2].equals(1))
-    origin = property(lambda _: _pair(7, 0), doc="Of this tile in the whole picture, in input pixels.")
+    origin = property(
+        lambda _: _pair(7, 0), doc="Of this tile in the whole picture, in input pixels. It may wrap below 0."
+    )
     whole = property(lambda _: _pair(7, 2), doc="The whole picture's size.")
+    output_origin = property(lambda _: _pair(8, 0))
+    whole_output = property(lambda _: _pair(8, 2))
 
     def value(self, place: int) -> Value:
         """One of the graph's named values."""

@@ -47,7 +47,7 @@ def u_net():
 
 
 def gated():
-    """Channels-last dense layers and norm, a split gate, an assignment, channel attention and both shuffles."""
+    """Channels-last dense layers and norm, a split gate, an assignment, attention and both shuffles."""
 
     def forward(x, first, norm, widen, depthwise, squeeze, last):
         y = first(functional.pixel_unshuffle(x, 2))

@@ -10,10 +10,11 @@
 
 #include "lanes.h"
 
-constexpr int MAX_ARGUMENTS = 8, MAX_THREADS = 1024, WAVE = 32;
+constexpr int MAX_ARGUMENTS = 16, MAX_THREADS = 1024, WAVE = 32;
 
 struct Twin {
-  void (*function)(void*, void*, void*, void*, void*, void*, void*, void*);
+  void (*function)(void*, void*, void*, void*, void*, void*, void*, void*,
+                   void*, void*, void*, void*, void*, void*, void*, void*);
   char** lds;
 };
 
@@ -50,7 +51,8 @@ static void __attribute__((noinline)) pause(Stop stop) {
 static void fiber_main() {
   for (;; pause(Stop::end)) {
     void* const* a = running->arguments;
-    running->twin.function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
+    running->twin.function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12],
+                           a[13], a[14], a[15]);
   }
 }
 

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +13,7 @@ import typer
 from d4r.plan import Precision
 from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
+from d4r.runtime.sizing import check_output_size
 
 if TYPE_CHECKING:
     from d4r.media.pictures import Picture
@@ -61,17 +62,17 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def _native_messages_hidden() -> Iterator[None]:
-    """libpng prints its errors as well as reporting them, and users should get one message."""
+def native_messages_hidden() -> Iterator[None]:
+    """Codecs print their errors as well as reporting them, and users should get one message."""
     sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+    with os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as kept:
+        try:
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+            with redirect_stderr(kept) if sys.stderr is sys.__stderr__ else nullcontext():
+                yield
+        finally:
+            os.dup2(kept.fileno(), 2)
 
 
 def report_unbuilt(engine: Engine) -> None:
@@ -83,8 +84,9 @@ def report_unbuilt(engine: Engine) -> None:
 def read_picture(path: Path, scale: int = 1) -> "Picture":
     from d4r.media import pictures
 
-    with _native_messages_hidden():
-        return pictures.read_picture(path, scale)
+    with native_messages_hidden():
+        check_output_size(*pictures.read_header(path).size, scale)
+        return pictures.read_picture(path)
 
 
 def print_json(report: Any) -> None:

@@ -28,11 +28,11 @@ def compare(
     as_json: common.JsonOption = False,
 ) -> None:
     """Measure how close two pictures are, on a 0..1 scale."""
-    from d4r.media.pictures import check_writable, write_difference
+    from d4r.media.pictures import writable_format, write_difference
 
     if difference:
         check_destination(difference, overwrite=overwrite, sources=(first, second))
-        check_writable(difference)
+        writable_format(difference.suffix, name=difference)
     pictures = [common.read_picture(path) for path in (first, second)]
     a, b = (to_unit(each.colour) for each in pictures)
     height, width = a.shape[:2]

@@ -2,34 +2,54 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
-from d4r.cli import common, model_options
-from d4r.cli.picture import run_picture
-from d4r.cli.sequence import is_sequence, run_sequence
+from d4r.cli import common, file_options, model_options
+from d4r.cli.inputs import RUNS, Kind, Result, recognised
+from d4r.cli.sequence import run_sequence
+from d4r.cli.terminal import Terminal
 from d4r.errors import InputError
 from d4r.formats import load
-from d4r.media import FrameFormat
+from d4r.media import CONTAINERS, FrameFormat
+from d4r.model import Model
+from d4r.pipelines import Encoding, Settings
+from d4r.runtime.dispatch import PrecisionChoice
 from d4r.runtime.engine import Engine
 from d4r.runtime.selection import DRIVER_ADVICE
 from d4r.runtime.values import NamedValues
 
+_FOR_PICTURES = ("--quality", "--background", "--time")
+_FOR_VIDEO = ("--codec", "--crf", "--pixel-format", "--encoder-option", "--start", "--end")
+_FOR_SINGLE_FRAMES = ("--tile", "--precision f32", "--other", "--depth", "--scale", "--size", "--wrap")
+_NOT_FOR: dict[Kind, tuple[str, ...]] = {
+    "a picture": ("--exact", *_FOR_VIDEO),
+    "a video": ("--exact", *_FOR_PICTURES),
+    "a folder": ("--exact",),
+    "a frames.json": (*_FOR_SINGLE_FRAMES, *_FOR_PICTURES, *_FOR_VIDEO),
+}
+
 
 def run(
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A picture, or a frames.json.")],
+    source: Annotated[
+        Path,
+        typer.Argument(metavar="INPUT", help="A picture, a video, a folder, a frames.json, or - for a pipe."),
+    ],
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="A file, or a folder for frames. By default INPUT_MODEL, beside the input."
+            "--output", "-o", help="A file, a folder or -. By default INPUT_MODEL, beside the input."
         ),
     ] = None,
     model_name: Annotated[str | None, typer.Option("--model", "-m", help=common.MODEL_HELP)] = None,
     fx: model_options.Fx = None,
+    scale: file_options.Scale = None,
+    size: file_options.Size = None,
+    wrap: file_options.Wrap = False,
     value_range: model_options.ValueRange = None,
     colour: model_options.Colour = None,
-    settings: Annotated[
+    named_values: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=NUMBER", help="A named value of the effects.")
     ] = None,
     seconds: Annotated[
@@ -48,19 +68,28 @@ def run(
     network_alpha: model_options.NetworkAlpha = None,
     backend: common.BackendOption = "auto",
     device: common.DeviceOption = None,
-    precision: common.PrecisionOption = "f16",
+    precision: Annotated[
+        PrecisionChoice, typer.Option(help="How tensors are stored. auto is f16, but f32 for deep pictures.")
+    ] = "auto",
     tile: Annotated[
         int | None, typer.Option(min=1, help="The largest tile, in input pixels before the overlap.")
     ] = None,
-    form: Annotated[
-        FrameFormat | None, typer.Option("--format", help="How frames are written. By default exr.")
-    ] = None,
+    form: file_options.Format = None,
+    quality: file_options.Quality = None,
+    background: file_options.Background = None,
+    codec: file_options.Codec = None,
+    crf: file_options.Crf = None,
+    pixel_format: file_options.PixelFormat = None,
+    encoder_options: file_options.EncoderOptions = None,
+    start: file_options.Start = None,
+    end: file_options.End = None,
+    deinterlace: file_options.Deinterlace = True,
     exact: common.ExactOption = False,
     matrix_units: common.MatrixOption = True,
     prebuilt: common.PrebuiltOption = False,
     overwrite: common.OverwriteOption = False,
 ) -> None:
-    """Run a model or effects on a picture, or a temporal model on rendered frames."""
+    """Run a model or effects on pictures or video, or a temporal model on rendered frames."""
     started = time.perf_counter()
     model = load(
         model_name,
@@ -75,67 +104,94 @@ def run(
         blend=blend,
         network_alpha=network_alpha,
     )
-    values = dict(map(_setting, settings or ())) | ({} if seconds is None else {"t": seconds})
+    values = dict(map(_setting, named_values or ())) | ({} if seconds is None else {"t": seconds})
     NamedValues(model, ()).read(values)
-    label = Path(model_name or model.name).stem
-    sources = common.existing(model_name, fx)
-    if is_sequence(source):
-        if not model.is_temporal:
-            raise InputError(
-                f"{source} lists frames for a temporal model, but {model_name or model.name} is for "
-                "single pictures; name a temporal model with -m"
-            )
-        _refuse("a frames.json", {"--tile": tile is not None, "--precision f32": precision == "f32"})
-        _refuse(
-            "a frames.json", {"--time": seconds is not None, "--other": bool(other), "--depth": bool(depth)}
-        )
-    elif model.is_temporal:
-        raise InputError(
-            f"{model_name} is a temporal model, which needs motion and depth too; "
-            f"give it a frames.json, not {source}"
-        )
-    else:
-        _refuse("a picture", {"--format": form is not None, "--exact": exact})
+    listed = tuple(file_options.named("--encoder-option", each) for each in encoder_options or ())
+    settings = Settings(
+        values=values,
+        further={name: path for name, path in (("other", other), ("depth", depth)) if path},
+        suffix=form and f".{form.lower().lstrip('.')}",
+        quality=quality,
+        background=file_options.colour_of(background),
+        encoding=Encoding(codec, crf, pixel_format, listed),
+        start=file_options.seconds_of("--start", start),
+        end=file_options.seconds_of("--end", end),
+        deinterlace=deinterlace,
+        overwrite=overwrite,
+        protected=common.existing(model_name, fx),
+    )
+    options = {
+        "--tile": tile, "--precision f32": precision == "f32" or None, "--exact": exact or None,
+        "--other": other, "--depth": depth, "--time": seconds, "--scale": scale, "--size": size,
+        "--wrap": wrap or None, "--quality": quality, "--background": background, "--codec": codec,
+        "--crf": crf, "--pixel-format": pixel_format, "--encoder-option": listed or None,
+        "--start": start, "--end": end,
+    }  # fmt: skip
+    label, report = Path(model_name or model.name).stem, Terminal()
 
-    def open_engine(**options: Any) -> Engine:
-        chosen = common.device_choice(device)
-        options |= {"tile": tile, "matrix_units": matrix_units, "prebuilt": prebuilt, "exact": exact}
-        engine = Engine(model, backend, precision, device=chosen, **options)
+    def open_engine(**more: Any) -> Engine:
+        more |= {"tile": tile, "matrix_units": matrix_units, "prebuilt": prebuilt, "exact": exact}
+        engine = Engine(model, backend, precision, device=common.device_choice(device), **more)
         if backend == "auto" and engine.backend == "cpu" and not exact:
-            common.say(f"no GPU was found, so this runs on the cpu, slowly. To use one, {DRIVER_ADVICE}")
+            advice.append(f"no GPU was found, so this runs on the cpu, slowly. To use one, {DRIVER_ADVICE}")
         if engine.precision == "f16" and model.safe_precision == "f32":
-            common.say(
+            advice.append(
                 f"this model loses accuracy in f16 ({model.f16_psnr} dB on hard edges); see --precision f32"
             )
         return engine
 
-    if is_sequence(source):
-        folder = output or source.with_name(f"{source.stem}_{label}")
-        engine, written = run_sequence(
-            source, folder, form or "exr", open_engine, sources=sources, values=values, overwrite=overwrite
-        )
-    else:
-        engine, written = run_picture(
-            source,
-            output,
-            model,
-            open_engine,
-            label=label,
-            sources=sources,
-            further={"other": other, "depth": depth},
-            values=values,
-            overwrite=overwrite,
-        )
+    advice = report.before_work
+    wanted = settings.suffix or (output.suffix.lower() if output else "")
+    with recognised(source, wanted) as given, common.native_messages_hidden():
+        _check_fit(model, model_name or model.name, given.kind, source, settings, options)
+        if given.kind == "a frames.json":
+            folder = output or source.with_name(f"{source.stem}_{label}")
+            frames = cast(FrameFormat, (settings.suffix or ".exr")[1:])
+            engine, written = run_sequence(source, folder, frames, open_engine, settings, report)
+            result = Result(f"wrote {written}")
+        else:
+            with open_engine(scale=scale, output_size=file_options.size_of(size), wrap=wrap) as engine:
+                result = RUNS[given.kind](given, output, label, engine, settings, report)
     if prebuilt:
         common.report_unbuilt(engine)
     where = f"{engine.backend} ({engine.device_name})"
-    common.say(f"wrote {written}, {model.name} on {where}, {time.perf_counter() - started:.1f} s")
+    common.say(f"{result.text}, {model.name} on {where}, {time.perf_counter() - started:.1f} s")
+    if result.has_failures:
+        raise typer.Exit(1)
 
 
-def _refuse(subject: str, options: dict[str, bool]) -> None:
-    for option, is_given in options.items():
-        if is_given:
-            raise InputError(f"{option} does not apply to {subject}; leave it out")
+def _check_fit(
+    model: Model, name: str, kind: Kind, source: Path, settings: Settings, options: dict[str, Any]
+) -> None:
+    """Refuse a model or an option that is for another kind of input."""
+    if kind == "a frames.json" and not model.is_temporal:
+        raise InputError(
+            f"{source} lists frames for a temporal model, but {name} is for single pictures; "
+            "name a temporal model with -m"
+        )
+    if kind != "a frames.json" and model.is_temporal:
+        raise InputError(
+            f"{name} is a temporal model, which needs motion and depth too; "
+            f"give it a frames.json, not {source}"
+        )
+    for option in _NOT_FOR[kind]:
+        if options[option] is not None:
+            hint = (
+                "; its quality is set with --crf"
+                if (option, kind) == ("--quality", "a video")
+                else "; leave it out"
+            )
+            raise InputError(f"{option} does not apply to {kind}{hint}")
+    if settings.end is not None and settings.end <= (settings.start or 0):
+        raise InputError("--end must come after --start")
+    if settings.suffix:
+        from d4r.media.pictures import WRITABLE
+
+        frames = [f".{each}" for each in get_args(FrameFormat)]
+        known = {"a picture": [*WRITABLE], "a video": [*CONTAINERS], "a frames.json": frames}
+        choices = known.get(kind, [*WRITABLE, *CONTAINERS])
+        if settings.suffix not in choices:
+            raise InputError(f"--format for {kind} is one of {', '.join(each[1:] for each in choices)}")
 
 
 def _setting(text: str) -> tuple[str, float]:

@@ -1,7 +1,6 @@
 """`d4r run` on a frames.json."""
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,11 @@ from numpy.typing import NDArray
 from d4r.graph import Exposure
 from d4r.media import FrameFormat
 from d4r.media.overlap import overlapped
+from d4r.pipelines import Report, Settings
 from d4r.runtime.engine import Engine
 
 _PIXEL_BYTES = 4 * 4 + 2 * 4 * 2
 """A result in f32, and two copies in f16 on their way to the file."""
-
-
-def is_sequence(source: Path) -> bool:
-    return source.suffix.lower() == ".json"
 
 
 def run_sequence(
@@ -26,22 +22,17 @@ def run_sequence(
     folder: Path,
     form: FrameFormat,
     open_engine: Callable[..., Engine],
-    *,
-    sources: tuple[Path, ...],
-    values: Mapping[str, float],
-    overwrite: bool,
+    settings: Settings,
+    report: Report,
 ) -> tuple[Engine, str]:
     """Returns the engine, closed, and what was written."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from d4r.media.results import check_results, result_paths, write_result
     from d4r.media.sequence import read_sequence
 
     sequence = read_sequence(source)
     width, height = sequence.output_size
     paths = result_paths(folder, len(sequence), form)
-    check_results(paths, overwrite=overwrite, sources=(*sources, *sequence.files))
+    check_results(paths, overwrite=settings.overwrite, sources=(*settings.protected, *sequence.files))
 
     engine = open_engine(output_size=(width, height), output_format=form if form == "rgb10a2" else None)
     hdr = any(isinstance(node.op, Exposure) for node in engine.model.graph.nodes)
@@ -50,11 +41,9 @@ def run_sequence(
         folder.mkdir(exist_ok=True)
         write_result(*job, form, hdr=hdr)
 
-    progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with engine, progress, closing(sequence.frames()) as frames:
-        bar = progress.add_task("frames", total=len(paths))
-        jobs = zip(paths, engine.stream({**frame, **values} for frame in frames), strict=True)
-        for _ in overlapped(write, jobs, width * height * _PIXEL_BYTES):
-            progress.advance(bar)
+    with engine, closing(sequence.frames()) as frames, report.progress("frames", len(paths)) as advance:
+        jobs = zip(paths, engine.stream({**frame, **settings.values} for frame in frames), strict=True)
+        for _ in overlapped(write, jobs, lambda _: width * height * _PIXEL_BYTES):
+            advance(1)
     written = f"{paths[0]} to {paths[-1].name}: {len(paths)} frames of" if paths[1:] else f"{paths[0]}:"
     return engine, f"{written} {width}×{height}{', tone-mapped' if hdr and form == 'png' else ''}"

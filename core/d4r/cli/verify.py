@@ -17,9 +17,10 @@ from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.reference import to_unit
 from d4r.runtime.engine import Engine
-from d4r.runtime.frames import Frame
+from d4r.runtime.frames import Framer
 from d4r.runtime.probes import companions, natural_picture, rendered_frame
 from d4r.runtime.selection import DRIVER_ADVICE, Choice, every_match
+from d4r.runtime.sizing import Sizing
 from d4r.runtime.verify import Expected, Verdict, judge
 from d4r.runtime.verify_temporal import judge_temporal
 
@@ -46,13 +47,13 @@ def verify(
     as_json: common.JsonOption = False,
 ) -> None:
     """Run a model on every device and hold each to the reference. Exits with 1 if any differs."""
-    from d4r.media.pictures import check_writable, write_difference
+    from d4r.media.pictures import writable_format, write_difference
 
     model = load(model_name, fx=fx)
     if difference:
         inputs = (Path(model_name), *([source] if source else []))
         check_destination(difference, overwrite=overwrite, sources=inputs)
-        check_writable(difference)
+        writable_format(difference.suffix, name=difference)
     choices = every_match(backend, common.device_choice(device))
     if not choices:
         raise InputError(
@@ -105,7 +106,8 @@ def _picture(model: Model, source: Path | None) -> Floats:
     if source is None:
         return natural_picture(model.input_channels)
     colour = to_unit(common.read_picture(source, model.scale).colour)
-    image = Frame(model.graph, colour, None, companions(model.graph, colour.shape[1], colour.shape[0])).source
+    further = companions(model.graph, colour.shape[1], colour.shape[0])
+    (image,) = Framer(model, Sizing(model.scale)).of_array(colour, further).sources
     if not np.isfinite(image).all():
         raise InputError(f"{source} has values that are not finite, so no result for it can be judged")
     return image

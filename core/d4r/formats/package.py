@@ -1,4 +1,4 @@
-"""`.d4r` packages: a zip or a folder with `model.json` and `weights.safetensors`. See docs/models.md."""
+"""`.d4r` packages: a zip or a folder with `model.json` and `weights.safetensors`. See docs/packages.md."""
 
 import hashlib
 import json

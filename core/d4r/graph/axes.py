@@ -22,6 +22,8 @@ class Length:
     offset: Fraction = Fraction(0)
     multiple: int = 1
     minimum: int = 1
+    of_output: bool = False
+    """Whether n is the length that the result was asked to have, instead."""
 
     def __post_init__(self) -> None:
         terms: tuple[Fraction | int, ...] = (

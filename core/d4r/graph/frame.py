@@ -25,8 +25,11 @@ class FrameValues:
     depth_inverted: bool = True
     """Whether larger is nearer."""
     origin: Size = (0, 0)
-    """Where the input lies in the whole picture, if it is a tile."""
+    """Where the input lies in the whole picture, if it is a tile. Below 0 if the picture wraps round."""
     whole: Size | None = None
     """The whole picture's size, if it is a tile."""
+    output_origin: Size = (0, 0)
+    whole_output: Size | None = None
+    """The same two for the result."""
     values: Mapping[str, float] = field(default_factory=dict)
     """The graph's named values, `t` and `frame_num` among them."""

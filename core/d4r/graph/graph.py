@@ -28,11 +28,11 @@ class Node:
 class Graph:
     """Nodes in running order: the first is the input and the last gives the output.
 
-    It may have further inputs, and a temporal graph has state. Nodes that the output does not depend on, in
-    this frame or a later one, are dropped.
+    It may have further inputs and outputs, and a temporal graph has state. Nodes that no output depends on,
+    in this frame or a later one, are dropped.
     """
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    def __init__(self, nodes: Iterable[Node], further_outputs: tuple[str, ...] = ()) -> None:
         listed = list(nodes)
         if not 2 <= len(listed) <= MAX_NODES:
             raise InputError(f"a graph has 2 to {MAX_NODES} nodes, not {len(listed)}")
@@ -48,10 +48,13 @@ class Graph:
         for node in listed:
             with _blaming(node):
                 self._check_state(node, listed)
-        self.nodes = _needed(listed, self.results)
-        self.inputs = tuple(node.name for node in self.nodes if type(node.op) is Input)
+        self.outputs = (listed[-1].name, *further_outputs)
+        self.nodes = _needed(listed, self.results, self.outputs)
         self.state = {node.name: node.op.source for node in self.nodes if isinstance(node.op, Previous)}
         """What each tensor of the previous frame is called in its own."""
+        self.inputs = tuple(
+            node.name for node in self.nodes if not (node.op.arity or node.name in self.state)
+        )
         self.optional = {node.name for node in self.nodes if isinstance(node.op, Input) and node.op.optional}
         for node in self.nodes:
             if self.optional.intersection(node.inputs[: 1 if isinstance(node.op, Cnn2Inputs) else None]):
@@ -162,9 +165,11 @@ def _blaming(node: Node) -> Iterator[None]:
         raise InputError(f"layer {node.name!r:.80}: {error}") from None
 
 
-def _needed(nodes: list[Node], results: dict[str, tuple[str, ...]]) -> tuple[Node, ...]:
+def _needed(
+    nodes: list[Node], results: dict[str, tuple[str, ...]], outputs: Iterable[str]
+) -> tuple[Node, ...]:
     maker = {name: node for node in nodes for name in results[node.name]}
-    needed, waiting = set(), [nodes[-1]]
+    needed, waiting = set(), [maker[name] for name in outputs]
     while waiting:
         node = waiting.pop()
         if node.name not in needed:

@@ -44,7 +44,8 @@ class Grid:
 
     def size(self, sizes: Sizes) -> Size:
         if self.lengths:
-            return self.lengths[1].at(sizes.input[0]), self.lengths[0].at(sizes.input[1])
+            down, across = self.lengths
+            return across.at(sizes[across.of_output][0]), down.at(sizes[down.of_output][1])
         base = {"input": sizes.input, "output": sizes.output, "point": (1, 1)}[self.base]
         width, height = (
             math.floor((length + -length % self.multiple) * self.ratio) + 2 * self.border for length in base

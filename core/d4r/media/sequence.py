@@ -62,7 +62,7 @@ class Sequence:
     def frames(self) -> Generator[dict[str, Any], None, None]:
         """Each frame as the keywords of `Engine.run`. The next few are read in the background."""
         pixels = max(frame.render[0] * frame.render[1] for frame in self._frames)
-        return overlapped(self._read, range(len(self)), pixels * _PIXEL_BYTES)
+        return overlapped(self._read, range(len(self)), lambda _: pixels * _PIXEL_BYTES)
 
     def _read(self, number: int) -> dict[str, Any]:
         frame = self._frames[number]

@@ -7,6 +7,7 @@ from d4r.errors import InputError
 from d4r.graph import Effects, Graph, Input, Node
 from d4r.graph.effects import Step
 from d4r.model import Model
+from d4r.networks.bicubic import bicubic
 from d4r_kernels.effects.library import EFFECTS
 
 OTHER = "other"
@@ -32,11 +33,13 @@ def with_effects(model: Model | None, steps: Sequence[Step], places: Mapping[str
     )
 
 
-def geometry_of(graph: Graph) -> list[Model]:
-    """What its effects do to alpha: a model for each chain that moves pixels."""
+def for_alpha(graph: Graph) -> Model:
+    """Enlarges alpha bicubically, and moves it as the graph's effects move the colour."""
     chains = [node.op.chain for node in graph.nodes if isinstance(node.op, Effects) and not node.op.is_local]
-    moving = ([step for step in chain if EFFECTS[step["op"]].kind != "colour"] for chain in chains)
-    return [with_effects(None, steps, {}) for steps in moving]
+    model = bicubic("alpha", graph.scale, channels=3 if chains else 1)
+    for chain in chains:
+        model = with_effects(model, [step for step in chain if EFFECTS[step["op"]].kind != "colour"], {})
+    return model
 
 
 def split_at_effects(graph: Graph) -> tuple[Graph, Graph] | None:

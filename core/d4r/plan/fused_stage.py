@@ -21,6 +21,7 @@ from d4r.graph import (
     Reduce,
     Resize,
 )
+from d4r.graph.conversions import FromPlanes, Rescale, ToPlane
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Grid
 from d4r.plan.fusion import Part, spread_axes
@@ -28,6 +29,7 @@ from d4r.plan.lowering import Picker, Slots, picked
 from d4r.plan.plan import Stage, Stored
 from d4r_kernels import fields
 from d4r_kernels.borders import Window
+from d4r_kernels.conversions import Joined, Plane, Rescaling
 from d4r_kernels.convolution import Convolution, Run, Source, candidates
 from d4r_kernels.fields import Apply, Field
 from d4r_kernels.filters import Depthwise, Pooling
@@ -81,6 +83,8 @@ class FusedStage:
                 accumulator=accumulator,
                 output=output,
             )
+        if isinstance(op, Rescale):
+            return Pointwise(target, output, Rescaling(self._tensor(name), op.axis, op.scale))
         assert isinstance(op, Conv | Pool)
         window = Window(op.taps, op.stride, op.dilation, op.lead, getattr(op, "border", "constant"))
         unrolled = 0 if target.software else 9
@@ -143,7 +147,7 @@ class FusedStage:
         match op:
             case Conv() if op.bias is not None:
                 return Apply("add", (fields.Sum(), self._constant(op.bias)))
-            case Conv() | Pool() | Reduce():
+            case Conv() | Pool() | Reduce() | Rescale():
                 return fields.Sum()
             case Elementwise():
                 operands = [
@@ -177,6 +181,10 @@ class FusedStage:
                 size, steps = self._slots.extent(shapes[node.name].grid), op.steps(shapes[source])
                 settings = (op.mode, op.alignment, op.rounding, float(op.cubic), op.border)
                 return Resampled(self._tensor(source), size, steps, *settings)
+            case FromPlanes():
+                return Joined(tuple(map(self._tensor, node.inputs)), *op.layout, op.matrix)
+            case ToPlane():
+                return Plane((self._tensor(source),), *op.layout, op.weights, op.largest)
         raise NotImplementedError(f"{op.kind} has no kernel")
 
 

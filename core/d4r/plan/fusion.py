@@ -19,6 +19,9 @@ from d4r.graph import (
     Reduce,
     Resize,
 )
+from d4r.graph.conversions import FromPlanes, Rescale, ToPlane
+
+_Core = Conv | Pool | Reduce | Rescale
 
 _MAX_NODES = 12
 """A part's expression is a tree, which doubles with each node that is used twice."""
@@ -26,6 +29,8 @@ _OTHER_BINDINGS = 4
 """Sizes, constants, weights and the result. A picture also has the flag for overflow."""
 _MAX_FUSED_GROUP = 32
 """Sums for one row of a picture's shuffled block. A thread must hold them all."""
+_MAX_RESAMPLED_CHANNELS = 16
+"""Of a picture. A thread holds the taps of them all."""
 _MAX_ROUTING_DEPTH = 32
 
 Channel = tuple[str, int]
@@ -41,13 +46,13 @@ class Part:
     reads: set[str] = field(default_factory=set)
     """The stored tensors that it needs."""
     core: Node | None = None
-    """A convolution, a pooling or a reduction."""
+    """A convolution, a pooling, a reduction or a rescaling."""
     sources: list[Channel] = field(default_factory=list)
     """Where a convolution finds each input channel. It reads straight through concatenations and slices."""
     shuffle: int = 1
     """The pixel shuffle between the core and the root."""
     is_last: bool = False
-    """Whether it writes the output picture. It has no nodes if all it does is convert its root."""
+    """Whether it writes an output picture. It has no nodes if all it does is convert its root."""
     is_sampled: bool = False
     """Whether it writes a picture for effects or a resize to sample. Features would be larger."""
     keeps_f32: bool = False
@@ -84,8 +89,8 @@ def spread_axes(graph: Graph, node: Node, name: str) -> tuple[bool, bool, bool]:
 
 
 def _fuses(node: Node) -> bool:
-    moves = Concat | Channels | PixelShuffle | PixelUnshuffle | Resize | Canvas
-    return isinstance(node.op, Conv | Pool | Reduce | Elementwise | moves)
+    moves = Concat | Channels | PixelShuffle | PixelUnshuffle | Resize | Canvas | FromPlanes | ToPlane
+    return isinstance(node.op, _Core | Elementwise | moves)
 
 
 class _Fusion:
@@ -98,15 +103,16 @@ class _Fusion:
 
     def parts(self) -> list[Part]:
         graph = self._graph
-        parts = [Part(graph.output, reads={graph.output}, is_last=True)]
+        parts = [Part(name, reads={name}, is_last=True) for name in graph.outputs]
         wanted: dict[str, set[_Route | None]] = defaultdict(set)  # None: a reader needs it stored.
-        wanted[graph.output].add((parts[0], ()))
+        for part in parts:
+            wanted[part.root].add((part, ()))
         sampled = {
             node.inputs[0]
             for node in graph.nodes
-            if isinstance(node.op, Effects)
+            if isinstance(node.op, Effects | Rescale | ToPlane)
             or (isinstance(node.op, Resize) and not node.op.repeats and graph.shapes[node.name].channels <= 4)
-        }
+        } | {node.name for node in graph.nodes if isinstance(node.op, FromPlanes)}
         for node in reversed(graph.steps):
             if not wanted[node.name]:  # Convolutions read through it.
                 continue
@@ -119,7 +125,7 @@ class _Fusion:
             part.nodes[node.name] = node
             part.reads.discard(node.name)
             inputs = set(node.inputs)
-            if isinstance(node.op, Conv | Pool | Reduce):
+            if isinstance(node.op, _Core):
                 part.core, part.shuffle = node, _shuffle(moves) or 1
                 part.keeps_f32 |= isinstance(node.op, Reduce)
             if is_dense(node):
@@ -150,7 +156,7 @@ class _Fusion:
                 return not repeats
             case Canvas():
                 return not self._crops(node)
-        return isinstance(node.op, Conv | Pool) or not _fuses(node)
+        return isinstance(node.op, Conv | Pool | Rescale | FromPlanes | ToPlane) or not _fuses(node)
 
     def _can_join(self, node: Node, route: _Route) -> bool:
         part, moves = route
@@ -159,9 +165,10 @@ class _Fusion:
         reads = part.reads - {node.name} | set(node.inputs)
         if len(part.nodes) >= _MAX_NODES or len(reads) > self._most_reads(part):
             return False
-        if not isinstance(node.op, Conv | Pool | Reduce):
-            return True
         root, shuffle = self._graph.shapes[part.root], _shuffle(moves)
+        if not isinstance(node.op, _Core):
+            resamples = isinstance(node.op, Resize) and not node.op.repeats
+            return not (resamples and part.writes_picture and root.channels > _MAX_RESAMPLED_CHANNELS)
         if part.core or not shuffle or (shuffle > 1 and not is_dense(node)):
             return False
         if isinstance(node.op, Reduce) and node.op.over != "channels" and part.writes_picture:

@@ -5,6 +5,7 @@ from math import lcm
 from typing import cast
 
 from d4r.graph import Graph
+from d4r.graph.conversions import ChromaInput
 from d4r.plan.fused_stage import FusedStage
 from d4r.plan.fusion import fuse
 from d4r.plan.lowering import Picker
@@ -33,7 +34,7 @@ def lower(
         shape = graph.shapes[part.root]
         tensor: Tensor
         if part.writes_picture:
-            sample = cast(Sample, samples.picture if part.is_last else "float32")
+            sample = cast(Sample, (samples.result or samples.picture) if part.is_last else "float32")
             tensor = Picture(channels=shape.channels, sample=sample, row_multiple=RUN * part.shuffle)
         elif part.whole_kernel:
             tensor = Texels(channels=shape.channels, storage=precision)
@@ -49,7 +50,8 @@ def lower(
 
 
 def _input(graph: Graph, name: str, samples: Samples, is_sampled: bool) -> Picture:
-    sample = cast(Sample, samples.picture if name == graph.input else samples.further)
+    is_chroma = any(node.name == name and isinstance(node.op, ChromaInput) for node in graph.nodes)
+    sample = cast(Sample, samples.picture if name == graph.input or is_chroma else samples.further)
     picture = Picture(channels=graph.shapes[name].channels, sample=sample)
     return replace(picture, row_multiple=RUN, slack=16) if is_sampled else picture
 

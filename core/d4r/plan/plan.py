@@ -23,13 +23,15 @@ class Samples(NamedTuple):
     """The types of the user's arrays, by NumPy's names."""
 
     picture: str
-    """Of the first input and the result."""
+    """Of the first input."""
     further: str = "float32"
     """Of any other input whose storage the graph leaves open."""
     packs_result: bool = False
     """Whether the result is RGB10A2 instead."""
     absent: frozenset[str] = frozenset()
     """The optional inputs that were left out."""
+    result: str | None = None
+    """Of the outputs, if it is not the picture's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,9 +116,11 @@ class Plan:
     stages: tuple[Stage, ...]
     stored: dict[str, Stored]
     """By the graph's names."""
-    result: Stored
+    outputs: dict[str, Stored]
     placement: Placement
     value_names: tuple[str, ...]
+    state: dict[str, str]
+    """As the graph has it."""
 
     @cached_property
     def kernels(self) -> dict[str, Kernel]:

@@ -21,7 +21,9 @@ def make_plan(
         stages, stored = temporal.lower(graph, target, samples, pick)
     else:
         stages, stored = pictures.lower(graph, target, precision, samples, pick)
-    result = stages[-1].results[0]
+    outputs = {name: stored[name] for name in graph.outputs[1:]} | {graph.output: stages[-1].results[0]}
     state = {stored[previous]: stored[source] for previous, source in graph.state.items()}
-    placement = place(stages, [*(stored[name] for name in graph.inputs if name in stored), result], state)
-    return Plan(tuple(stages), stored, result, placement, graph.value_names)
+    placement = place(
+        stages, [*(stored[name] for name in graph.inputs if name in stored), *outputs.values()], state
+    )
+    return Plan(tuple(stages), stored, outputs, placement, graph.value_names, graph.state)

@@ -1,8 +1,9 @@
 """Cuts a picture into overlapping windows. Where it can, their results, cropped, are the whole picture's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import product
+from fractions import Fraction
+from math import ceil, inf, lcm, prod
 from typing import NamedTuple
 
 from d4r.errors import InputError
@@ -18,58 +19,126 @@ _BLENDED_OVERLAP = 32
 
 
 class Span(NamedTuple):
-    """One tile along one axis, in input pixels: the window that is run, and the part that is kept."""
+    """One tile along one axis: the window that is run, and the part that is kept."""
 
     window: slice
     kept: slice
 
-    def source(self, scale: int) -> slice:
-        """The window within an input that is `scale` times as large."""
-        return slice(self.window.start * scale, self.window.stop * scale)
+    @property
+    def length(self) -> int:
+        return int(self.window.stop - self.window.start)
 
-    def crop(self, scale: int) -> slice:
-        """The kept part within the window's result."""
-        first = self.window.start
-        return slice((self.kept.start - first) * scale, (self.kept.stop - first) * scale)
+    @property
+    def keeps_any(self) -> bool:
+        return bool(self.kept.stop > self.kept.start)
 
-    def destination(self, scale: int) -> slice:
-        return slice(self.kept.start * scale, self.kept.stop * scale)
+    @property
+    def crop(self) -> slice:
+        """The kept part within the window."""
+        return slice(self.kept.start - self.window.start, self.kept.stop - self.window.start)
 
-    def widened(self, pixels: int) -> "Span":
-        start, stop = (
-            max(self.kept.start - pixels, self.window.start),
-            min(self.kept.stop + pixels, self.window.stop),
-        )
-        return Span(self.window, slice(start, stop))
+    def times(self, ratio: Fraction | int) -> "Span":
+        """In a picture that is so many times as long, rounded up."""
+        top, bottom = ratio.as_integer_ratio()
+        return Span(*(slice(part.start * top // bottom, ceil_div(part.stop * top, bottom)) for part in self))
+
+    def widened(self, pixels: int, length: int) -> "Span":
+        start = max(self.kept.start - pixels, self.window.start, 0)
+        return Span(self.window, slice(start, min(self.kept.stop + pixels, self.window.stop, length)))
 
 
 class Tiling(NamedTuple):
-    window: tuple[int, int]
-    """Width and height. All windows have one size, so that one recording serves them all."""
-    tiles: list[tuple[Span, Span]]
-    """Rows, then columns."""
+    """In input pixels. All windows have one size, so that one recording serves them all."""
+
+    rows: list[Span]
+    columns: list[Span]
     fade: int = 0
-    """Tiles that are not exact are blended for so many input pixels on each side of a seam."""
+    """Tiles that are not exact are blended for so many pixels on each side of a seam."""
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.columns[0].length, self.rows[0].length
 
 
-def tile_graph(graph: Graph, width: int, height: int, objection: Objection, tile: int | None) -> Tiling:
+class Demands(NamedTuple):
+    """What tiles must allow for besides the network."""
+
+    reach: int = 0
+    period: int = 1
+    wraps: bool = False
+    """Whether windows reach beyond the picture, where it repeats."""
+    pixels: int | None = None
+    """A window should have no more, unless that makes tiles inexact or mostly overlap."""
+
+
+_NO_DEMANDS = Demands()
+
+
+def tile_graph(
+    graph: Graph,
+    width: int,
+    height: int,
+    objection: Objection,
+    tile: int | None,
+    demands: Demands = _NO_DEMANDS,
+) -> Tiling:
     """Exact tiles if the graph has them, and they are not mostly overlap. Otherwise blended ones."""
     reach = max(graph.reach, size_rules(graph).minimum - 1)
+    period = lcm(graph.period, demands.period)
     if graph.tiles_exactly:
+        wide = reach + demands.reach
+        most = max(demands.pixels, (8 * (wide + period)) ** 2) if demands.pixels else inf
+
+        def or_large(across: int, down: int) -> str | None:
+            return "its size" if across * down > most else objection(across, down)
+
         if reach <= _BLENDED_OVERLAP:
-            return cut(width, height, reach, objection, tile, graph.period)
+            return cut(width, height, wide, or_large, tile, period, demands.wraps)
         with suppress(InputError):
-            exact = cut(width, height, reach, objection, tile, graph.period)
-            rows, columns = exact.tiles[0]
-            if tile or 9 * rows.kept.stop * columns.kept.stop >= exact.window[0] * exact.window[1]:
+            exact = cut(width, height, wide, or_large, tile, period, demands.wraps)
+            if (
+                tile
+                or demands.wraps
+                or 9 * exact.rows[0].kept.stop * exact.columns[0].kept.stop >= prod(exact.window)
+            ):
                 return exact
-    period = graph.period if graph.period <= _BLENDED_OVERLAP else 1
-    blended = cut(width, height, _BLENDED_OVERLAP, objection, tile, period)
-    return blended._replace(fade=_BLENDED_OVERLAP // 2) if len(blended.tiles) > 1 else blended
+    period = period if period <= _BLENDED_OVERLAP else demands.period
+    blended = cut(width, height, _BLENDED_OVERLAP + demands.reach, objection, tile, period, demands.wraps)
+    return (
+        blended._replace(fade=_BLENDED_OVERLAP // 2) if blended.rows[1:] or blended.columns[1:] else blended
+    )
+
+
+def _spans_at(kept: Sequence[slice], reach: int, size: int, length: int) -> list[Span]:
+    """Windows at the edge slide inward, for a network must see the true edge there."""
+    firsts = (min(max(part.start - reach, 0), length - size) for part in kept)
+    return [Span(slice(first, first + size), part) for first, part in zip(firsts, kept, strict=True)]
+
+
+def rescaling_reach(old: int, new: int, scale: int) -> int:
+    """In input pixels: the filter's radius, and the pixels that `rescaled_spans` may add to a tile."""
+    return ceil(2 * max(1 / scale, old / new) + 5 * old / new) + 1
+
+
+def rescaled_spans(spans: Sequence[Span], old: int, new: int) -> list[Span]:
+    """In a result of another length. They start on even pixels, and overlap by two, for chroma's sake."""
+
+    def moved(place: int) -> int:
+        return new if place == old else place * new // old // 2 * 2
+
+    kept = [slice(moved(span.kept.start), moved(span.kept.stop)) for span in spans]
+    size = min(new, round_up(max(part.stop - part.start for part in kept), 2) + 2 + new % 2)
+    return _spans_at(kept, 2, size, new)
 
 
 def cut(
-    width: int, height: int, reach: int, objection: Objection, tile: int | None = None, period: int = 1
+    width: int,
+    height: int,
+    reach: int,
+    objection: Objection,
+    tile: int | None = None,
+    period: int = 1,
+    wraps: bool = False,
 ) -> Tiling:
     """Tiles of `tile` pixels before the overlap, or as large as `objection` lets them be.
 
@@ -78,18 +147,16 @@ def cut(
     reach = round_up(reach, period)
 
     def window(length: int, tile: int) -> int:
-        return min(length, round_up(tile, period) + 2 * reach + length % period)
+        size = round_up(tile, period) + 2 * reach
+        return size if wraps else min(length, size + length % period)
 
     def spans(length: int, tile: int) -> list[Span]:
-        size, step = window(length, tile), round_up(tile, period)
-        if size == length:
-            return [Span(slice(0, length), slice(0, length))]
-        # Windows at the edge slide inward, for the network must see the true edge there.
-        firsts = {start: min(max(start - reach, 0), length - size) for start in range(0, length, step)}
-        return [
-            Span(slice(first, first + size), slice(start, min(start + step, length)))
-            for start, first in firsts.items()
-        ]
+        size = window(length, tile)
+        step = length if size == length and not wraps else round_up(tile, period)
+        kept = [slice(start, min(start + step, length)) for start in range(0, length, step)]
+        if wraps:
+            return [Span(slice(part.start - reach, part.start - reach + size), part) for part in kept]
+        return _spans_at(kept, reach, size, length)
 
     across, down = min(width, tile or width), min(height, tile or height)
     while limit := objection(window(width, across), window(height, down)):
@@ -99,8 +166,7 @@ def cut(
             across = _smaller(width, across)
         else:
             down = _smaller(height, down)
-    tiles = list(product(spans(height, down), spans(width, across)))
-    return Tiling((window(width, across), window(height, down)), tiles)
+    return Tiling(spans(height, down), spans(width, across))
 
 
 def _smaller(length: int, tile: int) -> int:

@@ -28,9 +28,11 @@ from d4r.graph import (
     TokenMerge,
     WindowLayer,
 )
+from d4r.graph.conversions import FromPlanes, Rescale, ToPlane
 from d4r.graph.ops import Floats
 from d4r.graph.temporal import TemporalStage
 from d4r.reference.cnn2 import cnn2_inputs, cnn2_layer
+from d4r.reference.conversions import from_planes, rescale, to_plane
 from d4r.reference.effects import effects
 from d4r.reference.features import input_features
 from d4r.reference.geometry import canvas, resize
@@ -83,6 +85,12 @@ def run_node(
                 return (canvas(op, inputs[0], frame.sizes),)
             case Resize():
                 return (resize(op, inputs[0], frame.sizes),)
+            case FromPlanes():
+                return (from_planes(op, *inputs),)
+            case ToPlane():
+                return (to_plane(op, *inputs),)
+            case Rescale():
+                return (rescale(op, inputs[0], frame),)
         return (apply(op, *inputs),)
 
 
@@ -100,7 +108,7 @@ def run(
     exact: bool = False,
     watch: Watch | None = None,
 ) -> dict[str, Floats]:
-    """One frame: the last node's results and the state's sources.
+    """One frame: the outputs, the last node's other results, and the state's sources.
 
     State that `inputs` lacks is zeros, and an optional input ones.
     """
@@ -110,7 +118,7 @@ def run(
         tensors[name] = np.full(
             (height, width, graph.shapes[name].channels), name in graph.optional, np.float32
         )
-    wanted = (*graph.results[graph.output], *graph.state.values())
+    wanted = (*graph.results[graph.output], *graph.outputs, *graph.state.values())
     with np.errstate(all="ignore"):
         for node, finished in _with_last_uses(graph):
             results = run_node(node.op, [tensors[name] for name in node.inputs], frame, exact=exact)

@@ -68,18 +68,24 @@ def _sampled(op: Resize, source: Floats, places: NDArray[np.float64]) -> Floats:
     radius = 1 if op.mode == "bilinear" else 2
     taps = np.floor(places).astype(int)[:, None] + np.arange(1 - radius, 1 + radius)
     distances = np.abs(taps - places[:, None])
-    weights = 1 - distances if op.mode == "bilinear" else _keys(distances, op.cubic)
+    weights = 1 - distances if op.mode == "bilinear" else keys(distances, op.cubic)
     if op.border == "skip":
         weights[(taps < 0) | (taps > last)] = 0
         weights /= weights.sum(axis=1, keepdims=True)
     elif op.border == "mirror":
         taps = np.where(taps < 0, -1 - taps, np.where(taps > last, 2 * last + 1 - taps, taps))
-    result = np.zeros((len(places), *source.shape[1:]), np.float32)
-    for rows, shares in zip(taps.clip(0, last).T, weights.astype(np.float32).T, strict=True):
-        result += source[rows] * shares[:, None, None]
-    return result
+    return weighted(source, 0, taps, weights)
 
 
-def _keys(distance: NDArray[np.float64], a: float) -> NDArray[np.float64]:
+def weighted(source: Floats, axis: int, taps: NDArray[Any], weights: NDArray[Any]) -> Floats:
+    """Each line along an axis is the weighted sum of those that its taps name. The edge repeats."""
+    lines = source.swapaxes(0, axis)
+    result = np.zeros((len(taps), *lines.shape[1:]), np.float32)
+    for places, shares in zip(taps.clip(0, len(lines) - 1).T, weights.astype(np.float32).T, strict=True):
+        result += lines[places] * shares[:, None, None]
+    return result.swapaxes(0, axis)
+
+
+def keys(distance: NDArray[np.float64], a: float) -> NDArray[np.float64]:
     near = (a + 2) * distance**3 - (a + 3) * distance**2 + 1
     return np.where(distance <= 1, near, a * (distance**3 - 5 * distance**2 + 8 * distance - 4))

@@ -37,7 +37,7 @@ class CacheEntry:
     def write(self, content: bytes) -> None:
         with suppress(OSError, Error):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._path) as temporary:
+            with replacing(self._path, durable=False) as temporary:
                 temporary.write_bytes(hashlib.sha256(content).digest() + content)
             _trim(self._path.parent)
 

@@ -1,20 +1,25 @@
 """Checks the arrays that users hand in, and brings them to the form that runners take."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from d4r.errors import InputError
-from d4r.graph import FrameValues, Graph, Sizes
-from d4r.networks.adapters import LUMA
-from d4r.plan import Samples
-from d4r.plan.tiling import Tiling
+from d4r.graph import Cnn2Layer, Graph, Sizes
+from d4r.graph.conversions import Yuv
+from d4r.model import Model
+from d4r.networks.adapters import for_colour, is_grey
+from d4r.networks.effects import split_at_effects
+from d4r.networks.ends import PLANES_IN, PLANES_OUT, Ends, with_ends
+from d4r.plan import Precision, Samples
 from d4r.reference import to_unit
-from d4r.runtime.runner import Job
-
-MAX_OUTPUT_PIXELS = 1 << 30
+from d4r.runtime.passes import Pass, Route
+from d4r.runtime.runner import Work
+from d4r.runtime.sizing import Sizing
 
 _SAMPLES = {
     "uint8": "uint8",
@@ -23,89 +28,145 @@ _SAMPLES = {
     "float32": "float32",
     "float64": "float32",
 }
+_DEEPEST_FOR_F16 = 10
+"""Bits. From ½ to 1, f16 has two values for each such code."""
+
+Arrays = Mapping[str, NDArray[Any]]
 
 
-def check_output_size(width: int, height: int, scale: int) -> None:
-    if width * height * scale**2 > MAX_OUTPUT_PIXELS:
-        size = f"{width * scale}×{height * scale}"
-        raise InputError(f"the result would be {size}; the limit is {MAX_OUTPUT_PIXELS} pixels")
+class Planes(NamedTuple):
+    """A video frame. Each plane is H×W."""
+
+    arrays: Sequence[NDArray[Any]]
+    yuv: Yuv
 
 
+@dataclass(eq=False)
 class Frame:
-    """One picture on its way through a graph.
+    """One picture on its way through a network.
 
-    `source` and `target` are H×W×C in a sample type that kernels know. Usually they are the user's own
-    arrays. A grey picture goes through a colour network as RGB, and comes back as the result's luma.
+    Its arrays are H×W×C in a sample type that kernels know. Usually they are the user's own.
     """
 
-    def __init__(
+    framer: "Framer"
+    network: Graph
+    ends: Ends
+    sources: Sequence[NDArray[Any]]
+    further: Arrays
+    targets: Sequence[NDArray[Any]]
+    values: Mapping[str, float]
+    is_deep: bool
+    """Whether f16 would lose some of its samples' bits."""
+    out: NDArray[Any] | None = None
+    """The user's result, if that is one array."""
+    is_done: bool = False
+
+    def keep_inputs(self) -> None:
+        """Copy them, so that the frame can be run again after the user has reused the arrays."""
+        self.sources = [each.copy() for each in self.sources]
+        self.further = {name: each.copy() for name, each in self.further.items()}
+
+    def whole(self, precision: Precision) -> Pass:
+        return self._pass(self.network, self.ends, self.sources, self.targets, precision, self.framer.wraps)
+
+    def halves(self, precision: Precision) -> tuple[Pass, Pass] | None:
+        """The model, which can be tiled, and then its effects. Between them the picture is on the host."""
+        if not (graphs := self.framer.halves(self.network)):
+            return None
+        model, effects = graphs
+        height, width = (length * model.scale for length in self.sources[0].shape[:2])
+        between = [np.empty((height, width, model.output_channels), np.float32)]
+        return (
+            self._pass(model, Ends(self.ends.source), self.sources, between, precision, self.framer.wraps),
+            self._pass(effects, self.ends._replace(source=None), between, self.targets, precision, False),
+        )
+
+    def _pass(
         self,
-        graph: Graph,
+        network: Graph,
+        ends: Ends,
+        sources: Sequence[NDArray[Any]],
+        targets: Sequence[NDArray[Any]],
+        precision: Precision,
+        wraps: bool,
+    ) -> Pass:
+        graph = self.framer.with_ends(network, ends)
+        further = {name: each for name, each in self.further.items() if name in graph.inputs}
+        given, wanted = sources[0].dtype.name, targets[0].dtype.name
+        samples = Samples(
+            given,
+            next((each.dtype.name for each in further.values()), "float32"),
+            absent=frozenset(graph.optional - further.keys()),
+            result=None if wanted == given else wanted,
+        )
+        sizes = Sizes(sources[0].shape[1::-1], targets[0].shape[1::-1])
+        return Pass(
+            Route(network, ends, Work(graph, samples, precision), sizes, wraps),
+            {**dict(zip(PLANES_IN if ends.source else [graph.input], sources, strict=True)), **further},
+            dict(zip(PLANES_OUT if ends.result else [graph.output], targets, strict=True)),
+            self.values,
+        )
+
+    def result(self) -> NDArray[Any]:
+        """The user's result, once the frame is done."""
+        assert self.out is not None
+        if self.out.dtype != self.targets[0].dtype:
+            self.out[...] = self.targets[0].reshape(self.out.shape)
+        return self.out
+
+
+class Framer:
+    """Makes a model's frames. It keeps the graphs that they need, so that each is planned only once."""
+
+    def __init__(self, model: Model, sizing: Sizing, wraps: bool = False) -> None:
+        if wraps and any(isinstance(node.op, Cnn2Layer) for node in model.graph.nodes):
+            raise InputError("CNN2 depends on a pixel's place, so its borders cannot wrap")
+        self.model, self.sizing, self.wraps = model, sizing, wraps
+        self.with_ends: Callable[[Graph, Ends], Graph] = cache(with_ends)
+        self.halves: Callable[[Graph], tuple[Graph, Graph] | None] = cache(split_at_effects)
+        self._for_colour = cache(lambda: for_colour(model).graph if is_grey(model.graph) else model.graph)
+
+    def of_array(
+        self,
         image: object,
-        out: object = None,
         further: Mapping[str, object] = {},
         values: Mapping[str, float] = {},
-    ) -> None:
+        out: object = None,
+    ) -> Frame:
+        """A grey picture goes through a colour network as RGB, and comes back as the result's luma."""
         picture = checked_array(image)
-        height, width = picture.shape[:2]
-        check_output_size(width, height, graph.scale)
-        source = np.atleast_3d(picture).astype(_SAMPLES[picture.dtype.name], copy=False)
-        channels = source.shape[2]
-        self._is_grey = channels == 1 and graph.input_channels == graph.output_channels == 3
+        height, width, channels = np.atleast_3d(picture).shape
+        size = self.sizing.of(width, height)[::-1]
+        graph = self._for_colour() if channels == 3 else self.model.graph
         if channels != graph.input_channels and (channels, graph.input_channels) != (1, 3):
             raise InputError(
                 f"the model takes {graph.input_channels} channels, but the picture has {channels}"
             )
-        self.source = np.broadcast_to(source, (height, width, graph.input_channels))
-        self.graph, self.values = graph, values
-        self.further = _further(graph, further, width, height)
-        sample = next((each.dtype.name for each in self.further.values()), "float32")
-        self.samples = Samples(
-            source.dtype.name, sample, absent=frozenset(graph.optional - self.further.keys())
+        source = np.atleast_3d(picture).astype(_SAMPLES[picture.dtype.name], copy=False)
+        ends = Ends(
+            rescales=size != (height * graph.scale, width * graph.scale),
+            gives_grey=channels == 1 and graph.input_channels == graph.output_channels == 3,
         )
-
-        size = (height * graph.scale, width * graph.scale)
-        result_channels = 1 if self._is_grey else graph.output_channels
-        shape = size if picture.ndim == 2 and result_channels == 1 else (*size, result_channels)
-        self._result = (
+        whole = (*size, 1 if ends.gives_grey else graph.output_channels)
+        shape = size if picture.ndim == 2 and whole[2] == 1 else whole
+        further = _further(graph, further, width, height)
+        result = (
             np.empty(shape, picture.dtype) if out is None else checked_out(out, shape, picture.dtype, picture)
         )
-        self._is_direct = not self._is_grey and self._result.dtype == source.dtype
-        if self._is_direct:
-            self.target = np.atleast_3d(self._result)
-        else:
-            self.target = np.empty((*size, graph.output_channels), source.dtype)
+        target = np.atleast_3d(result) if result.dtype == source.dtype else np.empty(whole, source.dtype)
+        sources = [np.broadcast_to(source, (height, width, graph.input_channels))]
+        return Frame(self, graph, ends, sources, further, [target], values, source.dtype == np.uint16, result)
 
-    def keep_inputs(self) -> None:
-        """Copy them, so that the frame can be run again after the user has reused the arrays."""
-        self.source, self.further = (
-            self.source.copy(),
-            {name: each.copy() for name, each in self.further.items()},
-        )
-
-    def jobs(self, tiling: Tiling) -> Iterator[Job]:
-        scale, (width, height) = self.graph.scale, tiling.window
-        sizes, whole = Sizes((width, height), (width * scale, height * scale)), self.source.shape[1::-1]
-        for rows, columns in tiling.tiles:
-            frame = FrameValues(
-                sizes, origin=(columns.window.start, rows.window.start), whole=whole, values=self.values
-            )
-            inputs = {}
-            for name, picture in {self.graph.input: self.source, **self.further}.items():
-                factor = self.graph.shapes[name].scale
-                inputs[name] = picture[rows.source(factor), columns.source(factor)]
-            destination = self.target[rows.destination(scale), columns.destination(scale)]
-            yield Job(inputs, self.samples, frame, destination, (rows.crop(scale), columns.crop(scale)))
-
-    def result(self) -> NDArray[Any]:
-        """The user's result, once `target` is complete."""
-        if not self._is_direct:
-            values = self.target
-            if self._is_grey:
-                values = values @ LUMA
-                values = np.rint(values) if self._result.dtype.kind == "u" else values
-            self._result[...] = values.reshape(self._result.shape)
-        return self._result
+    def of_planes(
+        self, source: Planes, target: Planes, further: Mapping[str, object], values: Mapping[str, float]
+    ) -> Frame:
+        graph, (height, width) = self._for_colour(), source.arrays[0].shape
+        if (graph.input_channels, graph.output_channels) != (3, 3):
+            raise InputError("video needs a model that takes and gives RGB, or one channel")
+        rescales = target.arrays[0].shape != (height * graph.scale, width * graph.scale)
+        sources, targets = ([each[..., None] for each in planes.arrays] for planes in (source, target))
+        ends, further = Ends(source.yuv, rescales, target.yuv), _further(graph, further, width, height)
+        return Frame(self, graph, ends, sources, further, targets, values, source.yuv.bits > _DEEPEST_FOR_F16)
 
 
 def _further(graph: Graph, given: Mapping[str, object], width: int, height: int) -> dict[str, NDArray[Any]]:

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.errors import DeviceError
-from d4r.graph import FrameValues, Graph, Sizes
+from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
-from d4r.plan import Plan, Precision, Samples, make_plan
+from d4r.plan import Plan, make_plan
 from d4r.runtime.code import CodeSource
 from d4r.runtime.device import DeviceInfo
 from d4r.runtime.loaded import LoadedPlan
-from d4r.runtime.runner import HalfOverflowError, Job, Runner, Step, over_budget
+from d4r.runtime.runner import HalfOverflowError, Job, Runner, Step, Work, over_budget
 from d4r.runtime.selection import Choice
 from d4r.runtime.sized import Lane, SizedPlan
 
@@ -47,17 +47,14 @@ def _submission_flops(info: DeviceInfo) -> float:
 class GpuRunner(Runner):
     def __init__(
         self,
-        graph: Graph,
         choice: Choice,
-        precision: Precision,
         memory: int | None,
         prebuilt: Mapping[str, bytes],
     ) -> None:
-        self._graph, self._precision = graph, precision
         self._backend, self._info = choice
         self.code = CodeSource(self._backend, self._info.target, prebuilt)
         self._budget = memory or _default_budget(self._info)
-        self._plans: dict[Samples, Plan] = {}
+        self._plans: dict[Work, Plan] = {}
         self._loaded: dict[Plan, LoadedPlan] = {}
         self._sized: SizedPlan | None = None
         self._lanes: dict[int, Lane] = {}
@@ -70,39 +67,33 @@ class GpuRunner(Runner):
         self._opening = self._helpers.submit(self._backend.open, self._info)
         self._resources.callback(self._close_device)
 
-    def plan(self, samples: Samples) -> Plan:
-        if samples not in self._plans:
-            target = self._info.target
-            self._plans[samples] = make_plan(self._graph, target, self._precision, samples, self.code.pick)
-        return self._plans[samples]
+    def plan(self, work: Work) -> Plan:
+        if work not in self._plans:
+            graph, samples, precision = work
+            self._plans[work] = make_plan(graph, self._info.target, precision, samples, self.code.pick)
+        return self._plans[work]
 
-    def may_overflow(self, samples: Samples) -> bool:
-        return "overflow" in self.plan(samples).buffer_names
-
-    def go_on_in_f32(self) -> None:
-        self.abandon()
-        self._precision = "f32"
-        self._plans.clear()
-
-    def objection(self, samples: Samples, sizes: Sizes) -> str | None:
-        layout, target = self.plan(samples).layout(sizes), self._info.target
+    def objection(self, work: Work, sizes: Sizes) -> str | None:
+        layout, target = self.plan(work).layout(sizes), self._info.target
         largest = min(target.binding_size, _MAX_BUFFER_BYTES)
         if max(layout.buffer_bytes) > largest:
             return f"the device's limit of {largest} bytes in a buffer"
         if layout.longest_grid > target.grid_size:
             return f"the device's limit of {target.grid_size} workgroups along an axis"
         # A temporal frame cannot be cut, so there a long launch is better than none.
-        if layout.most_flops > _submission_flops(self._info) and not self._graph.is_temporal:
+        if layout.most_flops > _submission_flops(self._info) and not work.graph.is_temporal:
             return "the time that one launch may take"
         return over_budget(layout.total_bytes, self._budget)
 
     def start(self, job: Job) -> None:
-        if self._sized and self._sized.plan is not self.plan(job.samples) and not job.frame.reset:
+        if self._sized and self._sized.plan is not self.plan(job.work) and not job.frame.reset:
             self._given_state = self.read_state()  # The arrays' types have changed, and the buffers will.
-        sized = self._sized_for(job.samples, job.frame.sizes)
+        sized = self._sized_for(job.work, job.frame.sizes)
         self.finish(leaving=_IN_FLIGHT - 1)
         # State changes places at each frame. Without any, the second lane is only for a second job.
-        turn = job.frame.number % 2 if self._graph.state else int(bool(self._busy) and self._last_turn == 0)
+        turn = (
+            job.frame.number % 2 if job.work.graph.state else int(bool(self._busy) and self._last_turn == 0)
+        )
         if self._given_state and not job.frame.reset:
             sized.write(self._given_state, turn)
         if turn not in self._lanes:
@@ -128,8 +119,9 @@ class GpuRunner(Runner):
             lane.wait()
             if lane.has_overflowed():
                 raise HalfOverflowError
-            with self._sized.view(lane.download, self._sized.plan.result) as result:
-                self._copy(job.destination, result[job.crop][..., : job.destination.shape[2]])
+            for name, (destination, crop) in job.outputs.items():
+                with self._sized.view(lane.downloads[name], self._sized.plan.outputs[name]) as result:
+                    self._copy(destination, result[crop][..., : destination.shape[2]])
             self._busy.popleft()
 
     def abandon(self) -> None:
@@ -142,7 +134,7 @@ class GpuRunner(Runner):
         sized = self._sized
         if self._given_state or not sized:
             return dict(self._given_state)
-        sources = self._graph.state.items()
+        sources = sized.plan.state.items()
         return {
             previous: sized.read(sized.plan.stored[source], self._last_turn) for previous, source in sources
         }
@@ -162,7 +154,7 @@ class GpuRunner(Runner):
 
     def time_stages(self, job: Job, frames: int) -> NDArray[np.float64]:
         """Device seconds as [frame][stage], without the copies to and from the host."""
-        sized = self._sized_for(job.samples, job.frame.sizes)
+        sized = self._sized_for(job.work, job.frame.sizes)
         self.finish()
         lane = sized.new_lane(job.inputs, job.frame.number % 2, _submission_flops(self._info), timed=True)
         self._stage(sized, lane, job)
@@ -177,14 +169,14 @@ class GpuRunner(Runner):
             seconds.append([each for recording in lane.recordings for each in recording.launch_seconds()])
         return np.array(seconds)
 
-    def step_through(self, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
-        sized = self._sized_for(Samples("float32"), frame.sizes)
+    def step_through(self, work: Work, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
+        sized = self._sized_for(work, frame.sizes)
         self.finish()
         return sized.step_through(frame, inputs)
 
-    def _sized_for(self, samples: Samples, sizes: Sizes) -> SizedPlan:
+    def _sized_for(self, work: Work, sizes: Sizes) -> SizedPlan:
         """Only the latest size keeps its buffers. Programs and weights outlive a change of size."""
-        plan = self.plan(samples)
+        plan = self.plan(work)
         if self._sized and (self._sized.plan, self._sized.sizes) == (plan, sizes):
             return self._sized
         self.finish()

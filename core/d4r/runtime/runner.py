@@ -7,24 +7,34 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from d4r.errors import Error
-from d4r.graph import FrameValues, Sizes
+from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.ops import Floats
-from d4r.plan import Samples
+from d4r.plan import Precision, Samples
 
 WHOLE = (slice(None), slice(None))
 
 
-class Job(NamedTuple):
-    """Run the graph on `inputs`, and put the `crop` of its result into `destination`.
+class Work(NamedTuple):
+    """All that a plan depends on, besides the device."""
 
-    All are H×W×C. A colour without alpha is opaque, and a destination without alpha does not get it.
-    """
-
-    inputs: Mapping[str, NDArray[Any]]
+    graph: Graph
     samples: Samples
-    frame: FrameValues
-    destination: NDArray[Any]
+    precision: Precision
+
+
+class Destination(NamedTuple):
+    array: NDArray[Any]
     crop: tuple[slice, slice] = WHOLE
+    """The part of the result that goes there."""
+
+
+class Job(NamedTuple):
+    """Arrays are H×W×C. A colour without alpha is opaque, and a destination without alpha does not get it."""
+
+    work: Work
+    inputs: Mapping[str, NDArray[Any]]
+    frame: FrameValues
+    outputs: Mapping[str, Destination]
 
 
 class Step(NamedTuple):
@@ -43,17 +53,16 @@ class HalfOverflowError(Error):
 
 
 class Runner(ABC):
-    def may_overflow(self, samples: Samples) -> bool:
-        """Whether `start` and `finish` may raise HalfOverflowError."""
-        return False
+    depth = 2
+    """How many jobs in flight keep it busy."""
 
     @abstractmethod
-    def objection(self, samples: Samples, sizes: Sizes) -> str | None:
+    def objection(self, work: Work, sizes: Sizes) -> str | None:
         """The limit that a job of this size would pass, if any."""
 
     @abstractmethod
     def start(self, job: Job) -> None:
-        """Begin a job. Its inputs may change as soon as this returns."""
+        """Begin a job. Its inputs must stay as they are until it is complete."""
 
     def finish(self, *, leaving: int = 0) -> None:  # noqa: B027
         """Complete all jobs but the last few."""
@@ -62,7 +71,7 @@ class Runner(ABC):
         """Forget the unfinished jobs, and leave their destinations alone."""
 
     @abstractmethod
-    def step_through(self, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
+    def step_through(self, work: Work, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
         """Run one stage at a time. `inputs` has the state too, and the runner's own is lost."""
 
     @abstractmethod

@@ -21,7 +21,7 @@ class Lane(NamedTuple):
 
     uploads: dict[Stored, Staging]
     frame: Staging | None
-    download: Staging
+    downloads: dict[str, Staging]
     overflow: Staging | None
     recordings: list[Recording]
 
@@ -82,12 +82,14 @@ class SizedPlan:
             binding: keep(device.allocate_staging(binding.size, "upload"))
             for binding in dict.fromkeys((*sources.values(), *self._frame.values()))
         }
-        result = self._buffer(self.plan.result, parity)
-        download = keep(device.allocate_staging(result.size, "download"))
+        results = {name: self._buffer(stored, parity) for name, stored in self.plan.outputs.items()}
+        fetched = {
+            name: keep(device.allocate_staging(each.size, "download")) for name, each in results.items()
+        }
         batches: list[list[Command]] = [
             [Upload(staging, binding.buffer) for binding, staging in staged.items()]
         ]
-        overflow, downloads = None, [Download(result.buffer, download)]
+        overflow, downloads = None, [Download(each.buffer, fetched[name]) for name, each in results.items()]
         for flag in self._overflow.values():
             zeros, overflow = (keep(device.allocate_staging(flag.size, way)) for way in get_args(Direction))
             with zeros.mapped() as memory:
@@ -105,7 +107,7 @@ class SizedPlan:
         return Lane(
             {stored: staged[binding] for stored, binding in sources.items()},
             staged[self._frame["frame"]] if self._frame else None,
-            download,
+            fetched,
             overflow,
             [keep(device.record(batch, timed=timed)) for batch in batches],
         )

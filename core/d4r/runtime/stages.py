@@ -9,13 +9,14 @@ from d4r.graph import FrameValues
 from d4r.graph.ops import Floats
 from d4r.plan import Samples
 from d4r.runtime.engine import Engine
-from d4r.runtime.runner import Step
+from d4r.runtime.runner import Step, Work
 
 
 def step_through(engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
     """`inputs` has the graph's inputs and state; missing state is zeros. The engine's next frame resets."""
     graph, given = engine.model.graph, dict(inputs)
-    if limit := engine._runner.objection(Samples("float32"), frame.sizes):
+    work = Work(graph, Samples("float32"), engine.precision)
+    if limit := engine._runner.objection(work, frame.sizes):
         raise InputError(f"a frame of this size would pass {limit}")
     for name in (*graph.inputs, *graph.state):
         width, height = graph.shapes[name].grid.size(frame.sizes)
@@ -25,4 +26,4 @@ def step_through(engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats
         if given[name].shape != shape:
             raise InputError(f"`{name}` has the shape {given[name].shape}, and needs {shape}")
     engine._timeline.interrupt()
-    return engine._runner.step_through(frame, given)
+    return engine._runner.step_through(work, frame, given)

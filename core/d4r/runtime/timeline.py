@@ -14,10 +14,10 @@ from d4r.graph.frame import Pair
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
-from d4r.plan import Samples
+from d4r.plan import Precision, Samples
 from d4r.reference import from_unit, to_unit
 from d4r.runtime.frames import checked_array, checked_out
-from d4r.runtime.runner import Job
+from d4r.runtime.runner import Destination, Job, Work
 
 SMALLEST_RENDER, LARGEST_OUTPUT = 64, 16384
 _IMAGES = ("color", "motion", "depth")
@@ -111,6 +111,7 @@ class TemporalFrame:
         out: object,
         packs: bool,
         named: Mapping[str, float],
+        precision: Precision,
     ) -> None:
         if {name: graph.shapes[name] for name in graph.inputs} != {
             name: IMAGES[name] for name in _IMAGES
@@ -131,12 +132,22 @@ class TemporalFrame:
         self._result = np.empty(shape, dtype) if out is None else checked_out(out, shape, dtype, picture)
         self._is_direct = packs or dtype == samples.picture
         target = np.atleast_3d(self._result) if self._is_direct else np.empty(shape, samples.picture)
-        self.job = Job(inputs, samples, frame, target)
+        self.job = Job(Work(graph, samples, precision), inputs, frame, {graph.output: Destination(target)})
+        self.is_done = False
+        self._timeline, self._target = timeline, target
+
+    def keep_inputs(self) -> None:
+        self.job = self.job._replace(inputs={name: each.copy() for name, each in self.job.inputs.items()})
+
+    def lose_history(self) -> None:
+        """It may be half written, or gone."""
+        self.job = self.job._replace(frame=replace(self.job.frame, reset=True))
+        self._timeline.interrupt()
 
     def result(self) -> NDArray[Any]:
         """The user's result, once the job is complete."""
         if not self._is_direct:
-            self._result[...] = from_unit(self.job.destination, self._result.dtype)
+            self._result[...] = from_unit(self._target, self._result.dtype)
         return self._result
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.runtime.engine import Engine
-from d4r.runtime.frames import Frame, check_output_size
+from d4r.runtime.frames import Frame
 from d4r.runtime.gpu import WARM_UP_SECONDS, GpuRunner
 from d4r.runtime.probes import companions, rendered_frame
+from d4r.runtime.sizing import check_output_size
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,17 @@ def measure(engine: Engine, width: int, height: int, frames: int) -> Timing:
     host = float(np.median(host_seconds)) * 1e3
 
     frame = engine._frame(None, given, out)
-    if isinstance(frame, Frame) and engine._other_graphs(frame):
-        return Timing(host, 1)
-    job, *others = engine._jobs(frame)
-    tiles, runner = 1 + len(others), engine._runner
+    if isinstance(frame, Frame):
+        first, *others = engine._dispatcher.passes(frame)
+        if others:
+            return Timing(host, 1)
+        jobs = list(first.jobs(engine._dispatcher.tiling(first.route)))
+    else:
+        jobs = [frame.job]
+    job, tiles, runner = jobs[0], len(jobs), engine._runner
     if not isinstance(runner, GpuRunner):
         return Timing(host, tiles)
-    plan, sizes = runner.plan(job.samples), job.frame.sizes
+    plan, sizes = runner.plan(job.work), job.frame.sizes
     seconds = runner.time_stages(job, frames) * tiles
     stages = tuple(
         StageTiming(

@@ -12,7 +12,7 @@ from d4r.graph import Effects, FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors, psnr
 from d4r.model import Model
-from d4r.plan import Precision, Samples
+from d4r.plan import Precision
 from d4r.runtime.agreement import Agreement, agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
@@ -85,13 +85,14 @@ def judge(engine: Engine, expected: Expected) -> Verdict:
 
 def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDifference | None:
     """The reference goes on from each stage's result on the device, so earlier rounding does not add up."""
-    graph, samples = engine.model.graph, Samples("float32")
+    graph = engine.model.graph
+    route = engine._framer.of_array(image, _further(engine, image)).whole(engine.precision).route
     assert isinstance(engine._runner, GpuRunner)
     across, down = image.shape[1::-1]
     if graph.is_local:
-        across, down = engine._tiling(samples, across, down).window
+        across, down = engine._dispatcher.tiling(route).window
     window = image[_around(y, down, image.shape[0]), _around(x, across, image.shape[1])]
-    stored, size = engine._runner.plan(samples).stored, (window.shape[1], window.shape[0])
+    stored, size = engine._runner.plan(route.work).stored, (window.shape[1], window.shape[0])
     further = _further(engine, window)
     inputs = {name: reference.to_unit(further[name]) for name in graph.inputs if name in further}
     steps = step_through(

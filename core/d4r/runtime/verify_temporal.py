@@ -56,7 +56,14 @@ def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterato
     for given in widened:
         values = dict(given)
         job = TemporalFrame(
-            graph, timeline, values.pop("color"), values, None, False, engine._named.read(values)
+            graph,
+            timeline,
+            values.pop("color"),
+            values,
+            None,
+            False,
+            engine._named.read(values),
+            engine.precision,
         ).job
         timeline.advance(job.frame)
         judged, results = judge_frame(engine, job.frame, {**job.inputs, **({} if job.frame.reset else state)})

@@ -14,6 +14,7 @@ from d4r.runtime.agreement import agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.timing import measure
 from d4r.testing.cases import CASES
+from d4r.testing.conversions_suite import ConversionsSuite
 from d4r.testing.effects_suite import EffectsSuite
 from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
 from d4r.testing.temporal_suite import TemporalSuite
@@ -32,7 +33,7 @@ def assert_same_picture(engine: Engine, image: NDArray[Any]) -> NDArray[Any]:
     return actual
 
 
-class BackendSuite(TemporalSuite, EffectsSuite):
+class BackendSuite(TemporalSuite, EffectsSuite, ConversionsSuite):
     """Subclass this as `TestSomething`, and set `backend`. A backend with no device fails."""
 
     @_PRECISIONS
@@ -92,10 +93,10 @@ class BackendSuite(TemporalSuite, EffectsSuite):
         with self.engine(model) as whole, self.engine(model, tile=13) as tiled:
             np.testing.assert_array_equal(tiled.run(image), whole.run(image))
 
-    @pytest.mark.parametrize("limit", [{"binding_size": 40_000}, {"grid_size": 3}], ids=["buffer", "grid"])
+    @pytest.mark.parametrize("limit", [{"binding_size": 40_000}, {"grid_size": 8}], ids=["buffer", "grid"])
     def test_pictures_past_a_device_limit_are_tiled(self, limit: dict[str, int]) -> None:
         model = compact()
-        image = picture(model.graph, 110, 45, "uint8")
+        image = picture(model.graph, 140, 75, "uint8")
         with self.engine(model) as whole, self.engine(model, backend=self.guarded(**limit)) as limited:
             np.testing.assert_array_equal(limited.run(image), whole.run(image))
 
@@ -139,7 +140,7 @@ class BackendSuite(TemporalSuite, EffectsSuite):
         with self.engine(model, backend=backend) as engine:
             for size in _SIZES:
                 assert_same_picture(engine, picture(model.graph, *size))
-        assert len(backend.kernels) == 3
+        assert sum(kernel.name.startswith("convolve") for kernel in backend.kernels) == 3
 
     def test_stream_gives_what_run_gives(self) -> None:
         model = compact()

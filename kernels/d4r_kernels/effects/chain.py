@@ -22,6 +22,7 @@ from d4r_shaders import (
     Variable,
     f32,
     fma,
+    i32,
     kernel,
     local_index,
     loop,
@@ -87,7 +88,7 @@ class EffectChain(Schedule):
             width, height, _ = self.result.extent()
             self.source.extent()
             is_tile = isinstance(self.result, Picture)
-            origin = (FRAME.origin * self.scale).to(f32)
+            origin = (FRAME.origin * self.scale).to(i32).to(f32)
             size = (FRAME.whole * self.scale if is_tile else vector(width, height)).to(f32)
             effects = list(self._evaluated(size))
             mapping = self._mapping(effects, size)

@@ -1,0 +1,125 @@
+"""What the engine puts round a network: video's planes, and a result of any size. Packages hold none of it.
+
+Pairs are y, x.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r.graph.axes import Axis, Length
+from d4r.graph.ops import Input, PictureOp
+from d4r.graph.shapes import Shape
+
+
+class Layout(NamedTuple):
+    """Where a plane's samples lie among the picture's pixels."""
+
+    steps: tuple[int, int] = (1, 1)
+    """Pixels for each sample: 1 or 2."""
+    cosited: tuple[bool, bool] = (False, False)
+    """Whether a sample lies on the first of its two pixels, rather than between them."""
+
+    def axes(self, length: Length) -> tuple[Axis, ...]:
+        return tuple(Axis((length + (step - 1)) // step) for step in self.steps)
+
+
+EVERY_PIXEL = Layout()
+
+
+class Yuv(NamedTuple):
+    """How three planes hold colours."""
+
+    shares: tuple[float, float] | None
+    """Red's and blue's, of the luma. None if the planes are red, green and blue themselves."""
+    bits: int = 8
+    full_range: bool = False
+    chroma: Layout = EVERY_PIXEL
+
+    @property
+    def dtype(self) -> str:
+        return "uint8" if self.bits == 8 else "uint16"
+
+    @property
+    def largest(self) -> float:
+        """Its largest code, where its type's is 1."""
+        return float((2**self.bits - 1) / np.iinfo(self.dtype).max)
+
+    def from_rgb(self) -> NDArray[np.float64]:
+        """The matrix from (R, G, B, 1) to (Y, Cb, Cr, 1), on the scale of `largest`."""
+        step, matrix = 2 ** (self.bits - 8), np.eye(4)
+        spans = [2**self.bits - 1] * 3 if self.full_range else [219 * step, 224 * step, 224 * step]
+        zeros = [0 if self.full_range else 16 * step, 128 * step, 128 * step]
+        if self.shares:
+            red, blue = self.shares
+            luma = np.array([red, 1 - red - blue, blue, 0])
+            matrix[:3] = luma, (matrix[2] - luma) / (2 - 2 * blue), (matrix[0] - luma) / (2 - 2 * red)
+        else:
+            spans, zeros = spans[:1] * 3, zeros[:1] * 3
+        matrix[:3] *= np.c_[spans]
+        matrix[:3, 3] = zeros
+        matrix[:3] /= np.iinfo(self.dtype).max
+        return matrix
+
+
+Weights = Sequence[float]
+"""One for each of three values, and then a term to add."""
+
+
+@dataclass(frozen=True, eq=False)
+class ChromaInput(Input):
+    """A further input, in the first one's sample type."""
+
+    layout: Layout = EVERY_PIXEL
+
+    def results(self, *inputs: Shape) -> dict[str, Shape]:
+        return {"": Shape(1, self.layout.axes(Length()))}
+
+
+@dataclass(frozen=True, eq=False)
+class FromPlanes(PictureOp):
+    """Three channels from three planes, of which the last two are interpolated linearly."""
+
+    kind = "from_planes"
+    matrix: Sequence[Weights]
+    layout: Layout
+
+    @property
+    def arity(self) -> int:
+        return 3
+
+    def infer(self, *inputs: Shape) -> Shape:
+        return replace(inputs[0], channels=3)
+
+
+@dataclass(frozen=True, eq=False)
+class ToPlane(PictureOp):
+    """One channel from three. A sample of two pixels is their mean, or 1:2:1 round the first if cosited."""
+
+    kind = "to_plane"
+    weights: Weights
+    layout: Layout = EVERY_PIXEL
+    largest: float | None = None
+
+    def infer(self, *inputs: Shape) -> Shape:
+        return Shape(1, self.layout.axes(Length(of_output=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale(PictureOp):
+    """Brings one axis to the output's length with Keys' cubic (a = −0.5), which is widened where it reduces.
+
+    Taps beyond the edge repeat it.
+    """
+
+    kind = "rescale"
+    axis: int
+    scale: int
+    """Of its input, over the graph's."""
+
+    def infer(self, *inputs: Shape) -> Shape:
+        resampled = Axis(Length(of_output=True))
+        return inputs[0].along(lambda axis, at: resampled if at == self.axis else axis, range(2))

@@ -1,0 +1,76 @@
+"""Transparency: a network must see straight colours, with nothing stray behind the clear pixels.
+
+All of these change the colour in place.
+"""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r.media.pictures import bands
+from d4r.reference import from_unit, to_unit
+
+_CLEAR = 2.0**-12
+"""A float alpha below this says too little about a premultiplied colour to divide by."""
+_SPREAD = 16
+"""Pixels. Networks make little of what lies further off."""
+_CHUNK = 1 << 18
+_NEIGHBOURS = [step for step in product((-1, 0, 1), repeat=2) if any(step)]
+
+
+def _is_visible(alpha: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(alpha[..., 0] > (_CLEAR if alpha.dtype.kind == "f" else 0))
+
+
+def unpremultiply(colour: NDArray[Any], alpha: NDArray[Any]) -> NDArray[Any] | None:
+    """Returns the light that clear pixels give off, as flames and flares do in a render, if there is any."""
+    is_visible = _is_visible(alpha)[..., None]
+    glow = None
+    if colour.dtype.kind == "f" and np.any(colour > _CLEAR, where=~is_visible):
+        glow = np.where(is_visible, 0, colour)
+    for rows in bands(colour):
+        shares = np.where(is_visible[rows], to_unit(alpha[rows]), np.float32(1))
+        colour[rows] = from_unit(np.divide(to_unit(colour[rows]), shares), colour.dtype)
+    return glow
+
+
+def premultiply(colour: NDArray[Any], alpha: NDArray[Any], background: Sequence[float] = (0,)) -> None:
+    """With a background, this flattens."""
+    for rows in bands(colour):
+        share = to_unit(alpha[rows])
+        mixed = to_unit(colour[rows]) * share + np.array(background, np.float32) * (1 - share)
+        colour[rows] = from_unit(mixed, colour.dtype)
+
+
+def replace_hidden(colour: NDArray[Any], alpha: NDArray[Any]) -> None:
+    """Visible colours spread under the clear pixels, ring by ring. Beyond that lies their mean."""
+    is_visible = _is_visible(alpha)
+    if is_visible.all():
+        return
+    total = sum(colour[rows][is_visible[rows]].sum(axis=0, dtype=np.float64) for rows in bands(colour))
+    mean = np.asarray(total / max(1, int(np.count_nonzero(is_visible))))
+    np.copyto(colour, mean.astype(colour.dtype), where=~is_visible[..., None])
+    known = np.pad(is_visible, 1)
+    for _ in range(_SPREAD):
+        near = known[:-2] | known[1:-1] | known[2:]
+        ring = np.flatnonzero((near[:, :-2] | near[:, 1:-1] | near[:, 2:]) > known[1:-1, 1:-1])
+        chunks = [ring[first : first + _CHUNK] for first in range(0, len(ring), _CHUNK)]
+        for chunk in chunks:
+            _mean_of_neighbours(colour, known, *np.divmod(chunk, colour.shape[1]))
+        for chunk in chunks:
+            known[1:-1, 1:-1][np.divmod(chunk, colour.shape[1])] = True
+
+
+def _mean_of_neighbours(
+    colour: NDArray[Any], known: NDArray[np.bool_], y: NDArray[Any], x: NDArray[Any]
+) -> None:
+    """`known` has a border of one pixel."""
+    total, count = np.zeros((len(y), colour.shape[2]), np.float32), np.zeros((len(y), 1), np.float32)
+    for down, across in _NEIGHBOURS:
+        has = known[y + 1 + down, x + 1 + across]
+        total[has] += colour[y[has] + down, x[has] + across]
+        count[has] += 1
+    colour[y, x] = np.rint(total / count) if colour.dtype.kind == "u" else total / count

@@ -1,0 +1,51 @@
+"""From files, through an engine, to files: a picture, a video, or a folder of them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Encoding(NamedTuple):
+    """What the user asked of the video encoder."""
+
+    codec: str | None = None
+    crf: float | None = None
+    pixel_format: str | None = None
+    options: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All of a run's options that the engine does not have."""
+
+    values: Mapping[str, float] = field(default_factory=dict)
+    further: Mapping[str, Path] = field(default_factory=dict)
+    """The model's other input pictures."""
+    suffix: str | None = None
+    """The results' format, where their names do not give it."""
+    quality: int | None = None
+    background: tuple[float, ...] = (1.0, 1.0, 1.0)
+    encoding: Encoding = field(default_factory=Encoding)
+    start: float | None = None
+    end: float | None = None
+    deinterlace: bool = True
+    overwrite: bool = False
+    protected: tuple[Path, ...] = ()
+    """Inputs besides the source and `further`."""
+
+
+class Report:
+    """How a pipeline tells what it is doing. This one keeps the notes, and shows nothing."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+
+    def note(self, message: str) -> None:
+        self.notes.append(message)
+
+    @contextmanager
+    def progress(self, unit: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+        """Gives what to call with each further count."""
+        yield lambda count: None

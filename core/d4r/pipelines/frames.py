@@ -1,0 +1,109 @@
+"""A video's frames through the engine. Decoding and the device each have a thread; the caller encodes."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from d4r.media.overlap import ahead
+from d4r.media.video.encoding import Encoder
+from d4r.media.video.formats import planes_of, storage_of
+from d4r.media.video.pieces import Piece
+from d4r.media.video.source import Source, Timed, deinterlaced
+from d4r.pipelines.picture import Studio
+from d4r.runtime.frames import Frame, Planes
+
+Item = TypeVar("Item")
+_DECODED_AHEAD, _FINISHED_AHEAD = 4, 6
+
+
+class Clocks:
+    """The seconds for which each stage was busy, and not waiting for the one before it."""
+
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+
+    def timed(self, stage: str, items: Iterator[Item], sign: int = 1) -> Generator[Item, None, None]:
+        try:
+            while True:
+                started = time.perf_counter()
+                try:
+                    item = next(items)
+                except StopIteration:
+                    return
+                finally:
+                    self.seconds[stage] += sign * (time.perf_counter() - started)  # type: ignore[assignment]
+                yield item
+                del item
+        finally:
+            if isinstance(items, Generator):
+                items.close()
+
+    def awaited(self, stage: str, items: Iterator[Item]) -> Generator[Item, None, None]:
+        return self.timed(stage, items, -1)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What becomes of each frame."""
+
+    encoder: Encoder
+    size: tuple[int, int]
+    """Of the result, before it is padded to suit its chroma."""
+    deinterlaces: bool
+
+
+def _within(
+    source: Source, pieces: Sequence[Piece], conversion: Conversion, other: Callable[[Any], object] | None
+) -> Iterator[tuple[Piece, int, Timed]]:
+    """Each frame with its piece and its number. The pieces follow one another."""
+    frames = source.frames(int(pieces[0].start) if pieces[0].can_seek else None, other)
+    remaining = iter(pieces)
+    piece, count = next(remaining), 0
+    for each in deinterlaced(frames) if conversion.deinterlaces else frames:
+        while each.time >= piece.stop:
+            if not (following := next(remaining, None)):
+                return
+            piece, count = following, 0
+        if each.time >= piece.start:
+            yield piece, piece.number + count, each
+            count += 1
+
+
+def converted(
+    studio: Studio,
+    source: Source,
+    pieces: Sequence[Piece],
+    conversion: Conversion,
+    clocks: Clocks,
+    other: Callable[[Any], object] | None = None,
+) -> Generator[tuple[Piece, Timed], None, None]:
+    encoder, engine, (width, height) = conversion.encoder, studio.engine, conversion.size
+    yuv = encoder.clip.storage.yuv(encoder.clip.tags)
+    decoded = ahead(clocks.timed("decoding", _within(source, pieces, conversion, other)), _DECODED_AHEAD)
+
+    def frames() -> Iterator[tuple[Frame, tuple[Piece, Timed]]]:
+        for piece, number, each in clocks.awaited("device", decoded):
+            given = Planes(planes_of(each.frame), storage_of(each.frame.format.name).yuv(source.clip.tags))
+            result = encoder.new_frame()
+            luma, *chroma = planes_of(result)
+            seconds = float(each.time * source.clip.tick)
+            values = engine._named.read({"frame_num": number, **studio.settings.values, "t": seconds})
+            frame = studio.framer.of_planes(
+                given, Planes([luma[:height, :width], *chroma], yuv), studio.further, values
+            )
+            yield frame, (piece, each._replace(frame=result))
+
+    def finished() -> Iterator[tuple[Piece, Timed]]:
+        try:
+            for piece, each in engine._pipeline(frames()):
+                if conversion.size != encoder.clip.size:
+                    luma = planes_of(each.frame)[0]
+                    luma[:height, width:] = luma[:height, width - 1 : width]
+                    luma[height:] = luma[height - 1]
+                yield piece, each
+        finally:
+            decoded.close()
+
+    return ahead(clocks.timed("device", finished()), _FINISHED_AHEAD)

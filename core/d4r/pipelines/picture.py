@@ -1,0 +1,166 @@
+"""One picture, from its file to its result's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r.errors import InputError
+from d4r.files import check_destination
+from d4r.graph import Cnn2Layer, Effects
+from d4r.media.alpha import premultiply, replace_hidden, unpremultiply
+from d4r.media.pictures import Picture, bands, read_header, read_picture, writable_format, write_picture
+from d4r.networks.effects import for_alpha
+from d4r.pipelines import Report, Settings
+from d4r.runtime.engine import Engine
+from d4r.runtime.frames import Frame, Framer
+
+_BITS = {"uint8": "8 bits", "uint16": "16 bits, from 0 to 1"}
+
+
+class Studio:
+    """What all the files of a run share."""
+
+    def __init__(self, engine: Engine, settings: Settings, report: Report) -> None:
+        self.engine, self.settings, self.report = engine, settings, report
+        self.framer, graph = engine._framer, engine.model.graph
+        self.further = _further_pictures(engine, settings.further)
+        self.values = engine._named.read(settings.values)
+        self.may_tint = graph.input_channels > 1 and any(
+            isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes
+        )
+
+    @cached_property
+    def alpha_framer(self) -> Framer:
+        return Framer(for_alpha(self.engine.model.graph), self.framer.sizing, self.framer.wraps)
+
+    def check_destination(self, source: Path, output: Path) -> None:
+        inputs = (source, *self.settings.protected, *self.settings.further.values())
+        check_destination(output, overwrite=self.settings.overwrite, sources=inputs)
+
+
+def _further_pictures(engine: Engine, paths: Mapping[str, Path]) -> dict[str, NDArray[Any]]:
+    graph, pictures = engine.model.graph, {}
+    for name in {*graph.inputs[1:]} - graph.optional - paths.keys():
+        raise InputError(f"this needs a second picture; give it with --{name}")
+    for name, path in paths.items():
+        if name not in graph.inputs:
+            raise InputError(f"--{name} does not apply to this model; leave it out")
+        colour = read_picture(path).colour
+        pictures[name] = colour[..., :1] if _is_grey(colour) else colour
+    return pictures
+
+
+def _is_grey(colour: NDArray[Any]) -> bool:
+    return all((colour[rows] == colour[rows, :, :1]).all() for rows in bands(colour))
+
+
+class PictureTask:
+    """Making one checks all that the header shows. `read` and `write` may be called in any thread."""
+
+    def __init__(self, studio: Studio, source: Path, output: Path, suffix: str) -> None:
+        self._studio, self.source, self.output = studio, source, output
+        self._header = read_header(source)
+        self.size = studio.framer.sizing.of(*self._header.size)
+        self._form = writable_format(suffix, self.size, output)
+        studio.check_destination(source, output)
+        self.frames: dict[str, Frame] = {}
+
+    @property
+    def bytes(self) -> int:
+        """About what it holds until it is written."""
+        return (
+            (math.prod(self._header.size) + math.prod(self.size)) * 4 * np.dtype(self._header.sample).itemsize
+        )
+
+    def read(self) -> None:
+        studio, model = self._studio, self._studio.engine.model
+        picture = read_picture(self.source)
+        colour, alpha, self._is_premultiplied, self._metadata = picture
+        for note in self._notes(picture):
+            studio.report.note(f"{self.source}: {note}")
+        if alpha is not None:
+            glow = unpremultiply(colour, alpha) if picture.is_premultiplied else None
+            if model.input_channels == 4:
+                colour = np.dstack([np.broadcast_to(colour, (*colour.shape[:2], 3)), alpha])
+            else:
+                replace_hidden(colour, alpha)
+            if model.output_channels != 4:
+                self.frames["alpha"] = studio.alpha_framer.of_array(alpha, values=studio.values)
+            if glow is not None:
+                glows = (
+                    studio.alpha_framer.of_array(each, values=studio.values)
+                    for each in np.moveaxis(glow, 2, 0)
+                )
+                self.frames |= {f"glow {channel}": frame for channel, frame in enumerate(glows)}
+        self._was_grey = colour.shape[2] == 1
+        if self._was_grey and studio.may_tint:
+            colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
+        frame = self.frames["colour"] = studio.framer.of_array(colour, studio.further, studio.values)
+        frame.is_deep |= self._header.sample == "float32"
+
+    def _notes(self, picture: Picture) -> Iterator[str]:
+        form, sample = self._form, self._header.sample
+        if self._header.is_animated:
+            yield "only its first frame or page is used"
+        if picture.alpha is not None and not form.has_alpha:
+            code = "".join(f"{round(each * 255):02x}" for each in self._studio.settings.background)
+            shown = "white" if code == "ffffff" else f"#{code}"
+            yield f"JPEG has no transparency, so it is flattened on {shown}; see --background"
+        if sample not in ("uint8", *form.samples) and form.samples[-1] in _BITS:
+            yield f"{form.name} holds only {_BITS[form.samples[-1]]}; .tif or .exr would keep all"
+        if form.name == "jpegxl" and (picture.metadata.attributes or picture.metadata.xmp):
+            yield "of its metadata, only the colour profile goes into JPEG XL"
+
+    def write(self) -> None:
+        results = {name: frame.result() for name, frame in self.frames.items()}
+        self.frames = {}
+        colour, alpha, form = results["colour"], results.get("alpha"), self._form
+        if colour.shape[2] == 4:
+            colour, alpha = colour[..., :3], colour[..., 3:]
+        if self._was_grey and _is_grey(colour):
+            colour = colour[..., :1]
+        multiplies = alpha is not None and (
+            form.name == "openexr" or (form.name == "tiff" and self._is_premultiplied)
+        )
+        if alpha is not None and alpha.dtype.kind == "f":
+            alpha.clip(0, 1, out=alpha)
+        if alpha is not None and multiplies:
+            premultiply(colour, alpha)
+            for channel in range(colour.shape[2] if "glow 0" in results else 0):
+                colour[..., channel] += results.get(f"glow {channel}", results["glow 0"]).clip(0)
+        if alpha is not None and not form.has_alpha:
+            background = self._studio.settings.background
+            if colour.shape[2] == 1:
+                colour, background = (
+                    (colour.repeat(3, axis=2), background)
+                    if len({*background}) > 1
+                    else (colour, background[:1])
+                )
+            premultiply(colour, alpha, background)
+            alpha = None
+        fits_half = (
+            self._header.sample == "float16" and max(-colour.min(), colour.max()) <= np.finfo(np.float16).max
+        )
+        picture = Picture(colour, alpha, multiplies, self._metadata)
+        write_picture(
+            self.output,
+            picture,
+            form,
+            quality=self._studio.settings.quality,
+            sample="float16" * bool(fits_half),
+        )
+
+
+def run_picture(studio: Studio, source: Path, output: Path, suffix: str) -> tuple[int, int]:
+    """Returns the result's size."""
+    task = PictureTask(studio, source, output, suffix)
+    task.read()
+    with studio.report.progress("picture", None):
+        list(studio.engine._pipeline((frame, None) for frame in task.frames.values()))
+    task.write()
+    return task.size

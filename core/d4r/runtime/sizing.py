@@ -1,0 +1,53 @@
+"""The size that a picture's result is to have."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from d4r.errors import InputError
+from d4r.graph.shapes import Size
+
+MAX_OUTPUT_PIXELS = 1 << 30
+
+
+def check_output_size(width: int, height: int, scale: int = 1) -> None:
+    if width * height * scale**2 > MAX_OUTPUT_PIXELS:
+        size = f"{width * scale}×{height * scale}"
+        raise InputError(f"the result would be {size}; the limit is {MAX_OUTPUT_PIXELS} pixels")
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """A `scale`, or a `size` of which one side may be left to follow the other, or else the model's `own`."""
+
+    own: int
+    scale: float | None = None
+    size: Any = None
+
+    def __post_init__(self) -> None:
+        scale: object = self.scale
+        if scale is not None and not (isinstance(scale, Real) and 0 < float(scale) <= MAX_OUTPUT_PIXELS):
+            raise InputError(f"the scale must be a positive number, not {scale!r:.40}")
+        if self.size is None:
+            return
+        if scale is not None:
+            raise InputError("give a scale or a size for the result, not both")
+        sides = self.size if isinstance(self.size, tuple | list) and len(self.size) == 2 else ()
+        given = [each for each in sides if each is not None]
+        if not given or not all(
+            isinstance(each, Integral) and 0 < int(each) <= MAX_OUTPUT_PIXELS for each in given
+        ):
+            raise InputError(
+                f"the result's size must be a width and a height in pixels, not {self.size!r:.60}"
+            )
+
+    def of(self, width: int, height: int) -> Size:
+        across, down = self.size or (None, None)
+        factor = across / width if across else down / height if down else self.scale or self.own
+        size = (
+            int(across or max(1, math.floor(width * factor + 0.5))),
+            int(down or max(1, math.floor(height * factor + 0.5))),
+        )
+        check_output_size(*size)
+        return size
