@@ -39,7 +39,7 @@ def write_clip(
         stream = file.add_stream(
             codec, 25, dict(options), time_base=tick, width=frames[0].width, height=frames[0].height
         )
-        stream.pix_fmt = frames[0].format.name
+        stream.codec_context.pix_fmt = frames[0].format.name
         for name, value in settings.items():
             setattr(stream.codec_context, name, value)
         packets = list(extras(file)) if extras else []

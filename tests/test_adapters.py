@@ -85,5 +85,5 @@ def test_the_command_says_that_it_went_on_in_f32(tmp_path):
     done = d4r_command(
         "run", tmp_path / "in.png", "-o", tmp_path / "out.png", "-m", model, "--backend", "wgpu"
     )
-    assert done.returncode == 0 and "d4r: values in sketch went beyond the range of f16" in done.stderr
+    assert done.returncode == 0 and "d4r: the network's values went beyond the range of f16" in done.stderr
     np.testing.assert_array_equal(read_picture(tmp_path / "out.png").colour, image)

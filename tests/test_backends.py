@@ -58,5 +58,5 @@ class TestWgpuAtDefaultLimits(Thorough):
     backend = WgpuBackend(large_buffers=False)
     in_quick_runs = (
         r"(17to33-3x3|residual|pools|resamplings)-f16|(compact-x2|functions)-f32|nearest_even|round_trip|past_a_device"
-        r"|effects\[(geometry|tones)-uint8|expression|stages\[M|rerun|timestamp|f32\[relu|planes.*420"
+        r"|effects\[(geometry|tones)-uint8|expression|rerun|timestamp|f32\[relu|planes.*420"
     )

@@ -194,7 +194,7 @@ def test_inspect_saves_every_texture_format_as_exr(tmp_path):
     assert "2×1×4 snorm16" in done.stdout
     assert len(list((tmp_path / "out").iterdir())) == len(cases) == 21
     for number, _, values in cases:
-        colour, alpha = read_picture(first_file(tmp_path / "out", f"*-fmt{number}.exr"))
+        colour, alpha, *_ = read_picture(first_file(tmp_path / "out", f"*-fmt{number}.exr"))
         pixels = colour if alpha is None else np.dstack([colour, alpha])
         np.testing.assert_allclose(pixels[..., : np.shape(values)[2]], values, rtol=1e-6, err_msg=str(number))
 

@@ -45,7 +45,7 @@ def test_the_suite_has_every_effect():
 def test_effects_alone_with_values_and_alpha(folder):
     write_picture(folder / "clear.png", Picture(IMAGE, IMAGE[..., :1]))
     chain = "(-> (rotate :angle (* t half-turn)) (invert))"
-    colour, alpha = run(folder, "clear.png", "--fx", chain, "--time", 2, "--set", "half-turn=90")
+    colour, alpha, *_ = run(folder, "clear.png", "--fx", chain, "--time", 2, "--set", "half-turn=90")
     np.testing.assert_array_equal(colour, 255 - IMAGE[::-1, ::-1])
     np.testing.assert_array_equal(alpha, IMAGE[::-1, ::-1, :1])
 
@@ -92,7 +92,7 @@ def test_cnn2_options_reach_the_model(folder):
         (3, 1), activation="sigmoid", wave="u", border="clamp", mip_level=1, blend=0.5, network_alpha=True
     )
     found = run(folder, "in.png", "-m", "style.d4r", "--depth", "depth.png", *options)
-    np.testing.assert_array_equal(np.dstack(found), on_cpu(model, IMAGE, depth=IMAGE[::-1, :, 0]))
+    np.testing.assert_array_equal(np.dstack(found[:2]), on_cpu(model, IMAGE, depth=IMAGE[::-1, :, 0]))
 
 
 @pytest.mark.parametrize(

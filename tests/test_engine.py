@@ -39,7 +39,7 @@ def test_out_is_filled_and_returned_whatever_the_strides(engine):
 @pytest.mark.parametrize("shape", [(10, 12), (10, 12, 1)])
 def test_grey_stays_grey(engine, shape):
     grey = IMAGE[..., :1]
-    expected = engine.run(grey.repeat(3, axis=2)) @ [0.299, 0.587, 0.114]
+    expected = (engine.run(grey.repeat(3, axis=2) / 255) @ [0.299, 0.587, 0.114]).clip(0, 1) * 255
     result = engine.run(grey.reshape(shape))
     assert result.shape == (20, 24, *shape[2:])
     np.testing.assert_allclose(result.reshape(20, 24), expected, atol=0.501)

@@ -30,7 +30,7 @@ REFUSED = {
     "Gemm": ("transpose", "all_attributes"),
     "MatMul": ("1d", "3d", "4d", "bcast"),
     "Pad": ("negative_pad",),
-    "ScatterND": ("_add", "_multiply", "_max", "_min"),
+    "ScatterND": ("_add", "_multiply", "_max", "_min", "_mean"),
     "Tile": ("test_tile",),
     "MaxPool": ("1d", "3d"),
     "Resize": (

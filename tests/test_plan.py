@@ -114,7 +114,7 @@ def assert_sound(graph, plan, sizes):
         has_flag = getattr(getattr(stage.schedule, "convolution", stage.schedule), "output", None)
         has_flag = getattr(has_flag, "reports_overflow", False)
         assert len(stage.bindings) + len(stage.data) + 1 + graph.is_temporal + has_flag <= 8
-    assert intact >= {plan.result, *(plan.stored[name] for name in graph.state.values())}
+    assert intact >= {*plan.outputs.values(), *(plan.stored[name] for name in graph.state.values())}
 
 
 @given(

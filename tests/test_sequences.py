@@ -326,7 +326,7 @@ def test_overlapped_work_is_in_order_in_threads_and_bounded():
 def test_png_is_tone_mapped_only_for_hdr_and_never_in_alpha(hdr, expected):
     values = np.array([np.nan, -1, 0.25, 1, 3, np.inf], np.float16)
     write_result(Path("out.png"), np.tile(values[:, None], (1, 1, 4)), "png", hdr=hdr)
-    colour, alpha = read_picture(Path("out.png"))
+    colour, alpha, *_ = read_picture(Path("out.png"))
     np.testing.assert_allclose(colour[0, :, 1] / 65535, expected, atol=2e-5)
     np.testing.assert_array_equal(alpha[0, :, 0], [0, 0, 16384, 65535, 65535, 65535])
 
@@ -387,7 +387,7 @@ def test_png_follows_the_model(command, models, name):
         result = engine.run(COLOR, motion=MOTION, depth=DEPTH)
     write_result(Path("expected.png"), result, "png", hdr=name == "hdr")
     written = read_picture(Path(f"frames_{name}/frame_0000.png"))
-    np.testing.assert_array_equal(np.dstack(written), np.dstack(read_picture(Path("expected.png"))))
+    np.testing.assert_array_equal(np.dstack(written[:2]), np.dstack(read_picture(Path("expected.png"))[:2]))
 
 
 def test_rgb10a2_in_exact_arithmetic_over_an_older_result(command, models):
@@ -404,7 +404,7 @@ def test_rgb10a2_in_exact_arithmetic_over_an_older_result(command, models):
     [
         ("frames.json", "bicubic is for single pictures; name a temporal model with -m"),
         ("in.png -m MODEL", "is a temporal model.*give it a frames.json"),
-        ("in.png --format png", "--format does not apply to a picture"),
+        ("in.png --format rgb10a2", "--format for a picture is one of"),
         ("in.png --exact", "--exact does not apply to a picture"),
         ("absent.json -m MODEL", "absent.json: there is no such file"),
         ("frames.json -m MODEL --tile 32", "--tile does not apply"),

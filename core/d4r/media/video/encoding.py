@@ -33,9 +33,11 @@ class _Habits(NamedTuple):
     """The option that takes a list of its own."""
 
 
+_X264 = _Habits(18, {"crf": "{}", "x264-params": "cpu-independent=1"}, "x264-params")
+"""Its AVX-512 code otherwise gives other frames from run to run, and resuming would show."""
 _HABITS = {
-    "libx264": _Habits(18, {"crf": "{}"}, "x264-params"),
-    "libx264rgb": _Habits(18, {"crf": "{}"}, "x264-params"),
+    "libx264": _X264,
+    "libx264rgb": _X264,
     "libx265": _Habits(19, {"crf": "{}", "x265-params": "log-level=none:info=0"}, "x265-params"),
     "libsvtav1": _Habits(24, {"crf": "{}"}, "svtav1-params"),
     "libvpx-vp9": _Habits(22, {"crf": "{}", "row-mt": "1", "cpu-used": "3"}),

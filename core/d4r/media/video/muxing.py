@@ -12,7 +12,7 @@ import av
 from d4r.errors import Error, InputError
 from d4r.media.video.encoding import Coded, Encoder
 from d4r.media.video.formats import UNKNOWN, planes_of
-from d4r.media.video.source import Source, Timed
+from d4r.media.video.source import ANY_TEXT, Source, Timed
 from d4r.media.video.tracks import Stretch, Way, chapters_within, copy_description
 
 _FINEST_MOVIE_TICKS = 10_000_000
@@ -68,9 +68,7 @@ def write_video(
 ) -> None:
     options = _options(source, encoder.container, is_pipe=not isinstance(file, Path))
     target = f"file:{file}" if isinstance(file, Path) else file
-    output: Any = av.open(
-        target, "w", encoder.container, container_options=options, metadata_errors="surrogateescape"
-    )
+    output: Any = av.open(target, "w", encoder.container, container_options=options, **ANY_TEXT)
     try:
         stream = _video_stream(output, encoder)
         copy_description(source.stream, stream)

@@ -15,6 +15,8 @@ from d4r.errors import InputError
 from d4r.media.video.clip import clip_of, graph_of
 from d4r.runtime.sizing import check_output_size
 
+ANY_TEXT: dict[str, Any] = {"metadata_errors": "surrogateescape"} if av.__version__ < "19" else {}
+"""Lets tags through that are not UTF-8, as PyAV does unasked from version 19."""
 _RETREAT_SECONDS = 12
 _JUMP_SECONDS = 1
 
@@ -75,14 +77,14 @@ class Source:
                 self._content or f"file:{os.fspath(self.name)}",
                 "r",
                 container_options={"protocol_whitelist": "file"},
-                metadata_errors="surrogateescape",
+                **ANY_TEXT,
             )
         moving = [each for each in self.container.streams.video if not is_cover(each)]
         if not moving or not moving[0].codec_context:
             self.close()
             raise InputError(f"cannot read {self.name}: it holds no picture or video in a known format")
         self.stream = moving[0]
-        self.stream.thread_type = "AUTO"
+        self.stream.codec_context.thread_type = "AUTO"
 
     def close(self) -> None:
         self.container.close()
@@ -105,7 +107,7 @@ class Source:
 
     def _first_frame(self) -> av.VideoFrame:
         """The packets that this takes are kept, to be read again."""
-        check_output_size(self.stream.width, self.stream.height)
+        check_output_size(self.stream.codec_context.width, self.stream.codec_context.height)
         for packet in self.container.demux():
             self._read.append(packet)
             if packet.stream is self.stream:

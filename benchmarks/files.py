@@ -1,0 +1,138 @@
+"""Times a video through `d4r run` beside each of its stages alone, and measures the command's peak memory.
+
+    python benchmarks/files.py --video bigbuckbunny_720p.mp4 -m realesr-animevideov3-x2.param
+    python benchmarks/files.py --large
+
+The targets are for a 720p clip and a Compact-sized 2× model on an H100. Peak memory needs Unix.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterable
+from itertools import count, cycle, islice
+from pathlib import Path
+
+import av
+import numpy as np
+
+import d4r
+from d4r.media.pictures import Picture, write_picture
+from d4r.media.video.encoding import choose_encoder
+from d4r.media.video.formats import planes_of
+from d4r.media.video.source import Source
+from d4r.pipelines import Encoding
+from d4r.runtime.frames import Planes
+from d4r.runtime.probes import natural_picture
+from reporting import report
+
+TIMES = 10
+
+
+def command(*arguments: object) -> tuple[str, float]:
+    """What it says, and its peak memory in MB."""
+    words = [sys.executable, "-m", "d4r", "run", *map(str, arguments), "--overwrite"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as child:
+        said = child.stderr.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(said)
+    return said, usage.ru_maxrss * 1024 / 1e6
+
+
+def repeated(path: Path, result: Path) -> int:
+    with Source(path) as source, av.open(str(result), "w") as file:
+        stream = file.add_stream_from_template(source.stream, opaque=True)
+        packets = [each for each in source.packets() if each.stream is source.stream]
+        length = len(packets) * source.clip.frame_ticks
+        for turn in range(TIMES):
+            for old in packets:
+                new = av.Packet(bytes(old))
+                new.pts, new.dts = old.pts + turn * length, old.dts + turn * length
+                new.stream, new.time_base, new.is_keyframe = stream, old.time_base, old.is_keyframe
+                file.mux(new)
+    return TIMES * len(packets)
+
+
+def rate(items: Iterable[object]) -> float:
+    started, counter = time.perf_counter(), count()
+    deque(zip(items, counter, strict=False), 0)
+    return next(counter) / (time.perf_counter() - started)
+
+
+def stages_alone(path: Path, frames: int, model: d4r.Model, backend: str) -> dict[str, float]:
+    """Frames a second. The encoder has its frames at hand, and is never restarted."""
+    with Source(path) as source:
+        decoding = rate(source.frames())
+    with Source(path) as source, d4r.Engine(model, backend) as engine:
+        clip, decoded = source.clip, list(islice(source.frames(), frames // TIMES))
+        encoder = choose_encoder(Encoding(), "mp4", clip, engine._framer.sizing.of(*clip.size))
+        results = [each._replace(frame=encoder.new_frame()) for each in decoded]
+        planes = [
+            [Planes(planes_of(each.frame), its.storage.yuv(its.tags)) for each in some]
+            for some, its in ((decoded, clip), (results, encoder.clip))
+        ]
+        for _ in range(2):
+            work = ((engine._framer.of_planes(*pair, {}, {}), None) for pair in zip(*planes, strict=True))
+            device = rate(engine._pipeline(work))
+    timed = (
+        each._replace(time=at * clip.frame_ticks) for at, each in enumerate(islice(cycle(results), frames))
+    )
+    return {"decoding": decoding, "the device": device, "encoding": rate(encoder.encode(timed))}
+
+
+def video(path: Path, model: str, backend: str, folder: Path) -> None:
+    def run(source: Path, *options: str) -> tuple[float, float]:
+        said, peak = command(source, "-m", model, "-o", folder / "out.mp4", "--backend", backend, *options)
+        print(said, end="", file=sys.stderr)
+        return float(said.partition(" frames a second")[0].split()[-1]), peak
+
+    long = folder / "long.mp4"
+    frames = repeated(path, long)
+    (_, short_peak), (whole, long_peak), (unencoded, _) = run(path), run(long), run(long, "--codec", "none")
+    alone = stages_alone(long, frames, d4r.load(model), backend)
+    for name, figure in alone.items():
+        report(f"{name} alone", figure, "fps")
+    report(
+        "d4r run", whole, "fps", note=f"{whole / min(alone.values()):.0%} of the slowest stage; target 85%"
+    )
+    report("d4r run --codec none", unencoded, "fps", note="target 150")
+    report("peak memory", short_peak, "MB")
+    report(f"peak memory at {TIMES} times the length", long_peak, "MB", round(1.1 * short_peak))
+
+
+def large(model: str, backend: str, folder: Path) -> None:
+    scale = d4r.load(model).scale
+    side, small = 10_000 // scale, np.uint8(natural_picture(3, 500, 500) * 255)
+    write_picture(folder / "small.tif", Picture(small))
+    write_picture(folder / "large.tif", Picture(np.tile(small, (20 // scale + 1,) * 2 + (1,))[:side, :side]))
+    idle, peak = (
+        command(folder / name, "-m", model, "-o", folder / "out.jpg", "--backend", backend)[1]
+        for name in ("small.tif", "large.tif")
+    )
+    report("the two pictures", 3 * side**2 * (1 + scale**2) / 1e6, "MB")
+    report("peak memory, 100 megapixels", peak, "MB", note=f"{idle:.0f} MB for a small picture")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--video", type=Path)
+    parser.add_argument("--large", action="store_true", help="make a picture of 100 megapixels")
+    parser.add_argument("-m", "--model", default="bicubic")
+    parser.add_argument("--backend", default="vulkan")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.large:
+            large(arguments.model, arguments.backend, Path(folder))
+        if arguments.video:
+            video(arguments.video, arguments.model, arguments.backend, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
