@@ -66,3 +66,9 @@ def silent_validation(capfd):
     """The validation layer prints to standard output."""
     yield
     assert capfd.readouterr().out == ""
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    """Before a failed device is reopened."""
+    monkeypatch.setattr("d4r.runtime.gpu.PAUSES", (0, 0))

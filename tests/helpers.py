@@ -38,6 +38,7 @@ def d4r_command(*arguments, **environment):
         redirect_stdout(io.StringIO()) as output,
         redirect_stderr(io.StringIO()) as errors,
         mock.patch("sys.argv", ["d4r", *map(str, arguments)]),
+        mock.patch("signal.signal"),
         warnings.catch_warnings(action="default"),
         pytest.raises(SystemExit) as ending,
     ):

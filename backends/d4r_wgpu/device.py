@@ -194,4 +194,5 @@ class WgpuDevice(Device):
 
     def close(self) -> None:
         self.handle.destroy()
-        self.handle = None
+        # It and its queue refer to each other, and would hold the driver's memory until a full collection.
+        self.handle._release()

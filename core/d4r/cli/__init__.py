@@ -1,5 +1,6 @@
 """The `d4r` command. Results go to standard output, and messages to standard error."""
 
+import signal
 import sys
 import warnings
 
@@ -32,6 +33,7 @@ for command in (
 def main() -> None:
     """Exits with 0 when done, 1 on a failure, and 2 for bad usage or unusable input."""
     warnings.showwarning = lambda message, *_, **__: say(str(message))
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unfinished files are removed.
     try:
         app(prog_name="d4r")
     except Error as error:

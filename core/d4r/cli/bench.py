@@ -42,7 +42,7 @@ def bench(
         model,
         backend,
         precision,
-        device=common.device_choice(device),
+        device=device,
         matrix_units=matrix_units,
         prebuilt=prebuilt,
         output_size=_size("--output-size", output_size) if output_size else None,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from d4r.errors import InputError
 from d4r.plan import Precision
 from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
@@ -25,6 +27,10 @@ BackendOption = Annotated[str, typer.Option("--backend", help="auto, vulkan, hip
 DeviceOption = Annotated[
     str | None,
     typer.Option("--device", metavar="N|NAME", help="Its number in `d4r devices`, or part of its name."),
+]
+MemoryOption = Annotated[
+    str | None,
+    typer.Option("--memory", metavar="AMOUNT", help="A budget for each device, such as 512M or 2G."),
 ]
 PrecisionOption = Annotated[
     Precision, typer.Option("--precision", help="How tensors are stored between layers.")
@@ -42,9 +48,15 @@ OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the 
 JsonOption = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
 
-def device_choice(text: str | None) -> int | str | None:
-    """Short numbers are places in the list; longer ones, such as 4090, are parts of a name."""
-    return int(text) if text and text.isdecimal() and len(text) <= 2 else text
+def memory_bytes(text: str | None) -> int | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d*)?) ?(?:([kmgt])(i?)b?|(b))?", text.strip().lower())
+    if found and (found[2] or found[4] or float(found[1]) < 1e6):
+        power = 0 if found[4] else "kmgt".index(found[2] or "m") + 1
+        if count := int(float(found[1]) * (1024 if found[3] else 1000) ** power):
+            return count
+    raise InputError(f"--memory takes an amount with its unit, such as 512M or 2GiB, not {text!r:.40}")
 
 
 def existing(*names: str | None) -> tuple[Path, ...]:

@@ -49,8 +49,7 @@ def replay(
     used: dict[str, str] = {}
 
     def open_engine(model: Model) -> Engine:
-        choice = common.device_choice(device)
-        engine = Engine(model, backend, device=choice, matrix_units=matrix_units, exact=exact)
+        engine = Engine(model, backend, device=device, matrix_units=matrix_units, exact=exact)
         used.update(backend=engine.backend, device=engine.device_name)
         return engine
 

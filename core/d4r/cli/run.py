@@ -67,7 +67,13 @@ def run(
     blend: model_options.Blend = None,
     network_alpha: model_options.NetworkAlpha = None,
     backend: common.BackendOption = "auto",
-    device: common.DeviceOption = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|NAME|all", help="As in `d4r devices`. `all` or a list, as in 0,wgpu:1, shares."
+        ),
+    ] = None,
+    memory: common.MemoryOption = None,
     precision: Annotated[
         PrecisionChoice, typer.Option(help="How tensors are stored. auto is f16, but f32 for deep pictures.")
     ] = "auto",
@@ -131,7 +137,7 @@ def run(
 
     def open_engine(**more: Any) -> Engine:
         more |= {"tile": tile, "matrix_units": matrix_units, "prebuilt": prebuilt, "exact": exact}
-        engine = Engine(model, backend, precision, device=common.device_choice(device), **more)
+        engine = Engine(model, backend, precision, device=device, memory=common.memory_bytes(memory), **more)
         if backend == "auto" and engine.backend == "cpu" and not exact:
             advice.append(f"no GPU was found, so this runs on the cpu, slowly. To use one, {DRIVER_ADVICE}")
         if engine.precision == "f16" and model.safe_precision == "f32":

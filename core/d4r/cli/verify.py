@@ -54,7 +54,7 @@ def verify(
         inputs = (Path(model_name), *([source] if source else []))
         check_destination(difference, overwrite=overwrite, sources=inputs)
         writable_format(difference.suffix, name=difference)
-    choices = every_match(backend, common.device_choice(device))
+    choices = every_match(backend, device)
     if not choices:
         raise InputError(
             f"there is no device to hold against the cpu backend, which is the reference; {DRIVER_ADVICE}"

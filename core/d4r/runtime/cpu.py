@@ -20,6 +20,8 @@ _RGB10A2 = Texels(channels=4, storage="unorm10")
 
 
 class CpuRunner(Runner):
+    backend, name = "cpu", "NumPy"
+
     def __init__(self, memory: int | None, exact: bool) -> None:
         self._memory, self._exact = memory, exact
         self._state: dict[str, Floats] = {}

@@ -6,12 +6,12 @@ from functools import lru_cache
 from itertools import dropwhile
 from typing import Literal
 
-from d4r.errors import AccuracyWarning, InputError
+from d4r.errors import AccuracyWarning, DeviceError, InputError
 from d4r.plan import Precision
 from d4r.runtime.blending import run_blended
 from d4r.runtime.frames import Frame
 from d4r.runtime.passes import Pass, Route
-from d4r.runtime.runner import HalfOverflowError, Runner
+from d4r.runtime.runner import HalfOverflowError, RefusalError, Runner
 from d4r.runtime.timeline import TemporalFrame
 
 AnyFrame = Frame | TemporalFrame
@@ -59,12 +59,28 @@ class Dispatcher:
         return (is_cut and frame.halves(self.precision)) or (whole,)
 
     def _work(self, until: AnyFrame | None = None) -> None:
+        refusal = None
         try:
             while True:
                 try:
                     return self._advance(until)
                 except HalfOverflowError:
                     self._go_on_in_f32()
+                except RefusalError as error:
+                    if not refusal:
+                        message = f"the device is short of memory ({error}), so the tiles get smaller"
+                        warnings.warn(message, AccuracyWarning, stacklevel=1)
+                    refusal = refusal or str(error)
+                    self.tiling.cache_clear()
+                except InputError:
+                    if not refusal:
+                        raise
+                    self.runner.forget_refusals()
+                    self.tiling.cache_clear()
+                    raise DeviceError(
+                        f"the device is out of memory ({refusal}), and this work cannot be cut any smaller; "
+                        "free some of its memory, or choose another device"
+                    ) from None
                 self.runner.abandon()
                 self._in_flight = dict.fromkeys(self._in_flight)
         except BaseException:

@@ -19,8 +19,9 @@ from d4r.runtime.dispatch import AnyFrame, Dispatcher, PrecisionChoice
 from d4r.runtime.frames import Framer
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.runner import Runner
-from d4r.runtime.selection import select
+from d4r.runtime.selection import Choice, Devices, select_several
 from d4r.runtime.sizing import Sizing
+from d4r.runtime.team import Team
 from d4r.runtime.timeline import KEYWORDS, State, TemporalFrame, Timeline, check_output_size
 from d4r.runtime.values import NamedValues
 
@@ -28,15 +29,16 @@ Tag = TypeVar("Tag")
 
 
 class Engine:
-    """Runs a model on one device. Threads may share an engine; their calls take turns.
+    """Runs a model on a device, or on several. Threads may share an engine; their calls take turns.
 
     Args:
         backend: `auto`, `cpu` or a backend's name. Only `auto` falls back to another.
-        device: its number in `d4r devices`, or a part of its name.
+        device: its number in `d4r devices` or a part of its name, perhaps after `BACKEND:`. A list of
+            those, or `all`, shares the tiles and a stream's frames between them.
         precision: how tensors are stored between layers. `auto` is f16, but f32 for 16-bit pictures.
             Sums are f32, and so is all of `cpu`.
         tile: the largest tile, in input pixels before the overlap. By default as large as fits.
-        memory: a budget in bytes, which tiling keeps to.
+        memory: a budget in bytes for each device, which tiling keeps to.
         matrix_units: False runs convolutions without them.
         prebuilt: use the kernels that the model's package carries. They are code: trust their source.
         scale: the result's size over the picture's, if it is not to be the model's own.
@@ -52,7 +54,7 @@ class Engine:
         backend: str | Backend = "auto",
         precision: PrecisionChoice = "auto",
         *,
-        device: int | str | None = None,
+        device: Devices = None,
         tile: int | None = None,
         memory: int | None = None,
         matrix_units: bool = True,
@@ -85,23 +87,28 @@ class Engine:
         self._framer = Framer(model, Sizing(model.scale, scale, output_size), wrap)
         self._packs_result = output_format is not None
         self._named = NamedValues(model, KEYWORDS if model.is_temporal else model.graph.inputs[1:])
-        choice = select("cpu" if exact else backend, device)
-        self._runner: Runner
-        if choice is None:
-            self._runner = CpuRunner(memory, exact)
-        else:
+        choices = select_several("cpu" if exact else backend, device)
+        if model.is_temporal and choices[1:]:
+            raise InputError("each frame of a temporal model needs the last one's history; name one device")
+
+        def runner_for(choice: Choice | None) -> Runner:
+            if choice is None:
+                return CpuRunner(memory, exact)
             if not matrix_units:
                 plain = replace(choice.info.target, matrix=None)
                 choice = choice._replace(info=replace(choice.info, target=plain))
-            self._runner = GpuRunner(choice, memory, model.kernels if prebuilt else {})
-        self._dispatcher = Dispatcher(self._runner, precision if choice else "f32", tile)
+            return GpuRunner(choice, memory, model.kernels if prebuilt else {})
+
+        runners = [runner_for(each) for each in choices]
+        self._runner = Team(runners) if runners[1:] else runners[0]
+        self._dispatcher = Dispatcher(self._runner, precision if any(choices) else "f32", tile)
         self._recipe = (precision, tile, matrix_units, wrap, scale, output_size)
         """The options that bear on the result."""
         self._lock = threading.RLock()
         self._release = weakref.finalize(self, self._runner.close)
         self.model = model
-        self.backend = choice.backend.name if choice else "cpu"
-        self.device_name = choice.info.name if choice else "NumPy"
+        self.backend = self._runner.backend
+        self.device_name = self._runner.name
 
     @property
     def precision(self) -> Precision:

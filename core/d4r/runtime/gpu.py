@@ -1,33 +1,28 @@
-"""Runs jobs on a device, with the next one's upload and the last one's copy overlapping the work."""
+"""Runs jobs on a device, within its limits. If the device fails, it is reopened and they are redone."""
 
-import os
+import math
+import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from d4r.errors import DeviceError
+from d4r.errors import AccuracyWarning, DeviceError
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.plan import Plan, make_plan
 from d4r.runtime.code import CodeSource
 from d4r.runtime.device import DeviceInfo
-from d4r.runtime.loaded import LoadedPlan
-from d4r.runtime.runner import HalfOverflowError, Job, Runner, Step, Work, over_budget
+from d4r.runtime.opened import OpenedDevice
+from d4r.runtime.runner import Job, RefusalError, Runner, Step, Work, over_budget
 from d4r.runtime.selection import Choice
-from d4r.runtime.sized import Lane, SizedPlan
 
-WARM_UP_SECONDS = 0.3
-"""A GPU that has been idle takes a while to raise its clocks."""
-
-_IN_FLIGHT = 2
-_COPY_THREADS = min(4, os.cpu_count() or 1)
-_THREADED_COPY_BYTES = 8 << 20
+PAUSES = (0.0, 2.0)
+"""Seconds before each attempt to reopen a device. A desktop takes a while to reset its driver."""
 _MAX_BUFFER_BYTES = 1 << 31
 """Kernels count bytes in a u32."""
 
@@ -45,154 +40,123 @@ def _submission_flops(info: DeviceInfo) -> float:
 
 
 class GpuRunner(Runner):
-    def __init__(
-        self,
-        choice: Choice,
-        memory: int | None,
-        prebuilt: Mapping[str, bytes],
-    ) -> None:
-        self._backend, self._info = choice
-        self.code = CodeSource(self._backend, self._info.target, prebuilt)
+    def __init__(self, choice: Choice, memory: int | None, prebuilt: Mapping[str, bytes]) -> None:
+        self._choice, self._info = choice, choice.info
+        self.backend, self.name = choice.backend.name, choice.info.name
+        self.code = CodeSource(choice.backend, self._info.target, prebuilt)
         self._budget = memory or _default_budget(self._info)
+        self._granted = math.inf
+        """The bytes for tensors that the device is still hoped to give."""
         self._plans: dict[Work, Plan] = {}
-        self._loaded: dict[Plan, LoadedPlan] = {}
-        self._sized: SizedPlan | None = None
-        self._lanes: dict[int, Lane] = {}
-        self._last_turn = 0
-        self._given_state: Mapping[str, Floats] = {}
-        self._busy: deque[tuple[Lane, Job]] = deque()
-        self._resources, self._sized_resources = ExitStack(), ExitStack()
-        self._helpers = self._resources.enter_context(ThreadPoolExecutor(_COPY_THREADS))
-        # A driver takes as long to open a device as we take to plan and compile, so they overlap.
-        self._opening = self._helpers.submit(self._backend.open, self._info)
-        self._resources.callback(self._close_device)
+        self._planning = threading.Lock()
+        self._failures = 0
+        """Since a job was last completed."""
+        self._is_history_lost = False
+        self._opened: OpenedDevice | None = None
+        self._device()
+
+    def _device(self) -> OpenedDevice:
+        self._opened = self._opened or OpenedDevice(self._choice, self.code, _submission_flops(self._info))
+        return self._opened
 
     def plan(self, work: Work) -> Plan:
-        if work not in self._plans:
-            graph, samples, precision = work
-            self._plans[work] = make_plan(graph, self._info.target, precision, samples, self.code.pick)
-        return self._plans[work]
+        with self._planning:
+            if work not in self._plans:
+                graph, samples, precision = work
+                self._plans[work] = make_plan(graph, self._info.target, precision, samples, self.code.pick)
+            return self._plans[work]
 
     def objection(self, work: Work, sizes: Sizes) -> str | None:
         layout, target = self.plan(work).layout(sizes), self._info.target
         largest = min(target.binding_size, _MAX_BUFFER_BYTES)
-        if max(layout.buffer_bytes) > largest:
+        if max(*layout.buffer_bytes, layout.total_bytes - sum(layout.buffer_bytes)) > largest:
             return f"the device's limit of {largest} bytes in a buffer"
         if layout.longest_grid > target.grid_size:
             return f"the device's limit of {target.grid_size} workgroups along an axis"
         # A temporal frame cannot be cut, so there a long launch is better than none.
         if layout.most_flops > _submission_flops(self._info) and not work.graph.is_temporal:
             return "the time that one launch may take"
+        if sum(layout.buffer_bytes) > self._granted:
+            return "the memory that the device has free"
         return over_budget(layout.total_bytes, self._budget)
 
     def start(self, job: Job) -> None:
-        if self._sized and self._sized.plan is not self.plan(job.work) and not job.frame.reset:
-            self._given_state = self.read_state()  # The arrays' types have changed, and the buffers will.
-        sized = self._sized_for(job.work, job.frame.sizes)
-        self.finish(leaving=_IN_FLIGHT - 1)
-        # State changes places at each frame. Without any, the second lane is only for a second job.
-        turn = (
-            job.frame.number % 2 if job.work.graph.state else int(bool(self._busy) and self._last_turn == 0)
-        )
-        if self._given_state and not job.frame.reset:
-            sized.write(self._given_state, turn)
-        if turn not in self._lanes:
-            self._lanes[turn] = sized.new_lane(job.inputs, turn, _submission_flops(self._info))
-        lane, self._last_turn, self._given_state = self._lanes[turn], turn, {}
-        self._busy.append((lane, job))
-        self._stage(sized, lane, job)
-        lane.submit()
-
-    def _stage(self, sized: SizedPlan, lane: Lane, job: Job) -> None:
-        for stored, staging in lane.uploads.items():
-            values = job.inputs[stored.name]
-            with sized.view(staging, stored) as staged:
-                self._copy(staged[..., : values.shape[2]], values)
-                staged[..., values.shape[2] :] = 1
-        if lane.frame:
-            sized.stage_frame(lane.frame, job.frame)
+        self._work(deque([job]), self.depth)
 
     def finish(self, *, leaving: int = 0) -> None:
-        while len(self._busy) > leaving:
-            assert self._sized
-            lane, job = self._busy[0]
-            lane.wait()
-            if lane.has_overflowed():
-                raise HalfOverflowError
-            for name, (destination, crop) in job.outputs.items():
-                with self._sized.view(lane.downloads[name], self._sized.plan.outputs[name]) as result:
-                    self._copy(destination, result[crop][..., : destination.shape[2]])
-            self._busy.popleft()
+        if self._opened:
+            self._work(deque(), leaving)
+
+    def _work(self, waiting: deque[Job], leaving: int) -> None:
+        while True:
+            device = self._device()
+            try:
+                while waiting:
+                    if self._is_history_lost:
+                        waiting[0] = _afresh(waiting[0])
+                    device.start(self.plan(waiting[0].work), waiting[0])
+                    self._is_history_lost = False
+                    waiting.popleft()
+                return device.finish(leaving=leaving)
+            except DeviceError as error:
+                begun = [job for job in device.unfinished if not (waiting and job is waiting[0])]
+                waiting.extendleft(reversed(begun))
+                self._failures = 1 if device.completed else self._failures + 1
+                self.close()
+                self._recover(error, waiting[-1])
+
+    def _recover(self, error: DeviceError, job: Job) -> None:
+        """Returns if there is to be another attempt."""
+        self._is_history_lost = job.work.graph.is_temporal
+        if isinstance(error, RefusalError) and not job.work.graph.is_temporal:
+            self._failures, self._granted = (
+                0,
+                sum(self.plan(job.work).layout(job.frame.sizes).buffer_bytes) / 2,
+            )
+            raise error
+        if self._failures > len(PAUSES):
+            self._failures = 0
+            remedy = "free some of its memory" if isinstance(error, RefusalError) else "check its driver"
+            raise DeviceError(
+                f"{self.name} failed, and reopening it did not help ({error}); "
+                f"{remedy}, or choose another device or backend"
+            ) from error
+        _tell(f"{self.name} failed ({error}), so it is reopened and the work is redone")
+        time.sleep(PAUSES[self._failures - 1])
+
+    def forget_refusals(self) -> None:
+        self._granted = math.inf
 
     def abandon(self) -> None:
-        while self._busy:
-            with suppress(DeviceError):
-                self._busy.popleft()[0].wait()
+        if self._opened:
+            self._opened.abandon()
 
     def read_state(self) -> dict[str, Floats]:
         self.finish()
-        sized = self._sized
-        if self._given_state or not sized:
-            return dict(self._given_state)
-        sources = sized.plan.state.items()
-        return {
-            previous: sized.read(sized.plan.stored[source], self._last_turn) for previous, source in sources
-        }
+        return self._device().read_state()
 
     def write_state(self, state: Mapping[str, Floats]) -> None:
         self.finish()
-        self._given_state = state
+        self._device().write_state(state)
+        self._is_history_lost = False
 
     def close(self) -> None:
-        self.abandon()
-        with self._resources:
-            self._sized_resources.close()
-
-    def _close_device(self) -> None:
-        if self._opening.exception() is None:
-            self._opening.result().close()
+        opened, self._opened = self._opened, None
+        if opened:
+            opened.close()
 
     def time_stages(self, job: Job, frames: int) -> NDArray[np.float64]:
-        """Device seconds as [frame][stage], without the copies to and from the host."""
-        sized = self._sized_for(job.work, job.frame.sizes)
-        self.finish()
-        lane = sized.new_lane(job.inputs, job.frame.number % 2, _submission_flops(self._info), timed=True)
-        self._stage(sized, lane, job)
-        seconds = []
-        warm = time.perf_counter() + WARM_UP_SECONDS
-        while time.perf_counter() < warm:
-            lane.submit()
-            lane.wait()
-        for _ in range(frames):
-            lane.submit()
-            lane.wait()
-            seconds.append([each for recording in lane.recordings for each in recording.launch_seconds()])
-        return np.array(seconds)
+        return self._device().time_stages(self.plan(job.work), job, frames)
 
     def step_through(self, work: Work, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
-        sized = self._sized_for(work, frame.sizes)
-        self.finish()
-        return sized.step_through(frame, inputs)
+        return self._device().step_through(self.plan(work), frame, inputs)
 
-    def _sized_for(self, work: Work, sizes: Sizes) -> SizedPlan:
-        """Only the latest size keeps its buffers. Programs and weights outlive a change of size."""
-        plan = self.plan(work)
-        if self._sized and (self._sized.plan, self._sized.sizes) == (plan, sizes):
-            return self._sized
-        self.finish()
-        self._sized = None
-        self._lanes.clear()
-        self._sized_resources.close()
-        if plan not in self._loaded:
-            code = {key: self.code.code(each) for key, each in plan.kernels.items()}
-            self._loaded[plan] = LoadedPlan(plan, self._opening.result(), code, self._resources)
-        self._sized = SizedPlan(self._loaded[plan], sizes, self._sized_resources)
-        return self._sized
 
-    def _copy(self, destination: NDArray[Any], source: NDArray[Any]) -> None:
-        """One core copies a large frame more slowly than a fast GPU computes it."""
-        if destination.nbytes < _THREADED_COPY_BYTES:
-            np.copyto(destination, source)
-        else:
-            bands = (np.array_split(each, _COPY_THREADS) for each in (destination, source))
-            list(self._helpers.map(np.copyto, *bands))
+def _afresh(job: Job) -> Job:
+    if not job.frame.reset:
+        _tell(f"the history was lost with the device, so it is reset at frame {job.frame.number}")
+    return job._replace(frame=replace(job.frame, reset=True))
+
+
+def _tell(message: str) -> None:
+    warnings.warn(message, AccuracyWarning, stacklevel=1)

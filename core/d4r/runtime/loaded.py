@@ -1,14 +1,27 @@
 """A plan's programs and weights on a device."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from typing import TypeVar
 
 import numpy as np
 
+from d4r.errors import DeviceError
 from d4r.plan import Plan
 from d4r.plan.plan import BINDING_ALIGNMENT
 from d4r.runtime.device import Binding, Command, Device, Launch, Program, Upload
+from d4r.runtime.runner import RefusalError
 from d4r_kernels.index import round_up
+
+Held = TypeVar("Held")
+
+
+def allocated(allocate: Callable[..., Held], *arguments: object) -> Held:
+    """Drivers differ in how they say that memory has run out, so any failure here is taken for that."""
+    try:
+        return allocate(*arguments)
+    except (DeviceError, MemoryError) as error:
+        raise RefusalError(str(error) or "out of memory") from error
 
 
 def run_now(device: Device, *commands: Command) -> None:
@@ -25,8 +38,8 @@ def upload_together(device: Device, blocks: Sequence[bytes], owner: ExitStack) -
         return []
     padded = [block.ljust(round_up(len(block), BINDING_ALIGNMENT), b"\0") for block in blocks]
     content = b"".join(padded)
-    buffer = owner.enter_context(device.allocate(len(content)))
-    with device.allocate_staging(len(content), "upload") as staging:
+    buffer = owner.enter_context(allocated(device.allocate, len(content)))
+    with allocated(device.allocate_staging, len(content), "upload") as staging:
         with staging.mapped() as memory:
             memory[:] = content
         run_now(device, Upload(staging, buffer))

@@ -15,6 +15,8 @@ from d4r.runtime.runner import Destination, Job, Runner, Work
 
 _MOST_TILE_PIXELS = 1 << 24
 """Of a tile's result. Staging memory then stays small beside a large picture."""
+_TILES_FOR_EACH_DEVICE, SMALLEST_SHARE = 3, 1 << 21
+"""Several devices share a picture if it has more input pixels than a 1080p frame."""
 
 
 class Route(NamedTuple):
@@ -49,7 +51,11 @@ class Route(NamedTuple):
                 rescaling_reach(old, new, network.scale) for old, new in zip(size, output, strict=True)
             )
         growth = max(network.scale**2, math.prod(output) / math.prod(size))
-        demands = Demands(reach, 1 + has_planes, self.wraps, int(_MOST_TILE_PIXELS / growth))
+        pixels = int(_MOST_TILE_PIXELS / growth)
+        if runner.devices > 1:
+            share = math.prod(size) // (_TILES_FOR_EACH_DEVICE * runner.devices)
+            pixels = min(pixels, max(share, SMALLEST_SHARE))
+        demands = Demands(reach, 1 + has_planes, self.wraps, pixels)
         return tile_graph(network, *size, lambda *window: self.objection(runner, *window), tile, demands)
 
 

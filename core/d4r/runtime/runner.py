@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from d4r.errors import Error
+from d4r.errors import DeviceError, Error
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.ops import Floats
 from d4r.plan import Precision, Samples
@@ -52,7 +52,14 @@ class HalfOverflowError(Error):
         super().__init__("this network's values went beyond the range of f16; use precision f32")
 
 
+class RefusalError(DeviceError):
+    """A device refused an allocation. Its runner has dropped its jobs, and objects to ones of that size."""
+
+
 class Runner(ABC):
+    backend: str
+    name: str
+    devices = 1
     depth = 2
     """How many jobs in flight keep it busy."""
 
@@ -69,6 +76,9 @@ class Runner(ABC):
 
     def abandon(self) -> None:  # noqa: B027
         """Forget the unfinished jobs, and leave their destinations alone."""
+
+    def forget_refusals(self) -> None:  # noqa: B027
+        """Hope again for memory that was refused."""
 
     @abstractmethod
     def step_through(self, work: Work, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:

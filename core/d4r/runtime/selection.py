@@ -1,6 +1,8 @@
 """Which device to run on."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +17,8 @@ DRIVER_ADVICE = (
 
 _PREFERRED = ("vulkan", "hip", "wgpu")
 _KIND_RANK = {"discrete": 0, "integrated": 1, "software": 2}
+
+Devices = int | str | Sequence[int | str] | None
 
 
 class Choice(NamedTuple):
@@ -42,31 +46,75 @@ def devices_of(backend: Backend) -> list[Choice]:
     return choices
 
 
-def select(backend: str | Backend, device: int | str | None) -> Choice | None:
+def select(backend: str | Backend, device: Devices) -> Choice | None:
     """The device that the user asked for, or None for the CPU. Only `auto` falls back."""
+    backend, device = _read(backend, device)
     if backend == "cpu":
         if device not in (None, 0):
             raise InputError(f"the cpu backend has no device {device!r}")
         return None
     if backend == "auto":
         return _automatic() if device is None else _matching(_all_devices(), device)
-    choices = _devices_or_reason(named(backend) if isinstance(backend, str) else backend)
+    choices = _devices_or_reason(backend)
     if device is None:
         return min(choices, key=lambda choice: _KIND_RANK[choice.info.kind])
     return _matching(choices, device)
 
 
-def every_match(backend: str, device: int | str | None) -> list[Choice]:
+def select_several(backend: str | Backend, devices: Devices) -> list[Choice | None]:
+    """As `select`, for `all`, a list, or text with commas too."""
+    if devices == "all":
+        return [*_distinct(every_match(backend, None))] or [None]
+    listed = devices.split(",") if isinstance(devices, str) else devices
+    chosen: list[Choice | None] = []
+    for each in listed if isinstance(listed, list | tuple) else [listed]:
+        if (choice := select(backend, each)) not in chosen:
+            chosen.append(choice)
+    if not chosen:
+        raise InputError("the list of devices is empty; `d4r devices` lists them")
+    return chosen
+
+
+def every_match(backend: str | Backend, device: int | str | None) -> list[Choice]:
     """Every device that the options allow, software ones too."""
+    backend, device = _read(backend, None if device == "all" else device)
     if backend == "cpu":
         return []
-    choices = list(_all_devices()) if backend == "auto" else _devices_or_reason(named(backend))
+    choices = list(_all_devices()) if backend == "auto" else _devices_or_reason(backend)
     if device is None:
         return choices
     return [choice for choice in choices if _matches(choice.info, device)] or [_matching(choices, device)]
 
 
-def _devices_or_reason(backend: Backend) -> list[Choice]:
+def _read(backend: str | Backend, device: Devices) -> tuple[str | Backend, int | str | None]:
+    """Short numbers are places in the list; longer ones, such as 4090, are parts of a name."""
+    if device is None or isinstance(device, int):
+        return backend, device
+    if not isinstance(device, str) or not (text := device.strip()):
+        raise InputError(f"a device is a number or a part of a name, not {device!r:.40}")
+    prefix, _, rest = text.partition(":")
+    if prefix in ("cpu", *plugins().backends):
+        if backend not in ("auto", prefix):
+            raise InputError(f"the device {text!r:.40} is of another backend; leave out the backend")
+        backend, text = prefix, rest.strip()
+    return backend, int(text) if text.isdecimal() and len(text) <= 2 else text or None
+
+
+def _distinct(choices: Sequence[Choice]) -> Iterator[Choice]:
+    """Each card once, and software devices only if there is no card.
+
+    Backends have no identifier in common but the name. So of each model, those count that one driver sees.
+    """
+    models: dict[str, dict[object, list[Choice]]] = defaultdict(lambda: defaultdict(list))
+    for choice in [each for each in choices if each.info.kind != "software"] or choices:
+        model = "".join(re.sub(r"\(.*?\)", "", choice.info.name).lower().split())
+        models[model][choice.backend.name, choice.info.driver].append(choice)
+    for by_driver in models.values():
+        yield from max(by_driver.values(), key=len)
+
+
+def _devices_or_reason(wanted: str | Backend) -> list[Choice]:
+    backend = named(wanted) if isinstance(wanted, str) else wanted
     try:
         return devices_of(backend)
     except Error as error:

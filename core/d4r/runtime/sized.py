@@ -11,7 +11,7 @@ from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.plan.plan import Stored
 from d4r.runtime.device import Binding, Command, Direction, Download, Launch, Recording, Staging, Upload
-from d4r.runtime.loaded import LoadedPlan, run_now, upload_together
+from d4r.runtime.loaded import LoadedPlan, allocated, run_now, upload_together
 from d4r.runtime.runner import Step
 from d4r_kernels.frame import frame_bytes, pack_frame
 
@@ -58,7 +58,7 @@ class SizedPlan:
         self._stage_sizes = upload_together(self._device, blocks, owner)
 
     def _allocate(self, size: int) -> Binding:
-        return Binding(self._owner.enter_context(self._device.allocate(size)), 0, size)
+        return Binding(self._owner.enter_context(allocated(self._device.allocate, size)), 0, size)
 
     def _buffer(self, stored: Stored, parity: int) -> Binding:
         buffers, _, twins = self.plan.placement
@@ -79,19 +79,22 @@ class SizedPlan:
         device, keep = self._device, self._owner.enter_context
         sources = {self.plan.stored[name]: self._buffer(self.plan.stored[name], parity) for name in inputs}
         staged = {
-            binding: keep(device.allocate_staging(binding.size, "upload"))
+            binding: keep(allocated(device.allocate_staging, binding.size, "upload"))
             for binding in dict.fromkeys((*sources.values(), *self._frame.values()))
         }
         results = {name: self._buffer(stored, parity) for name, stored in self.plan.outputs.items()}
         fetched = {
-            name: keep(device.allocate_staging(each.size, "download")) for name, each in results.items()
+            name: keep(allocated(device.allocate_staging, each.size, "download"))
+            for name, each in results.items()
         }
         batches: list[list[Command]] = [
             [Upload(staging, binding.buffer) for binding, staging in staged.items()]
         ]
         overflow, downloads = None, [Download(each.buffer, fetched[name]) for name, each in results.items()]
         for flag in self._overflow.values():
-            zeros, overflow = (keep(device.allocate_staging(flag.size, way)) for way in get_args(Direction))
+            zeros, overflow = (
+                keep(allocated(device.allocate_staging, flag.size, way)) for way in get_args(Direction)
+            )
             with zeros.mapped() as memory:
                 memory[:] = bytes(flag.size)
             batches[0].append(Upload(zeros, flag.buffer))

@@ -8,7 +8,8 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.runtime.engine import Engine
 from d4r.runtime.frames import Frame
-from d4r.runtime.gpu import WARM_UP_SECONDS, GpuRunner
+from d4r.runtime.gpu import GpuRunner
+from d4r.runtime.opened import WARM_UP_SECONDS
 from d4r.runtime.probes import companions, rendered_frame
 from d4r.runtime.sizing import check_output_size
 
