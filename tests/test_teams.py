@@ -99,7 +99,8 @@ def test_the_command_shares_a_video(tmp_path, monkeypatch):
 
 
 def test_one_card_under_two_backends_counts_once(monkeypatch):
-    assert len(selection.select_several("auto", "all")) == len(selection.select_several("vulkan", "all"))
+    real = [each for name in ("vulkan", "wgpu") for each in selection.every_match(name, None)]
+    assert list(selection._distinct(real)) == selection.every_match("vulkan", None)
     vulkan = FaultyBackend(names=("Radeon RX 1 (RADV A)", "Radeon RX 1 (RADV A)", "Intel(R) Arc"))
     hip = FaultyBackend(names=("Radeon RX 1 (gfx1)", "Radeon RX 1 (gfx1)", "Radeon RX 2 (gfx2)"))
     hip.name, listed = "other", vulkan.devices()

@@ -236,7 +236,7 @@ def test_stretching_to_a_size_keeps_the_shape_on_screen():
     write_clip("in.mp4", 2, sample_aspect_ratio=Fraction(4, 3))
     run("in.mp4", "out.mp4", "--size", "64x36")
     with av.open("out.mp4") as file:
-        assert (file.streams[0].width, file.streams[0].sample_aspect_ratio) == (64, 1)
+        assert (file.streams[0].codec_context.width, file.streams[0].sample_aspect_ratio) == (64, 1)
 
 
 def test_odd_sizes_are_padded_and_announced():

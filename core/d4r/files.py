@@ -4,16 +4,18 @@ import hashlib
 import os
 import secrets
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from d4r.errors import Error, InputError
 
 PIPE = Path("-")
+CAN_RELAY = Path("/dev/fd").is_dir() and bool(shutil.which("tee"))
 _UNFINISHED = ".part"
 
 
@@ -71,7 +73,7 @@ def remove_unfinished(paths: Iterable[Path]) -> None:
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+def replacing(path: Path, *, durable: bool = True, purpose: str | None = None) -> Iterator[Path]:
     """A temporary name, whose file becomes `path` if the block ends well. A pipe is sent its content."""
     try:
         if is_pipe(path):
@@ -91,7 +93,29 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
             with suppress(OSError):
                 temporary.unlink()
     except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror or error}") from error
+        raise Error(f"cannot write {purpose or path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def relayed(path: Path) -> Iterator[str]:
+    """A name for a library to write to, from start to end, and to close within the block.
+
+    On a full disk libjpeg would end the process, and OpenImageIO's other writers would not notice. `tee`
+    takes all their bytes, and tells afterwards. A thread would not do, as they hold the interpreter's lock.
+    """
+    pipes: dict[str, Any] = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.DEVNULL,
+        "stderr": subprocess.PIPE,
+    }
+    with subprocess.Popen(["tee", path.absolute()], restore_signals=False, process_group=0, **pipes) as tee:
+        assert tee.stdin
+        try:
+            yield f"/dev/fd/{tee.stdin.fileno()}"
+        finally:
+            said = tee.communicate()[1]
+    if tee.returncode:
+        raise OSError(said.decode(errors="replace").strip().rpartition(": ")[2] or "the writing was stopped")
 
 
 def check_folder(path: Path, *, overwrite: bool) -> None:
@@ -107,6 +131,8 @@ def check_folder(path: Path, *, overwrite: bool) -> None:
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     """Nothing appears until all are written. Other files in the folder stay."""
     with ExitStack() as together:
+        if not path.exists():
+            together.push(lambda failure, *_: shutil.rmtree(path, ignore_errors=True) if failure else None)
         for name, content in files.items():
             temporary = together.enter_context(replacing(path / name))
             temporary.parent.mkdir(parents=True, exist_ok=True)

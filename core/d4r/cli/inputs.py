@@ -6,14 +6,16 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, BinaryIO, Literal, NamedTuple, cast
 
 from d4r.cli.common import say
 from d4r.errors import InputError
 from d4r.files import PIPE, is_pipe, opened_pipe, remove_unfinished
 from d4r.media import CONTAINERS, PICTURE_SUFFIXES, SIGNATURE_BYTES, starts_a_picture
-from d4r.pipelines import Report, Settings
-from d4r.runtime.engine import Engine
+from d4r.pipelines import Settings
+
+if TYPE_CHECKING:
+    from d4r.pipelines.picture import Studio
 
 Kind = Literal["a picture", "a video", "a folder", "a frames.json"]
 
@@ -46,12 +48,16 @@ class _Rejoined(io.RawIOBase):
         return self._head.read(size) or self._rest.read(size)
 
 
+def lists_frames(source: Path) -> bool:
+    return source.suffix.lower() == ".json" and not source.is_dir()
+
+
 @contextmanager
 def recognised(source: Path, wanted_suffix: str) -> Iterator[Given]:
     """By its first bytes. An animation is a video if the result is to be one."""
     if source != PIPE and source.is_dir():
         yield Given("a folder", source, source)
-    elif source.suffix.lower() == ".json":
+    elif lists_frames(source):
         yield Given("a frames.json", source, source)
     elif is_pipe(source):
         with opened_pipe(source, to_write=False) as pipe, tempfile.TemporaryDirectory() as folder:
@@ -95,29 +101,24 @@ def _suffix(output: Path, settings: Settings, default: str) -> str:
     return output.suffix
 
 
-def run_picture(
-    given: Given, output: Path | None, label: str, engine: Engine, settings: Settings, report: Report
-) -> Result:
+def run_picture(given: Given, output: Path | None, label: str, studio: "Studio") -> Result:
     from d4r.media.pictures import read_header
     from d4r.pipelines import picture
 
+    settings = studio.settings
     default = settings.suffix or (".exr" if read_header(given.path).sample.startswith("float") else ".png")
     output = _output(given, output, label, default)
     remove_unfinished([output])
-    studio = picture.Studio(engine, settings, report)
     width, height = picture.run_picture(studio, given.path, output, _suffix(output, settings, default))
     return Result(f"wrote {output}: {width}×{height}")
 
 
-def run_video(
-    given: Given, output: Path | None, label: str, engine: Engine, settings: Settings, report: Report
-) -> Result:
+def run_video(given: Given, output: Path | None, label: str, studio: "Studio") -> Result:
     from d4r.pipelines import video
-    from d4r.pipelines.picture import Studio
     from d4r.pipelines.tree import video_suffix
 
+    settings = studio.settings
     output = _output(given, output, label, settings.suffix or video_suffix(given.name))
-    studio = Studio(engine, settings, report)
     summary = video.run_video(studio, given.path, output, _suffix(output, settings, ".mkv"), given.content)
     if summary.frames:
         stages = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in summary.in_order())
@@ -126,17 +127,14 @@ def run_video(
     return Result(f"{done} {summary.frames} frames of {summary.size[0]}×{summary.size[1]}")
 
 
-def run_folder(
-    given: Given, output: Path | None, label: str, engine: Engine, settings: Settings, report: Report
-) -> Result:
+def run_folder(given: Given, output: Path | None, label: str, studio: "Studio") -> Result:
     from d4r.pipelines import folder
-    from d4r.pipelines.picture import Studio
 
     if output and is_pipe(output):
         raise InputError("a folder cannot go into a pipe; give a folder's name with -o")
     source = given.path.resolve() if given.path.name in ("", "..") else given.path
     output = output or source.with_name(f"{source.name}_{label}")
-    outcome = folder.run_folder(Studio(engine, settings, report), given.path, output)
+    outcome = folder.run_folder(studio, given.path, output)
     for path, reason in sorted(outcome.failures):
         say(f"failed: {reason if str(path) in reason else f'{path}: {reason}'}")
     counts = {
@@ -148,7 +146,7 @@ def run_folder(
     return Result(f"wrote {outcome.written} to {output}{others}", bool(outcome.failures))
 
 
-RUNS: Mapping[Kind, Callable[[Given, Path | None, str, Engine, Settings, Report], Result]] = {
+RUNS: Mapping[Kind, Callable[[Given, Path | None, str, "Studio"], Result]] = {
     "a picture": run_picture,
     "a video": run_video,
     "a folder": run_folder,

@@ -1,17 +1,20 @@
 """`d4r run`."""
 
 import time
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 
 from d4r.cli import common, file_options, model_options
-from d4r.cli.inputs import RUNS, Kind, Result, recognised
+from d4r.cli.inputs import RUNS, Kind, Result, lists_frames, recognised
 from d4r.cli.sequence import run_sequence
 from d4r.cli.terminal import Terminal
 from d4r.errors import InputError
-from d4r.formats import load
+from d4r.formats import DEFAULT_TEMPORAL_MODEL, load
 from d4r.media import CONTAINERS, FrameFormat
 from d4r.model import Model
 from d4r.pipelines import Encoding, Settings
@@ -20,14 +23,17 @@ from d4r.runtime.engine import Engine
 from d4r.runtime.selection import DRIVER_ADVICE
 from d4r.runtime.values import NamedValues
 
+if TYPE_CHECKING:
+    from d4r.pipelines.cluster import Cluster
+
 _FOR_PICTURES = ("--quality", "--background", "--time")
 _FOR_VIDEO = ("--codec", "--crf", "--pixel-format", "--encoder-option", "--start", "--end")
 _FOR_SINGLE_FRAMES = ("--tile", "--precision f32", "--other", "--depth", "--scale", "--size", "--wrap")
 _NOT_FOR: dict[Kind, tuple[str, ...]] = {
-    "a picture": ("--exact", *_FOR_VIDEO),
+    "a picture": ("--exact", "--cluster", *_FOR_VIDEO),
     "a video": ("--exact", *_FOR_PICTURES),
     "a folder": ("--exact",),
-    "a frames.json": (*_FOR_SINGLE_FRAMES, *_FOR_PICTURES, *_FOR_VIDEO),
+    "a frames.json": ("--cluster", *_FOR_SINGLE_FRAMES, *_FOR_PICTURES, *_FOR_VIDEO),
 }
 
 
@@ -74,6 +80,9 @@ def run(
         ),
     ] = None,
     memory: common.MemoryOption = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS|local", help="A Dask scheduler, for a folder or a video.")
+    ] = None,
     precision: Annotated[
         PrecisionChoice, typer.Option(help="How tensors are stored. auto is f16, but f32 for deep pictures.")
     ] = "auto",
@@ -98,7 +107,7 @@ def run(
     """Run a model or effects on pictures or video, or a temporal model on rendered frames."""
     started = time.perf_counter()
     model = load(
-        model_name,
+        model_name or (DEFAULT_TEMPORAL_MODEL if lists_frames(source) else None),
         fx=fx,
         value_range=value_range,
         colour=colour,
@@ -131,14 +140,19 @@ def run(
         "--other": other, "--depth": depth, "--time": seconds, "--scale": scale, "--size": size,
         "--wrap": wrap or None, "--quality": quality, "--background": background, "--codec": codec,
         "--crf": crf, "--pixel-format": pixel_format, "--encoder-option": listed or None,
-        "--start": start, "--end": end,
+        "--start": start, "--end": end, "--cluster": cluster,
     }  # fmt: skip
     label, report = Path(model_name or model.name).stem, Terminal()
 
+    engine_options: dict[str, Any] = {
+        "backend": backend, "precision": precision, "device": device, "memory": common.memory_bytes(memory),
+        "tile": tile, "matrix_units": matrix_units, "prebuilt": prebuilt, "exact": exact,
+        "scale": scale, "output_size": file_options.size_of(size), "wrap": wrap,
+    }  # fmt: skip
+
     def open_engine(**more: Any) -> Engine:
-        more |= {"tile": tile, "matrix_units": matrix_units, "prebuilt": prebuilt, "exact": exact}
-        engine = Engine(model, backend, precision, device=device, memory=common.memory_bytes(memory), **more)
-        if backend == "auto" and engine.backend == "cpu" and not exact:
+        engine = Engine(model, **engine_options | more)
+        if backend == "auto" and engine.backend == "cpu" and not (exact or cluster or device == "cpu"):
             advice.append(f"no GPU was found, so this runs on the cpu, slowly. To use one, {DRIVER_ADVICE}")
         if engine.precision == "f16" and model.safe_precision == "f32":
             advice.append(
@@ -146,7 +160,7 @@ def run(
             )
         return engine
 
-    advice = report.before_work
+    advice, workers = report.before_work, None
     wanted = settings.suffix or (output.suffix.lower() if output else "")
     with recognised(source, wanted) as given, common.native_messages_hidden():
         _check_fit(model, model_name or model.name, given.kind, source, settings, options)
@@ -156,14 +170,32 @@ def run(
             engine, written = run_sequence(source, folder, frames, open_engine, settings, report)
             result = Result(f"wrote {written}")
         else:
-            with open_engine(scale=scale, output_size=file_options.size_of(size), wrap=wrap) as engine:
-                result = RUNS[given.kind](given, output, label, engine, settings, report)
+            from d4r.pipelines.picture import Studio
+
+            with (
+                open_engine(**{"backend": "cpu", "device": None} if cluster else {}) as engine,
+                _connected(cluster, model, engine_options, settings, report) as workers,
+            ):
+                result = RUNS[given.kind](given, output, label, Studio(engine, settings, report, workers))
     if prebuilt:
         common.report_unbuilt(engine)
     where = f"{engine.backend} ({engine.device_name})"
+    if workers:
+        kinds = Counter(workers.devices.values())
+        where = ", ".join(f"{count} × {kind}" for kind, count in kinds.items()) or "a cluster"
     common.say(f"{result.text}, {model.name} on {where}, {time.perf_counter() - started:.1f} s")
     if result.has_failures:
         raise typer.Exit(1)
+
+
+def _connected(address: str | None, *arguments: Any) -> AbstractContextManager["Cluster | None"]:
+    if not address:
+        return nullcontext()
+    if not find_spec("distributed"):
+        raise InputError("--cluster needs Dask; run pip install 'dask[distributed]'")
+    from d4r.pipelines.cluster import connected
+
+    return connected(address, *arguments)
 
 
 def _check_fit(
@@ -173,7 +205,7 @@ def _check_fit(
     if kind == "a frames.json" and not model.is_temporal:
         raise InputError(
             f"{source} lists frames for a temporal model, but {name} is for single pictures; "
-            "name a temporal model with -m"
+            "name a temporal model with -m, or leave it out"
         )
     if kind != "a frames.json" and model.is_temporal:
         raise InputError(

@@ -1,7 +1,7 @@
 """Model files → models."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,16 @@ from d4r.networks.cnn2 import configure
 from d4r.networks.effects import with_effects
 from d4r.runtime.plugins import plugins
 
-DEFAULT_MODEL = "bicubic"
+DEFAULT_MODEL, DEFAULT_TEMPORAL_MODEL = "picture", "temporal"
 
-_BUILT_IN = {
+
+def _shipped(name: str) -> Model:
+    return _through_plugins(Path(__file__).parents[1] / "built_in" / f"{name}.d4r")
+
+
+_BUILT_IN: dict[str, Callable[[str], Model]] = {
+    DEFAULT_MODEL: _shipped,
+    DEFAULT_TEMPORAL_MODEL: _shipped,
     "bicubic": partial(bicubic, scale=2),
     "bicubic-x3": partial(bicubic, scale=3),
     "bicubic-x4": partial(bicubic, scale=4),

@@ -13,7 +13,7 @@ import OpenImageIO
 from numpy.typing import NDArray
 
 from d4r.errors import Error, InputError
-from d4r.files import replacing
+from d4r.files import CAN_RELAY, relayed, replacing
 from d4r.media.metadata import Metadata, add_the_rest, describe, read_metadata, through_pillow
 from d4r.runtime.sizing import MAX_OUTPUT_PIXELS
 
@@ -27,6 +27,8 @@ class Format(NamedTuple):
     has_alpha: bool = True
     lossy: str | None = None
     """Its compression that takes a quality."""
+    seeks: bool = False
+    """Whether its writer goes back in the file."""
 
 
 _JPEG = Format("jpeg", 65500, ("uint8",), has_alpha=False, lossy="jpeg")
@@ -35,9 +37,9 @@ WRITABLE = {
     ".jpg": _JPEG,
     ".jpeg": _JPEG,
     ".webp": Format("webp", 16383, ("uint8",), lossy="webp"),
-    ".tif": Format("tiff"),
-    ".tiff": Format("tiff"),
-    ".exr": Format("openexr", samples=("float16", "float32")),
+    ".tif": Format("tiff", seeks=True),
+    ".tiff": Format("tiff", seeks=True),
+    ".exr": Format("openexr", samples=("float16", "float32"), seeks=True),
     ".jxl": Format("jpegxl", lossy="jpegxl"),
 }
 _MAX_CHANNELS = 4
@@ -222,17 +224,35 @@ def write_picture(
         spec["compression"] = "lossless:70"
     if form.name == "tiff" and spec.image_bytes() > _LARGEST_PLAIN_TIFF:
         spec["tiff:bigtiff"] = 1
-    with replacing(path) as temporary, native_name(temporary) as name:
-        file = OpenImageIO.ImageOutput.create(form.name)
-        written = file.open(name, spec) and all(
-            file.write_scanlines(
-                rows.start, rows.stop, 0, np.ascontiguousarray(np.dstack([each[rows] for each in parts]))
-            )
-            for rows in bands(colour)
-        )
-        if not (file.close() and written):
-            raise Error(f"cannot write {path}: {first_line(complaint(file))}")
+    is_relayed = not form.seeks and CAN_RELAY
+    with replacing(path) as temporary:
+        with relayed(temporary) if is_relayed else native_name(temporary) as name:
+            file = OpenImageIO.ImageOutput.create(form.name)
+            joined = ((rows, np.dstack([each[rows] for each in parts])) for rows in bands(colour))
+            try:
+                written = file.open(name, spec) and all(
+                    file.write_scanlines(rows.start, rows.stop, 0, np.ascontiguousarray(pixels))
+                    for rows, pixels in joined
+                )
+            finally:
+                is_closed = file.close()
+        if not (is_closed and written and (is_relayed or _reads_back(temporary, colour))):
+            reason = first_line(complaint(file) or "it came out damaged")
+            raise Error(f"cannot write {path}: {reason}; is the disk full?")
         add_the_rest(temporary, metadata, form.name)
+
+
+def _reads_back(path: Path, colour: NDArray[Any]) -> bool:
+    """OpenImageIO overlooks a write that fails as it closes the file."""
+    try:
+        with _opened(path) as file:
+            is_whole = all(
+                file.read_scanlines(0, 0, rows.start, rows.stop, 0, 0, 1) is not None
+                for rows in bands(colour)
+            )
+            return not complaint(file) and is_whole
+    except InputError:
+        return False
 
 
 def write_difference(path: Path, errors: NDArray[np.float32]) -> None:

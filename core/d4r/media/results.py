@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.errors import InputError
-from d4r.files import check_destination, check_folder, replacing
+from d4r.files import check_destination, check_folder, remove_unfinished, replacing
 from d4r.media import FrameFormat
 from d4r.media.pictures import Picture, write_picture
 
@@ -35,6 +35,7 @@ def check_results(paths: list[Path], *, overwrite: bool, sources: Iterable[Path]
     inputs = {_identity(source): (source,) for source in sources}
     for path in filter(Path.exists, paths):
         check_destination(path, overwrite=overwrite, sources=inputs.get(_identity(path), ()))
+    remove_unfinished(paths)
 
 
 @cache

@@ -102,9 +102,11 @@ def run_pictures(
 
 def run_folder(studio: Studio, source: Path, output: Path) -> Outcome:
     entries, outcome = still_to_do(source, output, studio.settings)
+    pictures = [each for each in entries if not each.is_video]
+    videos = [each for each in entries if each.is_video]
     with studio.report.progress("files", len(entries)) as advance:
-        run_pictures(studio, (each for each in entries if not each.is_video), outcome, advance)
-        for entry in (each for each in entries if each.is_video):
+
+        def run_one(entry: Entry) -> None:
             from d4r.pipelines.video import run_video
 
             with outcome.attempting(entry.source):
@@ -112,4 +114,12 @@ def run_folder(studio: Studio, source: Path, output: Path) -> Outcome:
                 run_video(studio, *entry, entry.output.suffix)
                 outcome.written += 1
             advance(1)
+
+        if studio.cluster:
+            studio.cluster.pictures(pictures, outcome, advance)
+            studio.cluster.side_by_side(run_one, videos)
+        else:
+            run_pictures(studio, pictures, outcome, advance)
+            for entry in videos:
+                run_one(entry)
     return outcome

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,24 +19,27 @@ from d4r.pipelines import Report, Settings
 from d4r.runtime.engine import Engine
 from d4r.runtime.frames import Frame, Framer
 
+if TYPE_CHECKING:
+    from d4r.pipelines.cluster import Cluster
+
 _BITS = {"uint8": "8 bits", "uint16": "16 bits, from 0 to 1"}
 
 
 class Studio:
-    """What all the files of a run share."""
+    """What all the files of a run share. With a cluster, the engine only checks them."""
 
-    def __init__(self, engine: Engine, settings: Settings, report: Report) -> None:
-        self.engine, self.settings, self.report = engine, settings, report
-        self.framer, graph = engine._framer, engine.model.graph
+    def __init__(
+        self, engine: Engine, settings: Settings, report: Report, cluster: "Cluster | None" = None
+    ) -> None:
+        self.engine, self.settings, self.report, self.cluster = engine, settings, report, cluster
+        framer, graph = engine._framer, engine.model.graph
+        self.framer = framer
+        self.alpha_framer = cache(lambda: Framer(for_alpha(graph), framer.sizing, framer.wraps))
         self.further = _further_pictures(engine, settings.further)
         self.values = engine._named.read(settings.values)
         self.may_tint = graph.input_channels > 1 and any(
             isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes
         )
-
-    @cached_property
-    def alpha_framer(self) -> Framer:
-        return Framer(for_alpha(self.engine.model.graph), self.framer.sizing, self.framer.wraps)
 
     def check_destination(self, source: Path, output: Path) -> None:
         inputs = (source, *self.settings.protected, *self.settings.further.values())
@@ -90,10 +93,10 @@ class PictureTask:
             else:
                 replace_hidden(colour, alpha)
             if model.output_channels != 4:
-                self.frames["alpha"] = studio.alpha_framer.of_array(alpha, values=studio.values)
+                self.frames["alpha"] = studio.alpha_framer().of_array(alpha, values=studio.values)
             if glow is not None:
                 glows = (
-                    studio.alpha_framer.of_array(each, values=studio.values)
+                    studio.alpha_framer().of_array(each, values=studio.values)
                     for each in np.moveaxis(glow, 2, 0)
                 )
                 self.frames |= {f"glow {channel}": frame for channel, frame in enumerate(glows)}

@@ -57,6 +57,8 @@ def run_video(
     """A pipe's bytes come as `content`."""
     if suffix.lower() not in CONTAINERS:
         raise InputError(f"cannot write {output}: a video's name must end in one of {', '.join(CONTAINERS)}")
+    if studio.cluster and (content or is_pipe(output) or studio.settings.encoding.codec == "none"):
+        raise InputError("a cluster reads and writes files; leave out --cluster for a pipe or --codec none")
     if studio.settings.encoding.codec != "none":
         studio.check_destination(name, output)
     with Source(name, content) as source:
@@ -159,7 +161,15 @@ class VideoTask:
             if left < total:
                 report.note(f"{source.name}: resuming, with {total - left} of {total} frames done")
             with report.progress("frames", total, total - left) as advance:
-                for is_missing, run in groupby(pieces, missing.__contains__):
+                if studio.cluster:
+                    started, container = time.perf_counter(), self.conversion.encoder.container
+                    self.clocks.seconds.update(
+                        studio.cluster.pieces(source.name, self._output, container, missing, advance)
+                    )
+                    self.frames, self.seconds = left, time.perf_counter() - started
+                for is_missing, run in groupby(pieces, lambda piece: not paths[piece].exists()):
+                    if is_missing and studio.cluster:
+                        raise Error(f"the workers' pieces are not beside {self._output}; share that folder")
                     if is_missing:
                         self.encode_pieces({piece: paths[piece] for piece in run}, advance)
             started = time.perf_counter()

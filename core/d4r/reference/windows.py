@@ -1,5 +1,9 @@
 """Convolution and pooling."""
 
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -10,6 +14,10 @@ from d4r.reference.geometry import padded
 
 _BAND_BYTES = 4 << 20
 """Patches are multiplied a band of rows at a time, which keeps them in the cache."""
+_LONE_PRODUCTS, _SHORTEST_RUN = 1 << 18, 24
+"""OpenBLAS keeps so few products in the calling thread. A narrow layer waits on the copying of its patches,
+so it is cut into such runs of pixels, and our threads share the copying too."""
+_THREADS = min(8, os.cpu_count() or 1)
 
 
 def _patches(op: Window, source: Floats) -> Floats:
@@ -35,12 +43,28 @@ def convolve(op: Conv, source: Floats) -> Floats:
 
 def _multiplied(patches: Floats, weight: Floats) -> Floats:
     height, width = patches.shape[:2]
-    matrix = weight.transpose(2, 3, 1, 0).reshape(-1, len(weight))
+    matrix = weight.transpose(2, 3, 1, 0).reshape(-1, len(weight)).copy()
     result = np.empty((height, width, len(weight)), np.float32)
-    rows = max(1, _BAND_BYTES // (4 * width * len(matrix)))
-    for top in range(0, height, rows):
-        band = result[top : top + rows].reshape(-1, len(weight))
-        np.matmul(patches[top : top + rows].reshape(-1, len(matrix)), matrix, out=band)
+    is_narrow = matrix.size * _SHORTEST_RUN <= _LONE_PRODUCTS
+    rows = max(1, (_BAND_BYTES // 8 if is_narrow else _BAND_BYTES) // (4 * width * len(matrix)))
+
+    def multiply(tops: Iterable[int]) -> None:
+        with np.errstate(all="ignore"):
+            for top in tops:
+                lines = patches[top : top + rows].reshape(-1, len(matrix))
+                band = result[top : top + rows].reshape(-1, len(weight))
+                run = _LONE_PRODUCTS // matrix.size if is_narrow else len(lines)
+                whole = len(lines) // run * run
+                runs = band[:whole].reshape(-1, run, len(weight))
+                np.matmul(lines[:whole].reshape(-1, run, len(matrix)), matrix, out=runs)
+                np.matmul(lines[whole:], matrix, out=band[whole:])
+
+    tops = range(0, height, rows)
+    if is_narrow and len(tops) > _THREADS:
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(multiply, (tops[first::_THREADS] for first in range(_THREADS))))
+    else:
+        multiply(tops)
     return result
 
 

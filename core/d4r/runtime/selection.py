@@ -64,7 +64,9 @@ def select(backend: str | Backend, device: Devices) -> Choice | None:
 def select_several(backend: str | Backend, devices: Devices) -> list[Choice | None]:
     """As `select`, for `all`, a list, or text with commas too."""
     if devices == "all":
-        return [*_distinct(every_match(backend, None))] or [None]
+        found = every_match(backend, None)
+        cards = [each for each in found if each.info.kind != "software"]
+        return [*_distinct(cards if cards or backend == "auto" else found)] or [None]
     listed = devices.split(",") if isinstance(devices, str) else devices
     chosen: list[Choice | None] = []
     for each in listed if isinstance(listed, list | tuple) else [listed]:
@@ -101,12 +103,12 @@ def _read(backend: str | Backend, device: Devices) -> tuple[str | Backend, int |
 
 
 def _distinct(choices: Sequence[Choice]) -> Iterator[Choice]:
-    """Each card once, and software devices only if there is no card.
+    """Each card once.
 
     Backends have no identifier in common but the name. So of each model, those count that one driver sees.
     """
     models: dict[str, dict[object, list[Choice]]] = defaultdict(lambda: defaultdict(list))
-    for choice in [each for each in choices if each.info.kind != "software"] or choices:
+    for choice in choices:
         model = "".join(re.sub(r"\(.*?\)", "", choice.info.name).lower().split())
         models[model][choice.backend.name, choice.info.driver].append(choice)
     for by_driver in models.values():

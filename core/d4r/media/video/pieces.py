@@ -17,8 +17,8 @@ from d4r.files import replacing
 from d4r.media.video.encoding import Coded
 from d4r.media.video.source import Rising, Source
 
-_FEWEST, _USUAL = 24, 300
-_PIXELS_FOR_EACH_FRAME = 8000
+_FEWEST, _USUAL = 24, 900
+_PIXELS_FOR_EACH_FRAME = 4000
 """Starting an encoder afresh costs more for larger frames, so they get longer pieces."""
 _LOOKAHEAD_SECONDS = 5
 
@@ -77,7 +77,7 @@ def cut_into_pieces(source: Source, start: float, stop: float, pixels: int) -> l
 
 
 def write_piece(path: Path, packets: Iterable[Coded]) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with replacing(path, purpose="a piece of the video") as temporary, temporary.open("wb") as file:
         for packet in packets:
             file.write(msgpack.packb(packet))
 

@@ -1,0 +1,211 @@
+"""Hands a folder's pictures and a video's pieces to a Dask cluster, which schedules and retries them."""
+
+import logging
+import math
+import time
+import uuid
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from distributed import Client, KilledWorker, LocalCluster
+
+from d4r.errors import DeviceError, Error, InputError
+from d4r.files import remove_unfinished
+from d4r.media.video.pieces import Piece
+from d4r.model import Model
+from d4r.pipelines import Report, Settings, commission
+from d4r.pipelines.commission import Commission
+from d4r.pipelines.folder import Outcome
+from d4r.pipelines.tree import Entry
+from d4r.runtime.selection import select_several
+
+CONNECT_SECONDS, PATIENCE_SECONDS = 10, 120
+"""For the scheduler to answer; and for a cluster without workers to get one."""
+_LARGEST_BATCH, _BATCHES_FOR_EACH = 16, 4
+_FEWEST_LOCAL_WORKERS = 2
+
+Advance = Callable[[int], None]
+
+
+@contextmanager
+def connected(
+    address: str, model: Model, options: Mapping[str, Any], settings: Settings, report: Report
+) -> Iterator["Cluster"]:
+    """`options` are those of the workers' engines."""
+    further = {name: path.absolute() for name, path in settings.further.items()}
+    protected = tuple(path.absolute() for path in settings.protected)
+    given = Commission(model, options, replace(settings, further=further, protected=protected))
+    with ExitStack() as held:
+        # What matters of Dask's own reports comes to us as results.
+        held.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="distributed")
+        held.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        target: Any = address
+        if address == "local":
+            choices = select_several(options["backend"], options["device"] or "all")
+            given.devices = [f"{each.backend.name}:{each.info.index}" if each else "cpu" for each in choices]
+            target = held.enter_context(_local(max(len(choices), _FEWEST_LOCAL_WORKERS)))
+        try:
+            client = held.enter_context(Client(target, timeout=CONNECT_SECONDS, set_as_default=False))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"cannot reach a Dask scheduler at {address!r:.80} ({error}); "
+                "give an address such as tcp://HOST:8786, or `local`"
+            ) from None
+        yield Cluster(client, given, report)
+
+
+def _local(workers: int) -> LocalCluster:
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        scheduler_port=0,
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        memory_limit=0,
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _held(value: Commission) -> Commission:
+    return value
+
+
+class Cluster:
+    """Paths go to the workers as absolute ones."""
+
+    def __init__(self, client: Client, given: Commission, report: Report) -> None:
+        self._client, self._report = client, report
+        # As a task's result it is sent once, and made again if every worker that holds it dies.
+        self._commission = client.submit(_held, given, key=f"commission-{uuid.uuid4().hex}")
+        self._unfit: set[str] = set()
+        self._said: set[str] = set()
+        self._is_stopping = False
+        self.devices: dict[str, str] = {}
+        """What did the work, by worker."""
+
+    def pictures(self, entries: Sequence[Entry], outcome: Outcome, advance: Advance) -> None:
+        shares = _BATCHES_FOR_EACH * max(1, len(self._workers()))
+        size = min(_LARGEST_BATCH, math.ceil(len(entries) / shares) or 1)
+        whole = [Entry(*(path.absolute() for path in each)) for each in entries]
+        batches = [whole[first : first + size] for first in range(0, len(whole), size)]
+        while batches:
+            done, batches = self._results(commission.pictures, [(each,) for each in batches]), []
+            for (batch,), result in done:
+                if isinstance(result, Outcome):
+                    outcome.written += result.written
+                    outcome.failures += result.failures
+                elif batch[1:]:  # One of them kills its worker.
+                    batches += [[each] for each in batch]
+                    continue
+                else:
+                    outcome.failures.append((batch[0].source, str(result)))
+                advance(len(batch))
+        remove_unfinished(each.output for each in entries)
+
+    def pieces(
+        self, name: Path, output: Path, container: str, paths: Mapping[Piece, Path], advance: Advance
+    ) -> Mapping[str, float]:
+        """Returns the seconds of each stage, over all workers."""
+        seconds: Counter[str] = Counter()
+        tasks = [(name.absolute(), output.absolute(), container, *each) for each in paths.items()]
+        for (*_, piece, _), result in self._results(commission.piece, tasks):
+            if isinstance(result, Error):
+                raise result
+            seconds.update(result)
+            advance(piece.frames or 0)
+        return seconds
+
+    def side_by_side(self, work: Callable[[Entry], None], entries: Iterable[Entry]) -> None:
+        """A short video is only one piece, and would leave the other workers idle."""
+        with ThreadPoolExecutor(max(1, len(self._workers()))) as threads:
+            try:
+                list(threads.map(work, entries))
+            except BaseException:
+                self._is_stopping = True
+                threads.shutdown(cancel_futures=True)
+                raise
+
+    def _results(self, task: Callable[..., object], tasks: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        """Each task's arguments and its result or error, as they end."""
+        pending: dict[Any, Any] = {}
+        ended: SimpleQueue[Any] = SimpleQueue()
+
+        def submit(arguments: Any, workers: set[str] | None = None) -> None:
+            places = {"workers": list(workers), "allow_other_workers": True} if workers else {}
+            key = f"{task.__name__}-{uuid.uuid4().hex}"
+            future = self._client.submit(
+                commission.attempt, self._commission, task, *arguments, key=key, **places
+            )
+            pending[future] = arguments
+            future.add_done_callback(ended.put)
+
+        try:
+            for each in tasks:
+                submit(each)
+            while pending:
+                future = self._next(ended)
+                arguments, answer = pending.pop(future), _answer(future)
+                for note in answer.notes:
+                    self._note(note)
+                if not isinstance(answer.result, DeviceError):
+                    self.devices |= {answer.worker: answer.device} if answer.device else {}
+                    yield arguments, answer.result
+                    continue
+                self._unfit.add(answer.worker)
+                if not (others := self._workers()):
+                    raise DeviceError(f"no worker can go on; the last failed thus: {answer.result}")
+                self._note(f"the worker {answer.worker} drops out, and the others go on: {answer.result}")
+                submit(arguments, others)
+        finally:
+            for future in pending:
+                future.release()
+
+    def _next(self, ended: "SimpleQueue[Any]") -> Any:
+        staffed = time.monotonic()
+        while not self._is_stopping:
+            try:
+                return ended.get(timeout=1)
+            except Empty:
+                if self._workers():
+                    staffed = time.monotonic()
+                elif time.monotonic() - staffed > PATIENCE_SECONDS:
+                    break
+                elif time.monotonic() - staffed > CONNECT_SECONDS:
+                    self._note("waiting for the cluster to get a worker")
+        raise DeviceError("the cluster has no workers; start some, and the same command goes on from here")
+
+    def _workers(self) -> set[str]:
+        try:
+            return {*self._client.nthreads()} - self._unfit
+        except (OSError, RuntimeError, AttributeError):
+            raise DeviceError(
+                "the scheduler is gone; start it, and the same command goes on from here"
+            ) from None
+
+    def _note(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._report.note(message)
+
+
+def _answer(future: Any) -> commission.Answer:
+    try:
+        answer: commission.Answer = future.result()
+    except KilledWorker:
+        return commission.Answer("", Error("every worker that tried it died"), [])
+    except Exception as error:
+        raise DeviceError(
+            f"the cluster failed ({type(error).__name__}: {error}); "
+            "its scheduler and workers must be running, with this version of d4r"
+        ) from None
+    return answer

@@ -1,0 +1,112 @@
+"""What a cluster's worker is given once for a run, and the two tasks that it does with it."""
+
+import copy
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import dask.config
+from distributed import get_worker
+
+from d4r.errors import AccuracyWarning, DeviceError, Error
+from d4r.media.video.pieces import Piece
+from d4r.media.video.source import Source
+from d4r.model import Model
+from d4r.pipelines import Report, Settings
+from d4r.pipelines.folder import Outcome, run_pictures
+from d4r.pipelines.picture import Studio
+from d4r.pipelines.tree import Entry
+from d4r.pipelines.video import VideoTask
+from d4r.runtime.engine import Engine
+
+_opening = threading.Lock()
+
+
+def _versions() -> str:
+    """A video's pieces fit together only if one encoder made them all."""
+    return f"d4r {version('d4r')} with PyAV {av.__version__}"
+
+
+@dataclass
+class Commission:
+    """The engine lives as long as the worker holds this, which Dask sees to even if the client is killed."""
+
+    model: Model
+    options: Mapping[str, Any]
+    """The engine's."""
+    settings: Settings
+    devices: Sequence[str] = ()
+    """For the workers of a local cluster, in turn."""
+    versions: str = field(default_factory=_versions)
+    _opened: Studio | DeviceError | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": None}
+
+    def studio(self) -> Studio:
+        with _opening:
+            self._opened = self._opened or self._open()
+        if isinstance(self._opened, DeviceError):
+            raise DeviceError(str(self._opened))
+        return self._opened
+
+    def _open(self) -> Studio | DeviceError:
+        if self.versions != _versions():
+            return DeviceError(f"it has {_versions()}, and needs {self.versions}")
+        device = dask.config.get("d4r.device", self.options["device"] or "all")
+        if self.devices:
+            device = self.devices[get_worker().name % len(self.devices)]
+        try:
+            return Studio(Engine(self.model, **{**self.options, "device": device}), self.settings, Report())
+        except Error as error:
+            return DeviceError(str(error))
+
+
+class Answer(NamedTuple):
+    worker: str
+    result: Any
+    """Or the `Error` that stopped it."""
+    notes: list[str]
+    device: str = ""
+
+
+def attempt(commission: Commission, task: Callable[..., object], *arguments: Any) -> Answer:
+    address, report = get_worker().address, Report()
+    try:
+        studio = copy.copy(commission.studio())  # A worker with several threads has several tasks.
+        studio.report = report
+        with warnings.catch_warnings(record=True, action="default", category=AccuracyWarning) as caught:
+            result = task(studio, *arguments)
+    except Error as error:
+        return Answer(address, error.with_traceback(None), report.notes)
+    said = [str(each.message) for each in caught or () if each.category is AccuracyWarning]
+    return Answer(
+        address, result, report.notes + said, f"{studio.engine.backend} ({studio.engine.device_name})"
+    )
+
+
+def pictures(studio: Studio, entries: Sequence[Entry]) -> Outcome:
+    """A worker that died may have finished some."""
+    left = [each for each in entries if studio.settings.overwrite or not each.output.is_file()]
+    outcome = Outcome(written=len(entries) - len(left))
+    run_pictures(studio, left, outcome, lambda count: None)
+    return outcome
+
+
+def piece(
+    studio: Studio, name: Path, output: Path, container: str, which: Piece, path: Path
+) -> dict[str, float]:
+    """Returns the seconds of each stage."""
+    if not path.parent.is_dir():
+        raise DeviceError(f"it does not see {output.parent}, which must be on a shared file system")
+    with Source(name) as source:
+        task = VideoTask(studio, source, output, container)
+        studio.report.notes.clear()  # The client has announced the same.
+        if not path.exists():
+            task.encode_pieces({which: path}, lambda count: None)
+    return dict(task.clocks.seconds)
