@@ -276,13 +276,18 @@ def halton(number: Array, base: int) -> Array:
 
 
 def film(
-    seed: int, render: tuple[int, int], output: tuple[int, int], pace: float = 2, samples: int = 0
+    seed: int,
+    render: tuple[int, int],
+    output: tuple[int, int],
+    pace: float = 2,
+    samples: int = 0,
+    first: int = 0,
 ) -> Iterator[dict[str, Any]]:
     """One scene without end, as the keywords of `Engine.run`. With `samples` in a pixel, also its `truth`."""
     random, kinds = np.random.default_rng([seed, 1]), 6
     textures, table = make_textures(random, kinds), draw_scenes(random, 1, kinds, max(output), pace)
     steps = np.float32(output) / np.float32(render)
-    for number in count():
+    for number in count(first):
         time = np.full((1, 1, 1, 1), number, np.float32)
         jitter = [halton(number % round(8 * steps.prod()) + 1, base) - 0.5 for base in (2, 3)]
         x, y = np.meshgrid(

@@ -1,0 +1,90 @@
+"""The training code: its scenes are true to themselves, and its twin is true to the runtime."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import d4r
+import scenes
+import train_picture
+import twin_frame
+import twin_network
+from d4r import reference
+from d4r.metrics import psnr
+from d4r.networks.temporal import preset_of
+
+
+@pytest.fixture(autouse=True)
+def uncompiled():
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        yield
+
+
+def tensor(image):
+    return torch.tensor(np.atleast_3d(image), dtype=torch.float32).permute(2, 0, 1)[:, None]
+
+
+def pair(values):
+    return torch.tensor(values, dtype=torch.float32).view(-1, 1, 1, 1)
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 1 << 30))
+def test_motion_leads_to_where_the_same_point_was(seed):
+    table = scenes.draw_scenes(np.random.default_rng(seed), 1, 1, 200, pace=4).astype(np.float64)
+    x, y = np.random.default_rng(0).uniform(-90, 90, (2, 1, 1, 20, 20))
+    time = np.full((1, 1, 1, 1), seed % 50.0)
+    across, down, _ = scenes.guides_at(np, table, time, x, y)
+    (_, top, *now), (_, former, *before) = (
+        scenes._hit(np, table, time, x, y),
+        scenes._hit(np, table, time - 1, x + across, y + down),
+    )
+    assert (former >= top).all()  # Only a nearer layer can have hidden it.
+    np.testing.assert_allclose(np.array(before)[:, former == top], np.array(now)[:, former == top], atol=1e-6)
+
+
+def test_the_truth_of_a_still_scene_is_the_mean_of_its_jittered_samples():
+    frames = list(islice(scenes.film(3, (48, 48), (48, 48), pace=0, samples=64), 8))
+    mean, truth = np.mean([each["color"] for each in frames], axis=0), frames[0]["truth"]
+    assert np.abs(mean - truth).mean() < np.abs(frames[0]["color"] - truth).mean() / 2
+    assert not frames[3]["motion"].any()
+
+
+@pytest.mark.parametrize("output", [(128, 192), (96, 144)])
+def test_the_twin_gives_the_runtimes_frames(output):
+    model, render = d4r.load("temporal"), (64, 96)
+    preset, large = preset_of(model), tuple(3 * each // 2 for each in output)
+    weights, state = twin_network.weights_of(preset), twin_frame.blank_state(1, render, large)
+    with d4r.Engine(model, "cpu", output_size=output) as engine:
+        for number, each in enumerate(islice(scenes.film(5, render, output), 4)):
+            each["jitter"] = np.multiply(each["jitter"], 0.97) + 0.004  # Off the ties at texels' edges.
+            expected = engine.run(**each)
+            exposure = engine.save_state().tensors["previous_exposure"].item()
+            noise = tensor(np.tile(preset.dither[number] // 512, (6, 4)))
+            images = (tensor(each[name]) for name in ("color", "motion", "depth"))
+            rest = (pair([exposure]), torch.tensor(number == 0), noise, pair(large), pair([96])[0])
+            result, state = twin_frame.run(
+                weights, twin_frame.Frame(*images, pair(each["jitter"]), *rest), state, number % 2
+            )
+            ours, theirs = (
+                light / (1 + light) for light in (result.numpy(), tensor(expected * exposure).numpy())
+            )
+            # Codes that flip in one layer spread to the next, so even two GPUs agree no better.
+            assert psnr(ours, theirs) > 48
+
+
+def test_the_twin_rounds_as_the_reference_does():
+    values = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    np.testing.assert_array_equal(twin_network.fp8(torch.tensor(-values)), reference.round_fp8(-values))
+
+
+def test_the_picture_network_is_packaged_as_it_was_trained():
+    torch.manual_seed(0)
+    network, image = train_picture.Upscaler(), np.random.default_rng(0).random((9, 11, 3), np.float32)
+    with d4r.Engine(network.as_model(), "cpu") as engine:
+        expected = network(tensor(image).transpose(0, 1))[0].permute(1, 2, 0)
+        np.testing.assert_allclose(engine.run(image), expected, atol=1e-3)
