@@ -3,11 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 WITH_TOOLS := . .tools/env &&
 
-.PHONY: run test test-full test-hip lint bench clean
+.PHONY: run run-temporal test test-full test-hip lint bench clean
 
 run: .venv/installed
 	mkdir -p build
 	$(BIN)/d4r run examples/chelsea.png -o build/chelsea-large.png --overwrite
+
+run-temporal: .venv/installed
+	$(BIN)/python examples/make_frames.py build/scene
+	$(BIN)/d4r run build/scene/frames.json -o build/scene-large --format png --overwrite
 
 test: lint .tools/env
 	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

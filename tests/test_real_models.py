@@ -160,3 +160,9 @@ def test_the_probes_flag_a_network_that_is_touchy_in_f16(shared, tmp_path):
     for name, safe in (("span_ntire24_ch28_x4.pth", "f32"), ("espcn_x3.onnx", "f16")):
         assert d4r_command("pack", shared / "models" / name, "-o", tmp_path / f"{safe}.d4r").returncode == 0
         assert d4r.load(tmp_path / f"{safe}.d4r").safe_precision == safe
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("vulkan", marks=pytest.mark.full)])
+def test_the_built_in_upscaler_on_set5(shared, backend):
+    with d4r.Engine(d4r.load(), backend) as engine:
+        assert np.mean(set5_scores(shared, engine)) >= 37.0
