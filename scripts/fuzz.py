@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["d4r"], enable_loader_override=False):
     import d4r.formats.graphs.onnx  # noqa: F401
     from fuzz_targets import TARGETS
 
-SPARE_BYTES, HANG_SECONDS = 768 << 20, 20
+SPARE_BYTES, HANG_SECONDS = 256 << 20, 20
 _TOKEN = re.compile(rb'-?\d[\d.e+-]*|"[^"\n]{0,60}"|[A-Za-z_]\w*|\[[^][]{0,80}\]|\{[^{}]{0,200}\}')
 _NUMBERS = (
     0,
@@ -87,6 +87,9 @@ def main() -> None:
 
         def attempt(data: bytes) -> None:
             """Each place that fails is reported once, and the search goes on."""
+            # Atheris keeps what compared arrays give, so the cap has to follow what is held.
+            held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_DATA, (held + SPARE_BYTES, -1))
             try:
                 target(data)
             except Exception as error:
@@ -99,9 +102,12 @@ def main() -> None:
                     (found / name).write_bytes(data)
                     print(f"FAULT {name}, line {last.lineno}: {error!s:.200}", flush=True)
 
-        held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_DATA, (held + SPARE_BYTES, -1))
-        options = {"max_total_time": arguments.seconds, "timeout": HANG_SECONDS, "len_control": 0}
+        options = {
+            "max_total_time": arguments.seconds,
+            "timeout": HANG_SECONDS,
+            "len_control": 0,
+            "rss_limit_mb": 8000,
+        }
         options |= {
             "max_len": max(map(len, target.seeds())) + 8192,
             "artifact_prefix": f"{found}/{arguments.target}-",

@@ -1,9 +1,11 @@
 """What the planner needs from any way of computing a stage."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from operator import gt, lt
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from d4r_shaders import Kernel, Target
 
@@ -15,6 +17,27 @@ class Schedule(ABC):
     """A stage together with choices that change its speed and never its meaning."""
 
     target: Target
+    choices: ClassVar[Mapping[str, Sequence[int]]] = {}
+    """The fields that tuning may change, with their values in rising order."""
+
+    @property
+    def fits(self) -> bool:
+        """Whether the target has the workgroup memory, threads and registers for it."""
+        return True
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in self.choices}
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        return replace(self, **settings)
+
+    def neighbours(self) -> Iterator[Self]:
+        """Those that fit, and differ by one step in one setting."""
+        for name, own in self.settings.items():
+            lower, higher = ([each for each in self.choices[name] if side(each, own)] for side in (lt, gt))
+            changed = (self.with_settings({name: each}) for each in (*lower[-1:], *higher[:1]))
+            yield from (each for each in changed if each.fits)
 
     @property
     def kernel(self) -> Kernel:

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from d4r.cli import bench, compare, devices, export, inspect, pack, replay, run, verify
+from d4r.cli import bench, compare, devices, export, inspect, pack, replay, run, tune, verify
 from d4r.cli.common import say
 from d4r.errors import Error, InputError
 
@@ -25,6 +25,7 @@ for command in (
     replay.replay,
     compare.compare,
     bench.bench,
+    tune.tune,
     devices.devices,
 ):
     app.command()(command)

@@ -1,33 +1,24 @@
 """`d4r bench`."""
 
-import re
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from d4r.cli import common, model_options
-from d4r.errors import InputError
 from d4r.formats import load
 from d4r.runtime.engine import Engine
 from d4r.runtime.timing import measure
 
 
-def _size(option: str, text: str) -> tuple[int, int]:
-    lengths = re.fullmatch(r"([0-9]{1,9}) ?[xX×] ?([0-9]{1,9})", text.strip())
-    if not lengths:
-        raise InputError(f"{option} must look like 1280x720, not {text!r}")
-    return int(lengths[1]), int(lengths[2])
-
-
 def bench(
     model_name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=common.MODEL_HELP)] = None,
     fx: model_options.Fx = None,
-    size: Annotated[str, typer.Option(metavar="WxH", help="The input's size.")] = "1280x720",
+    size: common.SizeOption = "1280x720",
     output_size: Annotated[
         str | None, typer.Option(metavar="WxH", help="A temporal model's output. By default twice the input.")
     ] = None,
-    frames: Annotated[int, typer.Option(min=1, max=100_000, help="Frames to take the median of.")] = 30,
+    frames: common.FramesOption = 30,
     backend: common.BackendOption = "auto",
     device: common.DeviceOption = None,
     precision: common.PrecisionOption = "f16",
@@ -36,7 +27,7 @@ def bench(
     as_json: common.JsonOption = False,
 ) -> None:
     """Time a model: each stage and the frame on the GPU, and the frame from host to host."""
-    width, height = _size("--size", size)
+    width, height = common.lengths_of("--size", size)
     model = load(model_name, fx=fx)
     with Engine(
         model,
@@ -45,7 +36,7 @@ def bench(
         device=device,
         matrix_units=matrix_units,
         prebuilt=prebuilt,
-        output_size=_size("--output-size", output_size) if output_size else None,
+        output_size=common.lengths_of("--output-size", output_size) if output_size else None,
     ) as engine:
         timing = measure(engine, width, height, frames)
         if prebuilt:

@@ -44,8 +44,19 @@ PrebuiltOption = Annotated[
 ExactOption = Annotated[
     bool, typer.Option("--exact", help="Run window layers in stepped arithmetic, on cpu.")
 ]
+SizeOption = Annotated[str, typer.Option("--size", metavar="WxH", help="The input's size.")]
+FramesOption = Annotated[
+    int, typer.Option("--frames", min=1, max=100_000, help="Frames to take the median of.")
+]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+
+
+def lengths_of(option: str, text: str) -> tuple[int, int]:
+    lengths = re.fullmatch(r"([0-9]{1,9}) ?[xX×] ?([0-9]{1,9})", text.strip())
+    if not lengths:
+        raise InputError(f"{option} must look like 1280x720, not {text!r}")
+    return int(lengths[1]), int(lengths[2])
 
 
 def memory_bytes(text: str | None) -> int | None:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from d4r.formats.package import KERNELS
 from d4r.runtime.device import Backend
-from d4r_kernels.schedule import AnySchedule
+from d4r.runtime.tuned import Tuned, problem_of
+from d4r_kernels.schedule import AnySchedule, Schedule
 from d4r_shaders import Kernel, Target
 
 SUFFIXES = {"vulkan": ".spv", "hip": ".hsaco", "wgpu": ".wgsl"}
@@ -15,6 +16,10 @@ class CodeSource:
     """`prebuilt` and `used` are by the names that kernels have in a package."""
 
     def __init__(self, backend: Backend, target: Target, prebuilt: Mapping[str, bytes]) -> None:
+        self.tuned: Mapping[str, Tuned] = {}
+        """By problem."""
+        self.offers: dict[Schedule, tuple[str, list[Schedule]]] = {}
+        """For each schedule that was picked, its problem and those that it was picked from."""
         self._backend, self._target, self._prebuilt = backend, target, prebuilt
         self._compiled: dict[str, bytes] = {}
         self.used: dict[str, bytes] = {}
@@ -34,18 +39,27 @@ class CodeSource:
         return self.used[name]
 
     def pick(self, schedules: Iterable[AnySchedule]) -> AnySchedule | None:
-        """The first that is prebuilt, or else the first whose code does not spill, or else the last.
+        if not (listed := list(schedules)):
+            return None
+        problem = problem_of(listed)
+        chosen = self._best(listed, self.tuned.get(problem))
+        self.offers[chosen] = problem, list(listed)
+        return chosen
+
+    def _best(self, listed: list[AnySchedule], tuned: Tuned | None) -> AnySchedule:
+        """The first that is prebuilt; the tuned one; the first whose code does not spill; or else the last.
 
         Schedules only estimate their registers, and each compiler needs a different number.
         """
-        listed = list(schedules)
         if self._prebuilt:
             for schedule in listed:
                 # What was built for a card without matrix units must not keep this one from using its own.
                 is_peer = schedule.kernel.matrix == listed[0].kernel.matrix
                 if is_peer and self._name(schedule.kernel) in self._prebuilt:
                     return schedule
+        if tuned and (found := tuned.among(listed)):
+            return found
         for schedule in listed[:-1]:
             if not self._backend.spills(self._compile(schedule.kernel)):
                 return schedule
-        return listed[-1] if listed else None
+        return listed[-1]

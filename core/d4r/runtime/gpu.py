@@ -20,6 +20,7 @@ from d4r.runtime.device import DeviceInfo
 from d4r.runtime.opened import OpenedDevice
 from d4r.runtime.runner import Job, RefusalError, Runner, Step, Work, over_budget
 from d4r.runtime.selection import Choice
+from d4r.runtime.tuned import read_tuned
 
 PAUSES = (0.0, 2.0)
 """Seconds before each attempt to reopen a device. A desktop takes a while to reset its driver."""
@@ -41,13 +42,14 @@ def _submission_flops(info: DeviceInfo) -> float:
 
 class GpuRunner(Runner):
     def __init__(self, choice: Choice, memory: int | None, prebuilt: Mapping[str, bytes]) -> None:
-        self._choice, self._info = choice, choice.info
+        self.choice, self._info = choice, choice.info
         self.backend, self.name = choice.backend.name, choice.info.name
         self.code = CodeSource(choice.backend, self._info.target, prebuilt)
+        self.code.tuned = read_tuned(choice)
         self._budget = memory or _default_budget(self._info)
         self._granted = math.inf
         """The bytes for tensors that the device is still hoped to give."""
-        self._plans: dict[Work, Plan] = {}
+        self.plans: dict[Work, Plan] = {}
         self._planning = threading.Lock()
         self._failures = 0
         """Since a job was last completed."""
@@ -56,15 +58,15 @@ class GpuRunner(Runner):
         self._device()
 
     def _device(self) -> OpenedDevice:
-        self._opened = self._opened or OpenedDevice(self._choice, self.code, _submission_flops(self._info))
+        self._opened = self._opened or OpenedDevice(self.choice, self.code, _submission_flops(self._info))
         return self._opened
 
     def plan(self, work: Work) -> Plan:
         with self._planning:
-            if work not in self._plans:
+            if work not in self.plans:
                 graph, samples, precision = work
-                self._plans[work] = make_plan(graph, self._info.target, precision, samples, self.code.pick)
-            return self._plans[work]
+                self.plans[work] = make_plan(graph, self._info.target, precision, samples, self.code.pick)
+            return self.plans[work]
 
     def objection(self, work: Work, sizes: Sizes) -> str | None:
         layout, target = self.plan(work).layout(sizes), self._info.target

@@ -62,6 +62,10 @@ def _run(engine: Engine, image: Floats) -> Floats:
     return engine.run(image, **_further(engine, image))
 
 
+def has_edges(model: Model) -> bool:
+    return any(isinstance(node.op, Effects) for node in model.graph.nodes)
+
+
 def judge(engine: Engine, expected: Expected) -> Verdict:
     image, wanted = expected.images[0], expected.results[0]
     actual, further = _run(engine, image), _further(engine, image)
@@ -72,8 +76,7 @@ def judge(engine: Engine, expected: Expected) -> Verdict:
         psnr(_run(engine, probe).clip(0, 1), result.clip(0, 1))
         for probe, result in zip(expected.images[1:], expected.results[1:], strict=True)
     ]
-    has_edges = any(isinstance(node.op, Effects) for node in engine.model.graph.nodes)
-    found = agreement(actual, wanted, engine.precision, has_edges=has_edges)
+    found = agreement(actual, wanted, engine.precision, has_edges=has_edges(engine.model))
     verdict = Verdict(found, milliseconds, float(np.min(scores)), pixel_errors(actual, wanted))
     if not found.is_same:
         worst = np.unravel_index(verdict.difference.argmax(), verdict.difference.shape)

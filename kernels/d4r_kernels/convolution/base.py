@@ -44,11 +44,6 @@ class Convolution:
 class ConvolutionSchedule(Schedule):
     convolution: Convolution
 
-    @property
-    @abstractmethod
-    def fits(self) -> bool:
-        """Whether the target has the workgroup memory, threads and registers for it."""
-
     @abstractmethod
     def pack(self, weight: NDArray[np.float32]) -> NDArray[Any]:
         """[output][input][y][x] weights → the content of the kernel's `weights` buffer."""

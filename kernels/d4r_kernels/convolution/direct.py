@@ -1,7 +1,8 @@
 """Convolution without matrix units: each thread keeps a row of pixels × one output group in registers."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +50,14 @@ class Direct(ConvolutionSchedule):
     groups: int
     """Output groups in a workgroup."""
     unroll_rows: bool = True
+
+    choices: ClassVar[Mapping[str, Sequence[int]]] = {
+        "pixels": (4, 8),
+        "across": (1, 2, 4, 8),
+        "rows": (1, 4, 8, 16),
+        "groups": (1, 2, 4, 8),
+        "unroll_rows": (False, True),
+    }
 
     @property
     def _threads(self) -> int:

@@ -1,9 +1,9 @@
 """The fastest schedule, for layers whose weights fit in registers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from d4r_kernels.convolution.tile_writers import (
     Corner,
@@ -62,6 +62,13 @@ class Resident(Tiled):
     to the other. The strips, laid end to end, are shared out evenly among as many workgroups as the
     device runs at once, so that none waits for a last wave.
     """
+
+    choices: ClassVar[Mapping[str, Sequence[int]]] = {
+        "rows": (1, 2, 4, 8),
+        "columns": (1, 2, 4),
+        "channel_subgroups": (1, 2, 3, 4),
+        "channel_tiles": (1, 2),
+    }
 
     @property
     def writer(self) -> type[TileWriter]:

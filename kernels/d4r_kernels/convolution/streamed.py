@@ -1,8 +1,9 @@
 """The schedule on matrix tiles for any layer: sums stay in registers, and weights stream past them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import ClassVar
 
 from d4r_kernels.convolution.tile_writers import Corner, SharedWriter
 from d4r_kernels.convolution.tiled import Piece, Tiled
@@ -40,6 +41,15 @@ class Streamed(Tiled):
     staged_tiles: int
     prefetches: bool = False
     """Whether the next channels are on their way while these are multiplied, in unrolled steps."""
+
+    choices: ClassVar[Mapping[str, Sequence[int]]] = {
+        "rows": (2, 4, 5, 8),
+        "columns": (1, 2, 4),
+        "channel_subgroups": (1, 2, 3, 4),
+        "channel_tiles": (1, 2, 3),
+        "staged_tiles": (1, 2, 4),
+        "prefetches": (False, True),
+    }
 
     @property
     def staged_channels(self) -> int:

@@ -1,7 +1,8 @@
 """A whole layer in one kernel. Tokens stay in workgroup memory, and the residual in registers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.frame import FRAME
@@ -51,6 +52,13 @@ class TokenSchedule(Schedule):
     """Heads between barriers."""
     hidden: int
     """The MLP's channels between barriers."""
+
+    choices: ClassVar[Mapping[str, Sequence[int]]] = {
+        "windows": (1, 2, 4),
+        "threads": (64, 128, 256),
+        "heads": (1, 2, 4),
+        "hidden": (32, 64, 128),
+    }
 
     @property
     def tokens(self) -> int:

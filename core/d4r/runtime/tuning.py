@@ -1,0 +1,152 @@
+"""Searches for a model's fastest schedules on a device. Each run tries one for every kind of layer."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from d4r.errors import DeviceError, Error, InputError
+from d4r.graph.shapes import Size
+from d4r.reference import from_unit, to_unit
+from d4r.runtime.agreement import agreement
+from d4r.runtime.engine import Engine
+from d4r.runtime.gpu import GpuRunner
+from d4r.runtime.probes import companions, natural_picture, rendered_frame
+from d4r.runtime.timing import measure
+from d4r.runtime.tuned import Tuned, read_tuned, write_tuned
+from d4r.runtime.verify import has_edges
+from d4r.runtime.verify_temporal import judge_temporal
+from d4r_kernels.schedule import Schedule
+
+_WORTHWHILE = 0.97
+"""Of a layer's time. A smaller gain may be noise."""
+_CHECKED_SIZE = (149, 83)
+"""Odd, and more than one workgroup's block along each axis."""
+
+
+@dataclass
+class Search:
+    """For one kind of layer: each other kind of schedule, and then a step at a time from the best so far."""
+
+    stage: str
+    offered: list[Schedule]
+    default: Schedule
+    best: Schedule
+    milliseconds: dict[Schedule, float] = field(default_factory=dict)
+    """Over all the layers of its kind."""
+
+    def untried(self) -> Schedule | None:
+        kinds = {type(each): each for each in reversed(self.offered) if each.settings}
+        kinds.pop(type(self.default), None)
+        # Without matrix units a layer takes so much longer that a desktop might reset the GPU.
+        return next(
+            (
+                each
+                for each in chain(kinds.values(), self.best.neighbours())
+                if each not in self.milliseconds and each.kernel.matrix == self.default.kernel.matrix
+            ),
+            None,
+        )
+
+    def record(self, schedule: Schedule, milliseconds: float) -> None:
+        self.milliseconds[schedule] = milliseconds
+        if milliseconds < _WORTHWHILE * self.milliseconds[self.best]:
+            self.best = schedule
+
+
+class Outcome(NamedTuple):
+    device: str
+    searches: list[Search]
+    default_milliseconds: float
+    tuned_milliseconds: float
+    """The default's again, if the winners were no faster together."""
+    is_complete: bool
+
+
+class Tuner:
+    def __init__(self, open_engine: Callable[[], Engine], size: Size, frames: int) -> None:
+        self._open_engine, self._size, self._frames = open_engine, size, frames
+        self._searches: dict[str, Search] = {}
+
+    def run(self, seconds: float, advance: Callable[[int], None]) -> Outcome:
+        """Stores what it finds, in place of earlier choices for the same layers."""
+        deadline, searches = time.monotonic() + seconds, self._searches
+        for problem, milliseconds in self._time({})[1].items():
+            searches[problem].record(searches[problem].default, milliseconds)
+        while (trials := self._trials()) and time.monotonic() < deadline:
+            times: Mapping[str, float] = {}
+            with suppress(DeviceError, InputError):  # A driver may refuse one, or its grid be too long.
+                times = self._time(trials)[1]
+            for problem, schedule in trials.items():
+                searches[problem].record(schedule, times.get(problem, math.inf))
+            advance(1)
+        winners = {problem: each.best for problem, each in searches.items() if each.best != each.default}
+        before = self._time({})[0]
+        after = min(self._time(winners)[0], before) if winners else before
+        if after == before:
+            winners = {}
+            for each in searches.values():
+                each.best = each.default
+        with self._engine(winners) as (engine, runner):
+            if winners and not _is_right(engine):
+                raise Error(
+                    "the fastest schedules do not give the reference's picture, so none is kept; "
+                    "`d4r verify` tells whether the usual ones do"
+                )
+            others = {key: each for key, each in read_tuned(runner.choice).items() if key not in searches}
+            if not write_tuned(runner.choice, {**others, **runner.code.tuned}) and winners:
+                raise Error("the cache folder cannot be written, so the schedules cannot be kept")
+        return Outcome(
+            f"{engine.backend} ({engine.device_name})", [*searches.values()], before, after, not trials
+        )
+
+    def _trials(self) -> dict[str, Schedule]:
+        return {problem: trial for problem, each in self._searches.items() if (trial := each.untried())}
+
+    @contextmanager
+    def _engine(self, schedules: Mapping[str, Schedule]) -> Iterator[tuple[Engine, GpuRunner]]:
+        with self._open_engine() as engine:
+            if not isinstance(runner := engine._runner, GpuRunner):
+                raise InputError(
+                    "tuning is for one GPU; choose one from `d4r devices` with --backend and --device"
+                )
+            runner.code.tuned = {problem: Tuned.of(each) for problem, each in schedules.items()}
+            yield engine, runner
+
+    def _time(self, schedules: Mapping[str, Schedule]) -> tuple[float, Mapping[str, float]]:
+        """Milliseconds in all, and by problem."""
+        with self._engine(schedules) as (engine, runner):
+            timing = measure(engine, *self._size, self._frames)
+        if timing.gpu_milliseconds is None:
+            raise InputError("at this size the model and its effects run apart; tune at a smaller --size")
+        times: Counter[str] = Counter()
+        for stage, timed in zip([*runner.plans.values()][-1].stages, timing.stages, strict=True):
+            if stage.schedule.settings and (offer := runner.code.offers.get(stage.schedule)):
+                problem, offered = offer
+                self._searches.setdefault(
+                    problem, Search(stage.name, offered, stage.schedule, stage.schedule)
+                )
+                times[problem] += timed.milliseconds  # type: ignore[assignment]
+        return timing.gpu_milliseconds, times
+
+
+def _is_right(engine: Engine) -> bool:
+    """Pictures are 8-bit, as when they were timed, since the first and last kernels depend on that."""
+    model = engine.model
+    if model.is_temporal:
+        return judge_temporal(
+            engine, [rendered_frame(*_CHECKED_SIZE, number) for number in range(2)]
+        ).found.is_same
+    image = from_unit(natural_picture(model.input_channels, *_CHECKED_SIZE), np.uint8)
+    further = companions(model.graph, *image.shape[1::-1])
+    with Engine(model, "cpu") as reference:
+        expected = reference.run(to_unit(image), **further)
+    return agreement(
+        engine.run(image, **further), expected, engine.precision, has_edges=has_edges(model)
+    ).is_same
