@@ -2,7 +2,7 @@
 
     python training/collect.py PHOTOS SOURCE...
 
-docs/training.md says where the sources come from. Only the files named here are taken: all are CC0, CC BY or
+docs/built-in.md says where the sources come from. Only the files named here are taken: all are CC0, CC BY or
 in the public domain.
 """
 

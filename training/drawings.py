@@ -18,7 +18,7 @@ font = cache(ImageFont.load_default)
 def read_photos(folder: Path) -> list[Image.Image]:
     photos = [Image.open(path).convert("RGB") for path in sorted(folder.glob("*.*"))]
     if not photos:
-        raise SystemExit(f"{folder} holds no photographs; see docs/training.md")
+        raise SystemExit(f"{folder} holds no photographs; see docs/built-in.md")
     return photos
 
 

@@ -1,5 +1,8 @@
 """The exceptions that users see. Each message names the cause and, where there is one, the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Anything that d4r refuses or fails to do."""
@@ -15,3 +18,12 @@ class DeviceError(Error):
 
 class AccuracyWarning(RuntimeWarning):
     """The result is good, but was not got in the way that was asked for. Commands print it."""
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Errors in the block begin with the name of what is being read."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None

@@ -20,15 +20,6 @@ def check_size(size: int) -> None:
         raise InputError(f"it holds {size} bytes; the limit for a model is {MAX_BYTES >> 30} GiB")
 
 
-@contextmanager
-def blaming(source: Path | str) -> Iterator[None]:
-    """Errors in the block begin with the name of what is being read."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
-
-
 def read_file(path: Path) -> bytes:
     check_size(path.stat().st_size)
     return path.read_bytes()

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from d4r.errors import InputError
-from d4r.formats.archive import DAMAGED, blaming
+from d4r.errors import InputError, blaming
+from d4r.formats.archive import DAMAGED
 from d4r.graph.cnn2 import MAX_KERNEL_SIZE
 from d4r.graph.ops import Floats
 from d4r.model import Model

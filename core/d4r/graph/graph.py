@@ -1,12 +1,11 @@
 """A graph of operations, checked as it is made."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from d4r.errors import InputError
+from d4r.errors import InputError, blaming
 from d4r.graph.axes import MAX_LENGTH_TERM
 from d4r.graph.cnn2 import Cnn2Inputs
 from d4r.graph.ops import MAX_SCALE, Input, Op, Previous
@@ -46,7 +45,7 @@ class Graph:
         if self.is_temporal and len(listed) > _MAX_TEMPORAL_NODES:
             raise InputError(f"a temporal graph has up to {_MAX_TEMPORAL_NODES} nodes, not {len(listed)}")
         for node in listed:
-            with _blaming(node):
+            with blaming(f"layer {node.name!r:.80}"):
                 self._check_state(node, listed)
         self.outputs = (listed[-1].name, *further_outputs)
         self.nodes = _needed(listed, self.results, self.outputs)
@@ -135,7 +134,7 @@ class Graph:
 
 def infer(node: Node, earlier: Mapping[str, Shape]) -> dict[str, Shape]:
     """The shapes of a node's tensors, by their names."""
-    with _blaming(node):
+    with blaming(f"layer {node.name!r:.80}"):
         if len(node.inputs) != node.op.arity:
             raise InputError(f"it takes {node.op.arity} inputs, not {len(node.inputs)}")
         for name in node.inputs:
@@ -155,14 +154,6 @@ def infer(node: Node, earlier: Mapping[str, Shape]) -> dict[str, Shape]:
         if any(not each.ratio and each.offset < 1 for each in shape.lengths):
             raise InputError("its result would have no pixels")
         return shapes
-
-
-@contextmanager
-def _blaming(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"layer {node.name!r:.80}: {error}") from None
 
 
 def _needed(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from d4r.errors import InputError
+from d4r.errors import InputError, blaming
 from d4r.graph.frame import Pair
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
@@ -90,12 +90,11 @@ def read_sequence(path: Path) -> Sequence:
 
 @contextmanager
 def _blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
-    except OSError as error:
-        raise InputError(f"{place}: cannot read {error.filename or 'a file'}: {error.strerror}") from None
+    with blaming(place):
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename or 'a file'}: {error.strerror}") from None
 
 
 def _parse(path: Path) -> Any:

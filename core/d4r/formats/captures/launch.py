@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from d4r.errors import InputError
-from d4r.formats.archive import blaming, check_size
+from d4r.errors import InputError, blaming
+from d4r.formats.archive import check_size
 from d4r.formats.captures.dumps import BufferDump, Dump, ImageDump, check_length
 from d4r.formats.captures.kernels import HANDLE, recognise
 from d4r.formats.captures.manifest import MAX_MANIFEST_BYTES, Manifest, Pointer, parse_manifest

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from d4r.errors import InputError
+from d4r.errors import InputError, blaming
 from d4r.formats import raw_weights
-from d4r.formats.archive import blaming
 from d4r.formats.captures.capture import Capture
 from d4r.formats.captures.launch import Launch
 from d4r.graph import TokenExpand, TokenMerge, WindowLayer

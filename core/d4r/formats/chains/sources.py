@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from d4r.errors import InputError
-from d4r.formats.archive import blaming
+from d4r.errors import InputError, blaming
 from d4r.formats.chains.dicts import read_dicts, read_json
 from d4r.formats.chains.forms import MAX_BYTES, TOO_LARGE
 from d4r.formats.chains.sexpressions import read_forms

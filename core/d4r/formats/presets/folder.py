@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from d4r.errors import InputError
+from d4r.errors import InputError, blaming
 from d4r.formats import raw_weights
-from d4r.formats.archive import Folder, blaming
+from d4r.formats.archive import Folder
 from d4r.formats.package import MANIFEST, parse_json
 from d4r.formats.presets import hipnet, weight_files
 from d4r.formats.presets.weight_files import MATRICES, OFFSETS, TAGS, VECTORS

@@ -6,9 +6,8 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from d4r.errors import InputError
+from d4r.errors import InputError, blaming
 from d4r.formats import raw_weights
-from d4r.formats.archive import blaming
 from d4r.formats.presets.packed_layer import (
     BIAS_ROWS,
     WORDS,
