@@ -29,7 +29,7 @@ CHAIN = (
     '(-> (rotate :angle (* t 30) :center_x 2) (effect hue_shift :degrees "1 + 0.1f * cosf(3 * glow)") (flip))'
 )
 CHAIN_AS_JSON = (
-    '[{"op": "ripple", "amplitude": "sin(t) / 2"}, {"op": "zoom", "factor": 1.5}, {"op": "invert"}]'
+    '[{"op": "ripple", "amplitude": "sin(t) / 2"}, {"op": "zoom", "amount": 1.5}, {"op": "invert"}]'
 )
 
 
@@ -136,11 +136,12 @@ def _preset(folder: Path) -> Target:
 def _frames(folder: Path) -> Target:
     raw = {"c.raw": 8, "m.raw": 4, "d.raw": 4}
     _written(folder, {name: bytes(64 * 64 * size) for name, size in raw.items()})
-    write_picture(folder / "all.exr", Picture(np.ones((64, 64, 3), np.float32)))
+    for name in ("c.exr", "m.exr"):
+        write_picture(folder / name, Picture(np.ones((64, 64, 3), np.float32)))
     settings = {"jitter": [0.25, -0.1], "motion_scale": [2, 2], "motion_offset": [0, 0], "reset": True}
     frames = [
         dict(zip(("color", "motion", "depth"), raw, strict=True), render=[64, 64], bits=16, **settings),
-        {"color": "all.exr", "motion": "all.exr#R,G", "depth": "all.exr#B", "depth_inverted": False},
+        {"color": "c.exr", "motion": "m.exr#R,G", "depth": "m.exr#B", "depth_inverted": False},
     ]
     paths = _written(folder, {"frames.json": json.dumps({"output": [128, 96], "frames": frames}).encode()})
     return Target(paths, lambda path: list(read_sequence(path).frames()))

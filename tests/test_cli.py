@@ -42,8 +42,8 @@ def test_pack_and_run(folder, backend):
 def test_with_no_driver_auto_takes_the_cpu_and_says_how_to_get_one(folder):
     done = d4r_command("run", "in.png", **NO_DRIVER)
     assert done.returncode == 0
-    assert "Vulkan driver" in done.stderr and "bicubic on cpu" in done.stderr
-    np.testing.assert_array_equal(read_picture(folder / "in_bicubic.png").colour, on_cpu(IMAGE, d4r.load()))
+    assert "Vulkan driver" in done.stderr and "picture on cpu" in done.stderr
+    np.testing.assert_array_equal(read_picture(folder / "in_picture.png").colour, on_cpu(IMAGE, d4r.load()))
 
 
 @pytest.mark.parametrize(
@@ -84,8 +84,9 @@ def test_sixteen_bit_grey_with_alpha_stays_so(folder):
     grey, alpha, _ = np.split(picture(MODEL.graph, 9, 7, "uint16"), 3, axis=2)
     write_picture(folder / "deep.png", Picture(grey, alpha))
     assert d4r_command("run", "deep.png", "-o", "out.png", "--backend", "cpu").returncode == 0
-    for result, source in zip(read_picture(folder / "out.png")[:2], (grey, alpha), strict=True):
-        np.testing.assert_allclose(result, on_cpu(source, d4r.load()), atol=1)
+    result = read_picture(folder / "out.png")
+    np.testing.assert_allclose(result.colour, on_cpu(grey, d4r.load()), atol=1)
+    np.testing.assert_allclose(result.alpha, on_cpu(alpha, d4r.load("bicubic")), atol=1)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".webp", ".tif", ".jxl", ".exr"])

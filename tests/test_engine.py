@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import d4r
-from d4r.runtime import gpu, selection
+from d4r.runtime import gpu, opened, selection
 from d4r.runtime.device import Backend, DeviceInfo, UnavailableError
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
@@ -84,7 +84,7 @@ def test_a_stream_may_reuse_its_array_and_be_interrupted(engine):
 
 def test_large_frames_are_copied_in_bands(engine, monkeypatch):
     expected = engine.run(IMAGE)
-    monkeypatch.setattr(gpu, "_THREADED_COPY_BYTES", 1)
+    monkeypatch.setattr(opened, "_THREADED_COPY_BYTES", 1)
     np.testing.assert_array_equal(engine.run(IMAGE), expected)
 
 

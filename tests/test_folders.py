@@ -37,8 +37,8 @@ def test_the_tree_is_mirrored_with_each_file_in_its_own_format():
         Path("in", stray).write_text("x")
     Path("in/deep/circle").symlink_to("..")
     done = run("in/")
-    assert done.returncode == 0 and "wrote 4 to in_bicubic, 2 passed over" in done.stderr
-    assert listing("in_bicubic") == ["a.JPG", "a.png", "deep/clip.mkv", "deep/er/b.webp"]
+    assert done.returncode == 0 and "wrote 4 to in_picture, 2 passed over" in done.stderr
+    assert listing("in_picture") == ["a.JPG", "a.png", "deep/clip.mkv", "deep/er/b.webp"]
 
 
 def test_names_do_not_clash_in_one_format():

@@ -35,6 +35,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(source, output, *options, backend="cpu", says=""):
+    """By default with bicubic, which keeps a flat colour exactly."""
+    options = options if {"-m", "--fx"} & {*options} else ("-m", "bicubic", *options)
     done = d4r_command("run", source, "-o", output, "--backend", backend, "--overwrite", *options)
     assert done.returncode == 0 and says in done.stderr, done.stderr
     return read_picture(Path(output))
@@ -275,13 +277,13 @@ def test_an_output_that_is_a_link_or_a_pipe_is_written_through():
     received = []
     reader = threading.Thread(target=lambda: received.append(Path("fifo").read_bytes()), daemon=True)
     reader.start()
-    assert d4r_command("run", "in.png", "-o", "fifo", "--backend", "cpu").returncode == 0
+    assert d4r_command("run", "in.png", "-o", "fifo", "-m", "bicubic", "--backend", "cpu").returncode == 0
     reader.join()
     assert received == [Path("real.png").read_bytes()] and Path("link.png").is_symlink()
 
 
 def test_standard_input_and_output():
-    process = d4r_process("run", "-", "--format", "webp", "--backend", "cpu")
+    process = d4r_process("run", "-", "--format", "webp", "-m", "bicubic", "--backend", "cpu")
     output, _ = process.communicate(Path("in.png").read_bytes())
     with Image.open(io.BytesIO(output)) as result:
         assert (process.returncode, result.format) == (0, "WEBP")

@@ -402,7 +402,7 @@ def test_rgb10a2_in_exact_arithmetic_over_an_older_result(command, models):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("frames.json", "bicubic is for single pictures; name a temporal model with -m"),
+        ("frames.json -m bicubic", "bicubic is for single pictures; name a temporal model with -m"),
         ("in.png -m MODEL", "is a temporal model.*give it a frames.json"),
         ("in.png --format rgb10a2", "--format for a picture is one of"),
         ("in.png --exact", "--exact does not apply to a picture"),

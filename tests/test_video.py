@@ -276,7 +276,7 @@ def test_the_default_plays_everywhere_and_options_reach_the_encoder():
         word in done.stderr
         for word in ("becomes yuv420p", "decoding", "device", "encoding", "frames a second")
     )
-    content = Path("in_bicubic.mp4").read_bytes()
+    content = Path("in_picture.mp4").read_bytes()
     assert content.index(b"moov") < content.index(b"mdat") and b"crf=18.0" in content
     results = run("in.avi", "out.mp4", "--crf", 30, "--encoder-option", "g=1")
     assert b"crf=30.0" in Path("out.mp4").read_bytes() and all(each.key_frame for each in results)
