@@ -13,6 +13,7 @@ import resource
 import sys
 import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
 
 import atheris
@@ -28,7 +29,8 @@ with atheris.instrument_imports(include=["d4r"], enable_loader_override=False):
     from fuzz_targets import TARGETS
 
 SPARE_BYTES, HANG_SECONDS = 256 << 20, 20
-_TOKEN = re.compile(rb'-?\d[\d.e+-]*|"[^"\n]{0,60}"|[A-Za-z_]\w*|\[[^][]{0,80}\]|\{[^{}]{0,200}\}')
+_NUMBER, _WORD = rb"(?<![\w.])-?\d[\d.e+-]*", rb'"[^"\n]{0,60}"(?!:)|\b[A-Za-z_]\w*\b(?!")'
+_TOKENS = list(map(re.compile, (_NUMBER, _NUMBER, _WORD, rb"\[[^][]{0,200}\]|\{[^{}]{0,300}\}|\([^()]*\)")))
 _NUMBERS = (
     0,
     1,
@@ -55,13 +57,15 @@ _ODD += [
 _ODD += [b'"\\ud800"', b'"../x"', b'"/"', b'"%s"' % (b"x" * 5000), b"9" * 5000, b"[" * 3000, "²٣".encode()]
 
 
-def mutate(data: bytes, most: int, seed: int) -> bytes:
+def mutate(seeds: list[bytes], data: bytes, most: int, seed: int) -> bytes:
     """Changing single bytes seldom gives a wrong type or an extreme count, so whole values change too."""
     chance = random.Random(seed)
-    tokens, way = list(_TOKEN.finditer(data, 1, 30_000)), chance.random()
+    data = chance.choice(seeds) if chance.random() < 0.3 else data  # Most of what is kept fails early.
+    tokens, way = list(chance.choice(_TOKENS).finditer(data, 1, 30_000)), chance.random()
     if tokens and way < 0.55:
         old = chance.choice(tokens)
-        new = chance.choice(_ODD) if chance.random() < 0.7 else chance.choice(tokens)[0]
+        odd = _ODD[: len(_NUMBERS)] if old[0][:1].isdigit() and chance.random() < 0.5 else _ODD
+        new = chance.choice(odd) if chance.random() < 0.7 else chance.choice(tokens)[0]
         return (data[: old.start()] + new + data[old.end() :])[:most]
     if way < 0.75 and len(data) > 9:
         size = chance.choice((1, 1, 4, 8))
@@ -113,7 +117,9 @@ def main() -> None:
             "artifact_prefix": f"{found}/{arguments.target}-",
         }
         flags = [f"-{name}={value}" for name, value in options.items()]
-        atheris.Setup([sys.argv[0], str(corpus), *flags], attempt, custom_mutator=mutate)
+        atheris.Setup(
+            [sys.argv[0], str(corpus), *flags], attempt, custom_mutator=partial(mutate, target.seeds())
+        )
         atheris.Fuzz()
 
 

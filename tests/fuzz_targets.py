@@ -1,10 +1,11 @@
-"""Our parsers, each as a function of bytes. `scripts/fuzz.py` feeds them, and the tests replay what it found.
+"""Our parsers, each as a function of bytes. `scripts/fuzz.py` feeds them, and the tests replay kept cases.
 
 A format of several files starts from a sound set. The first byte picks the file that the rest replaces.
 """
 
 import hashlib
 import json
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -18,9 +19,13 @@ from d4r.files import write_folder
 from d4r.formats import package, presets
 from d4r.formats.captures import Capture
 from d4r.formats.captures.survey import Survey
+from d4r.formats.plugin import d4r_load_model
 from d4r.media.pictures import Picture, write_picture
 from d4r.media.sequence import read_sequence
+from d4r.plan import Samples, make_plan
+from d4r.runtime.probes import companions
 from d4r.testing.temporal_suite import without_layers
+from d4r_shaders.known_targets import WEBGPU
 from helpers import DATA, unzip, write_zip
 from recorder import record
 
@@ -52,6 +57,27 @@ class Target(NamedTuple):
             path.write_bytes(sound)
 
 
+def _use(path: Path) -> None:
+    try:
+        model = d4r.load(path)
+    except d4r.Error as error:
+        if "plugin failed on it" in str(error):  # Users get a message for a crash, but it is a fault still.
+            d4r_load_model(path)
+            raise AssertionError(str(error)) from None
+        raise
+    _try(model)
+
+
+def _try(model: d4r.Model) -> None:
+    """What loads must also plan and run, or be refused."""
+    if model.is_temporal:
+        return
+    image = np.full((5, 7, model.input_channels), 99, np.uint8)
+    with d4r.Engine(model, "cpu", memory=64 << 20) as engine, warnings.catch_warnings(action="ignore"):
+        engine.run(image, **companions(model.graph, 7, 5))
+    make_plan(model.graph, WEBGPU, "f16", Samples("uint8"))
+
+
 def _written(folder: Path, files: dict[str, bytes]) -> list[Path]:
     write_folder(folder, files)
     return [folder / name for name in files]
@@ -78,13 +104,13 @@ def _package(folder: Path) -> Target:
     def read(path: Path) -> None:
         manifest = path.with_name("model.json")
         if path.suffix != ".safetensors":
-            d4r.load(path.parent if path == manifest else path)
+            _use(path.parent if path == manifest else path)
             return
         text = manifest.read_text()  # Its hash would keep the weights from being read.
         stated = json.loads(text)["files"][path.name]
         manifest.write_text(text.replace(stated, hashlib.sha256(path.read_bytes()).hexdigest()))
         try:
-            d4r.load(path.parent)
+            _use(path.parent)
         finally:
             manifest.write_text(text)
 
@@ -105,7 +131,7 @@ def _checkpoint(folder: Path) -> Target:
                 name: path.read_bytes() if name.endswith(".pkl") else each for name, each in files.items()
             }
             path = write_zip(folder / "zipped.pth", files)
-        d4r.load(path)
+        _use(path)
 
     return Target(paths, read)
 
@@ -119,7 +145,7 @@ def _capture(folder: Path) -> Target:
     def read(path: Path) -> None:
         with suppress(d4r.Error):
             Survey(Capture(folder))
-        d4r.load(folder)
+        _use(folder)
 
     return Target(paths, read)
 
@@ -130,7 +156,7 @@ def _preset(folder: Path) -> Target:
     _written(folder / "listed", files)
     del files["model.json"]
     small = [path for path in _written(folder / "bare", files) if path.name != "weights8.bin"]
-    return Target([*small, folder / "listed/model.json"], lambda path: d4r.load(path.parent))
+    return Target([*small, folder / "listed/model.json"], lambda path: _use(path.parent))
 
 
 def _frames(folder: Path) -> Target:
@@ -150,16 +176,14 @@ def _frames(folder: Path) -> Target:
 TARGETS: dict[str, Callable[[Path], Target]] = {
     "package": _package,
     "checkpoint": _checkpoint,
-    "ncnn": lambda folder: Target(_copied(folder, "exports/*.param", "exports/*.bin"), d4r.load),
-    "onnx": lambda folder: Target(
-        _copied(folder, "exports/*_old_11.onnx", "exports/*_18_fixed.onnx"), d4r.load
-    ),
-    "cnn2": lambda folder: Target(_copied(folder, "cnn2_v*.bin"), d4r.load),
+    "ncnn": lambda folder: Target(_copied(folder, "exports/*.param", "exports/*.bin"), _use),
+    "onnx": lambda folder: Target(_copied(folder, "exports/*_old_11.onnx", "exports/*_18_fixed.onnx"), _use),
+    "cnn2": lambda folder: Target(_copied(folder, "cnn2_v*.bin"), _use),
     "capture": _capture,
     "preset": _preset,
     "chain": lambda folder: Target(
         _written(folder, {"chain.fx": CHAIN.encode(), "chain.json": CHAIN_AS_JSON.encode()}),
-        lambda path: d4r.load(fx=path),
+        lambda path: _try(d4r.load(fx=path)),
     ),
     "frames": _frames,
 }

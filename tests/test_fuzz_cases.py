@@ -1,4 +1,4 @@
-"""The fuzzer's targets work, and what it once found stays fixed."""
+"""The fuzzer's targets work, and the kept cases are refused."""
 
 import pytest
 
