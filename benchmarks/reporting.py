@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import d4r
-from d4r.runtime.timing import Timing, measure
+from d4r.tools.timing import Timing, measure
 
 
 def report(what: str, figure: float, unit: str, target: float | None = None, note: str = "") -> None:

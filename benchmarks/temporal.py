@@ -10,7 +10,7 @@ import argparse
 import torch_layers
 from d4r.networks.random_presets import random_preset
 from d4r.networks.temporal import LAYERS
-from d4r.runtime.timing import Timing
+from d4r.tools.timing import Timing
 from reporting import report, report_peer, time_d4r
 
 

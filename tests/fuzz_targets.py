@@ -23,8 +23,8 @@ from d4r.formats.plugin import d4r_load_model
 from d4r.media.pictures import Picture, write_picture
 from d4r.media.sequence import read_sequence
 from d4r.plan import Samples, make_plan
-from d4r.runtime.probes import companions
 from d4r.testing.temporal_suite import without_layers
+from d4r.tools.probes import companions
 from d4r_shaders.known_targets import WEBGPU
 from helpers import DATA, unzip, write_zip
 from recorder import record

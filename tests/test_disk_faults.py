@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -88,9 +89,10 @@ def test_an_unwritable_folder_is_named(source, output):
 )
 def test_a_signal_keeps_finished_files_and_no_others(sent, status):
     write_picture(Path("noise.png"), Picture(NOISE))
-    for number in range(30):
+    for number in range(30 * min(16, os.cpu_count()) // 2):
         os.link("noise.png", f"in/{number}.png")
-    process = d4r_process(*RUN, "in", "-o", "out", process_group=0, text=True)
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
+    process = d4r_process(*RUN, "in", "-o", "out", process_group=0, text=True, preexec_fn=listen)
     while not Path("out/1.png").exists() and process.poll() is None:
         time.sleep(0.005)
     os.killpg(process.pid, sent)

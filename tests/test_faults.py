@@ -10,10 +10,10 @@ import d4r
 from d4r.graph import Conv, GraphBuilder
 from d4r.media.pictures import Picture, read_picture, write_picture
 from d4r.runtime.plugins import plugins
-from d4r.runtime.probes import rendered_frame
 from d4r.testing.graphs import compact
 from d4r.testing.guard import GuardedBackend
 from d4r.testing.temporal_suite import without_layers
+from d4r.tools.probes import rendered_frame
 from d4r_wgpu import WgpuBackend
 from faulty_backend import CALLS, FaultyBackend
 from helpers import d4r_command

@@ -7,8 +7,8 @@ import d4r
 import goldens
 from d4r import reference
 from d4r.graph import TokenMerge
-from d4r.runtime.agreement import stage_agreement
-from d4r.runtime.stages import step_through
+from d4r.tools.agreement import stage_agreement
+from d4r.tools.stages import step_through
 
 PATHS = {
     "vulkan": {"backend": "vulkan"},

@@ -187,13 +187,13 @@ def test_what_is_missing_is_named(tmp_path, missing, message):
         "hipEventSynchronize:3",
     ],
 )
-def test_a_failed_call_is_an_error_and_leaks_nothing(cards, monkeypatch, fault):
+def test_a_failed_call_is_made_good_and_leaks_nothing(cards, monkeypatch, fault):
     cards("gfx1201")
     before = hip_stand_in.open_handles()
     monkeypatch.setenv("STAND_IN_FAIL", fault)
     message = f"HIP failed in {fault.partition(':')[0]}: hipErrorUnknown"
-    with pytest.raises(d4r.DeviceError, match=message), d4r.Engine(MODEL, "hip") as engine:
-        engine.run(IMAGE)
+    with pytest.warns(d4r.AccuracyWarning, match=message), d4r.Engine(MODEL, "hip") as engine:
+        assert_same_picture(engine, IMAGE)
     assert hip_stand_in.open_handles() <= before
 
 

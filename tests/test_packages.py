@@ -12,8 +12,8 @@ from d4r import reference
 from d4r.files import write_folder
 from d4r.formats import package
 from d4r.networks.random_presets import random_preset
-from d4r.runtime.probes import worst_f16_psnr
 from d4r.testing.graphs import Sketch, compact, picture, random_model
+from d4r.tools.probes import worst_f16_psnr
 from helpers import DATA, edited_package, unzip, write_zip
 from recorder import assert_same_graph
 

@@ -17,11 +17,11 @@ from d4r.formats.code_object import read_code_object
 from d4r.media.pictures import Picture, read_picture, write_picture
 from d4r.plan import Samples
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.prebuild import prebuild
 from d4r.runtime.runner import Work
 from d4r.runtime.selection import select
 from d4r.testing.graphs import picture
 from d4r.testing.suite import assert_same_picture
+from d4r.tools.prebuild import prebuild
 from d4r_hip import HipBackend
 from d4r_shaders.known_targets import VULKAN, WEBGPU
 from d4r_vulkan import VulkanBackend

@@ -6,11 +6,11 @@ import pytest
 import d4r
 from d4r.plan import Samples, make_plan
 from d4r.runtime import cache
-from d4r.runtime.agreement import agreement
 from d4r.runtime.cache import CacheEntry
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
 from d4r.testing.suite import assert_same_picture
+from d4r.tools.agreement import agreement
 from d4r_kernels.pointwise import Pointwise
 from d4r_kernels.tensors import Picture
 from d4r_vulkan import VulkanBackend

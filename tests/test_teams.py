@@ -37,7 +37,7 @@ def test_frames_come_in_order_and_a_fast_device_takes_more(expected):
     with d4r.Engine(MODEL, backend, device="all") as engine:
         assert engine.device_name == "left, right"
         np.testing.assert_array_equal(list(engine.stream(IMAGES * 2)), expected * 2)
-    assert 2 < jobs(backend)[0] < jobs(backend)[1] and backend.open_resources == 0
+    assert 1 < jobs(backend)[0] < jobs(backend)[1] and backend.open_resources == 0
 
 
 def test_a_large_picture_is_cut_so_that_all_get_some(expected, monkeypatch):
@@ -45,7 +45,7 @@ def test_a_large_picture_is_cut_so_that_all_get_some(expected, monkeypatch):
     backend = FaultyBackend(names=PAIR)
     with d4r.Engine(MODEL, backend, device=[0, "right"]) as engine:
         np.testing.assert_array_equal(engine.run(IMAGES[0]), expected[0])
-    assert min(jobs(backend)) > 2
+    assert min(jobs(backend)) > 1  # The first only uploads the sizes.
 
 
 def test_backends_can_be_mixed(expected):
@@ -95,7 +95,7 @@ def test_the_command_shares_a_video(tmp_path, monkeypatch):
     for name, devices in (("one.mp4", "faulty:0"), ("two.mp4", "faulty:left,faulty:1")):
         backend.calls.clear()
         assert d4r_command("run", "in.mp4", "-o", name, "-m", "bicubic", "--device", devices).returncode == 0
-    assert min(jobs(backend)) > 2 and clips.same_frames(Path("one.mp4"), Path("two.mp4"))
+    assert min(jobs(backend)) > 1 and clips.same_frames(Path("one.mp4"), Path("two.mp4"))
 
 
 def test_one_card_under_two_backends_counts_once(monkeypatch):

@@ -10,8 +10,8 @@ import d4r
 from d4r.formats import package
 from d4r.graph import Graph, Node, Previous
 from d4r.networks.random_presets import random_preset
-from d4r.runtime.probes import rendered_frame
 from d4r.testing.temporal_suite import lone_layer, without_layers
+from d4r.tools.probes import rendered_frame
 from helpers import ROOT, d4r_command, install_plugin
 
 MODEL = without_layers()

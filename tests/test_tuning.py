@@ -10,13 +10,14 @@ import pytest
 import d4r
 from d4r.formats import package
 from d4r.plan import Samples, make_plan
-from d4r.runtime import cache, tuning
+from d4r.runtime import cache
 from d4r.runtime.code import CodeSource
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.selection import select
 from d4r.runtime.tuned import Tuned, read_tuned, write_tuned
 from d4r.testing.graphs import compact, picture
 from d4r.testing.suite import assert_same_picture
+from d4r.tools import tuning
 from d4r_kernels.convolution.direct import Direct
 from d4r_shaders.known_targets import VULKAN, WEBGPU
 from d4r_wgpu import WgpuBackend
@@ -36,7 +37,7 @@ def tune(tmp_path, monkeypatch):
 
     monkeypatch.setattr(cache.platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "cache")
     monkeypatch.setattr(GpuRunner, "time_stages", time_stages)
-    monkeypatch.setattr("d4r.runtime.timing.WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("d4r.tools.timing.WARM_UP_SECONDS", 0)
     monkeypatch.setattr(Direct, "choices", {"pixels": (4, 8)})
     package.write(MODEL, path := tmp_path / "model.d4r")
     return lambda *more: d4r_command(

@@ -8,10 +8,10 @@ from d4r.formats import package
 from d4r.graph import Conv
 from d4r.media.pictures import Picture, read_picture, write_picture
 from d4r.plan.fusion import fuse
-from d4r.runtime import verify
-from d4r.runtime.probes import natural_picture
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import Sketch, compact, picture
+from d4r.tools import verify
+from d4r.tools.probes import natural_picture
 from helpers import NO_DRIVER, ROOT, d4r_command, install_plugin
 
 MODEL = compact()

@@ -19,7 +19,7 @@ import loop
 from d4r import Model
 from d4r.formats import package
 from d4r.graph import Conv, GraphBuilder, Resize
-from d4r.runtime.probes import worst_f16_psnr
+from d4r.tools.probes import worst_f16_psnr
 
 WIDTH, HIDDEN_LAYERS = 32, 7
 SIDE, MARGIN = 96, 4

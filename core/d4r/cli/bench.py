@@ -8,7 +8,7 @@ import typer
 from d4r.cli import common, model_options
 from d4r.formats import load
 from d4r.runtime.engine import Engine
-from d4r.runtime.timing import measure
+from d4r.tools.timing import measure
 
 
 def bench(

@@ -17,7 +17,7 @@ from d4r.graph.fitting import size_rules
 from d4r.graph.shapes import GRIDS, Grid
 from d4r.model import Model
 from d4r.plan.fusion import fuse
-from d4r.runtime import prebuild
+from d4r.tools import prebuild
 
 _KERNEL_COLUMNS = {
     "kernel": "file",

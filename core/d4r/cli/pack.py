@@ -11,8 +11,8 @@ from d4r.cli.captures import FrameOption, LdrOption
 from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.formats import load, package
-from d4r.runtime.prebuild import prebuild
-from d4r.runtime.probes import worst_f16_psnr
+from d4r.tools.prebuild import prebuild
+from d4r.tools.probes import worst_f16_psnr
 
 
 def pack(

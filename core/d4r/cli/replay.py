@@ -9,8 +9,8 @@ from d4r.cli import common
 from d4r.errors import InputError
 from d4r.formats.captures import Capture
 from d4r.model import Model
-from d4r.runtime import replay as replaying
 from d4r.runtime.engine import Engine
+from d4r.tools import replay as replaying
 
 _COLUMNS = ("frame", "stage", "output", "identical", "largest difference", "PSNR", "ms", "result")
 

@@ -15,9 +15,9 @@ from d4r.cli.sequence import run_sequence
 from d4r.cli.terminal import Terminal
 from d4r.errors import InputError
 from d4r.formats import DEFAULT_TEMPORAL_MODEL, load
-from d4r.media import CONTAINERS, FrameFormat
+from d4r.media import CONTAINERS, Encoding, FrameFormat
 from d4r.model import Model
-from d4r.pipelines import Encoding, Settings
+from d4r.pipelines import Settings
 from d4r.runtime.dispatch import PrecisionChoice
 from d4r.runtime.engine import Engine
 from d4r.runtime.selection import DRIVER_ADVICE

@@ -10,7 +10,7 @@ from d4r.formats import load
 from d4r.runtime.engine import Engine
 
 if TYPE_CHECKING:
-    from d4r.runtime.tuning import Search
+    from d4r.tools.tuning import Search
 
 
 def tune(
@@ -25,7 +25,7 @@ def tune(
     as_json: common.JsonOption = False,
 ) -> None:
     """Find a model's fastest schedules on this device, check them, and use them from now on."""
-    from d4r.runtime.tuning import Tuner
+    from d4r.tools.tuning import Tuner
 
     lengths, model = common.lengths_of("--size", size), load(model_name)
     tuner = Tuner(

@@ -18,11 +18,11 @@ from d4r.model import Model
 from d4r.reference import to_unit
 from d4r.runtime.engine import Engine
 from d4r.runtime.frames import Framer
-from d4r.runtime.probes import companions, natural_picture, rendered_frame
 from d4r.runtime.selection import DRIVER_ADVICE, Choice, every_match
 from d4r.runtime.sizing import Sizing
-from d4r.runtime.verify import Expected, Verdict, judge
-from d4r.runtime.verify_temporal import judge_temporal
+from d4r.tools.probes import companions, natural_picture, rendered_frame
+from d4r.tools.verify import Expected, Verdict, judge
+from d4r.tools.verify_temporal import judge_temporal
 
 _COLUMNS = ("backend", "device", "precision", "largest error", "PSNR", "probes", "ms", "result")
 

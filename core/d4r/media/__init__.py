@@ -1,7 +1,7 @@
 """Pictures, video and rendered frames in files. The libraries behind them are imported only when used."""
 
 import re
-from typing import Literal
+from typing import Literal, NamedTuple
 
 FrameFormat = Literal["exr", "png", "rgb10a2"]
 """How a sequence's results are written. It is also their files' suffix."""
@@ -23,6 +23,15 @@ _PICTURE_SIGNATURE = re.compile(
     rb"\xff\x0a|\0\0\0\x0c(JXL |jP  )|GIF8|BM|P[1-7fF]\s",
     re.DOTALL,
 )
+
+
+class Encoding(NamedTuple):
+    """What the user asked of the video encoder."""
+
+    codec: str | None = None
+    crf: float | None = None
+    pixel_format: str | None = None
+    options: tuple[tuple[str, str], ...] = ()
 
 
 def starts_a_picture(head: bytes) -> bool:

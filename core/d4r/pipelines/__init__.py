@@ -4,16 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-
-class Encoding(NamedTuple):
-    """What the user asked of the video encoder."""
-
-    codec: str | None = None
-    crf: float | None = None
-    pixel_format: str | None = None
-    options: tuple[tuple[str, str], ...] = ()
+from d4r.media import Encoding
 
 
 @dataclass(frozen=True, kw_only=True)

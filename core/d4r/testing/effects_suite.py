@@ -12,12 +12,12 @@ from d4r.model import Model
 from d4r.networks import cnn2
 from d4r.networks.effects import with_effects
 from d4r.plan import Precision
-from d4r.runtime.agreement import agreement
 from d4r.runtime.engine import Engine
-from d4r.runtime.probes import natural_picture, rendered_frame
 from d4r.testing.engines import Engines
 from d4r.testing.graphs import compact, picture
 from d4r.testing.temporal_suite import without_layers
+from d4r.tools.agreement import agreement
+from d4r.tools.probes import natural_picture, rendered_frame
 from d4r_kernels.effects.expressions import ARITY
 
 CHAINS = {

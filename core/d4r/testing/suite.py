@@ -10,14 +10,14 @@ from d4r import reference
 from d4r.errors import AccuracyWarning
 from d4r.graph import Conv, Pool
 from d4r.plan import Precision
-from d4r.runtime.agreement import agreement
 from d4r.runtime.engine import Engine
-from d4r.runtime.timing import measure
 from d4r.testing.cases import CASES
 from d4r.testing.conversions_suite import ConversionsSuite
 from d4r.testing.effects_suite import EffectsSuite
 from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
 from d4r.testing.temporal_suite import TemporalSuite
+from d4r.tools.agreement import agreement
+from d4r.tools.timing import measure
 
 # Width and height: one pixel, thinner than a kernel, on a tile's edge, and past several.
 _SIZES = [(1, 1), (2, 9), (16, 8), (37, 19), (67, 3)]

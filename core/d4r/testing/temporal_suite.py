@@ -10,9 +10,9 @@ from d4r.graph import FrameValues, Graph, Input, Node, Sizes
 from d4r.model import Model
 from d4r.networks.random_presets import random_fp8, random_layer, random_preset
 from d4r.networks.temporal import KINDS, LAYERS
-from d4r.runtime.probes import rendered_frame
-from d4r.runtime.verify_temporal import Judged, judge_frame, judge_frames
 from d4r.testing.engines import Engines
+from d4r.tools.probes import rendered_frame
+from d4r.tools.verify_temporal import Judged, judge_frame, judge_frames
 
 
 def lone_layer(kind: str, shift_x: int, shift_y: int) -> Model:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import av
 
 from d4r.errors import Error, InputError
+from d4r.media import Encoding
 from d4r.media.video.clip import Clip
 from d4r.media.video.formats import BT709, FULL, LIMITED, RGB, Storage, Tags, repacked, storage_of
 from d4r.media.video.source import Timed
-from d4r.pipelines import Encoding
 
 _ENCODERS = {"h264": "libx264", "hevc": "libx265", "h265": "libx265", "av1": "libsvtav1", "vp9": "libvpx-vp9"}
 _ENCODERS |= {"prores": "prores_ks"}

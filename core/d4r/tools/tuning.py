@@ -14,14 +14,14 @@ import numpy as np
 from d4r.errors import DeviceError, Error, InputError
 from d4r.graph.shapes import Size
 from d4r.reference import from_unit, to_unit
-from d4r.runtime.agreement import agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.probes import companions, natural_picture, rendered_frame
-from d4r.runtime.timing import measure
 from d4r.runtime.tuned import Tuned, read_tuned, write_tuned
-from d4r.runtime.verify import has_edges
-from d4r.runtime.verify_temporal import judge_temporal
+from d4r.tools.agreement import agreement
+from d4r.tools.probes import companions, natural_picture, rendered_frame
+from d4r.tools.timing import measure
+from d4r.tools.verify import has_edges
+from d4r.tools.verify_temporal import judge_temporal
 from d4r_kernels.schedule import Schedule
 
 _WORTHWHILE = 0.97

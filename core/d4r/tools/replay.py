@@ -13,11 +13,11 @@ from d4r.formats.captures.kernels import STAGES
 from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS
-from d4r.runtime.agreement import StageAgreement, stage_agreement
 from d4r.runtime.engine import Engine
-from d4r.runtime.replay_recording import Recording
-from d4r.runtime.replay_trials import Check, Trial, make_trial
-from d4r.runtime.stages import step_through
+from d4r.tools.agreement import StageAgreement, stage_agreement
+from d4r.tools.replay_recording import Recording
+from d4r.tools.replay_trials import Check, Trial, make_trial
+from d4r.tools.stages import step_through
 
 _STAGE_NAMES = {
     **{stage: [stage] for stage in STAGES},

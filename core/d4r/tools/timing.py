@@ -10,8 +10,8 @@ from d4r.runtime.engine import Engine
 from d4r.runtime.frames import Frame
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.opened import WARM_UP_SECONDS
-from d4r.runtime.probes import companions, rendered_frame
 from d4r.runtime.sizing import check_output_size
+from d4r.tools.probes import companions, rendered_frame
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ from d4r.graph.ops import Floats
 from d4r.graph.shapes import GRIDS, Size
 from d4r.graph.temporal import IMAGES, TemporalStage
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, input_for
-from d4r.runtime.replay_recording import Recorded, Recording
 from d4r.runtime.timeline import LARGEST_OUTPUT, SMALLEST_RENDER
+from d4r.tools.replay_recording import Recorded, Recording
 
 _FIRST_RESULTS = ("feature", "packed", "output")
 """The roles of the images that go by their node's own name."""

@@ -13,11 +13,11 @@ from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors, psnr
 from d4r.model import Model
 from d4r.plan import Precision
-from d4r.runtime.agreement import Agreement, agreement
 from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.probes import companions, probes
-from d4r.runtime.stages import step_through
+from d4r.tools.agreement import Agreement, agreement
+from d4r.tools.probes import companions, probes
+from d4r.tools.stages import step_through
 
 _STAGE_TOLERANCE = {"f16": 4e-3, "f32": 1e-4}
 """Of the stage's largest value. One rounding to f16 is 5e-4 of it, and weights are rounded too."""

@@ -12,11 +12,11 @@ from d4r import reference
 from d4r.graph import FrameValues, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors
-from d4r.runtime.agreement import Agreement, StageAgreement, stage_agreement
 from d4r.runtime.engine import Engine
-from d4r.runtime.stages import step_through
 from d4r.runtime.timeline import TemporalFrame, Timeline
-from d4r.runtime.verify import StageDifference, Verdict
+from d4r.tools.agreement import Agreement, StageAgreement, stage_agreement
+from d4r.tools.stages import step_through
+from d4r.tools.verify import StageDifference, Verdict
 
 
 class Judged(NamedTuple):
