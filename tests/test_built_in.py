@@ -77,3 +77,11 @@ def test_the_example_runs_with_the_default_model(tmp_path, monkeypatch):
 def test_the_temporal_upscaler_exports_as_a_preset(tmp_path):
     assert d4r_command("export", "temporal", "--format", "preset", "-o", tmp_path / "m").returncode == 0
     assert_same_graph(d4r.load(tmp_path / "m").graph, d4r.load("temporal").graph)
+
+
+@pytest.mark.parametrize("backend", ["wgpu", pytest.param("vulkan", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["picture", "temporal"])
+def test_they_pass_verify(name, backend):
+    """Trained layers flip more FP8 codes than seeded ones."""
+    done = d4r_command("verify", name, "--backend", backend)
+    assert done.returncode == 0, done.stderr

@@ -1,19 +1,25 @@
 """A real scheduler and real worker processes, on 127.0.0.1."""
 
+import gc
+import os
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import dask
 import numpy as np
 import psutil
 import pytest
 from distributed import Client, WorkerPlugin
 
 import clips
+import d4r
 from d4r.media.pictures import Picture, write_picture
-from d4r.pipelines import cluster
+from d4r.pipelines import cluster, commission, video
+from d4r.pipelines.tree import Entry
 from helpers import d4r_command, d4r_process
 
 MODEL = ("-m", "bicubic", "--backend", "cpu")
@@ -44,10 +50,6 @@ def contents(folder):
 
 
 def live_engines():
-    import gc
-
-    import d4r
-
     gc.collect()
     return sum(isinstance(each, d4r.Engine) for each in gc.get_objects())
 
@@ -78,11 +80,6 @@ class DiesOnce(WorkerPlugin):
         self.mark = mark
 
     def setup(self, worker):
-        import os
-        import signal
-
-        from d4r.pipelines import video
-
         self.write_piece = write_piece = video.write_piece
 
         def halfway(path, packets):
@@ -95,8 +92,6 @@ class DiesOnce(WorkerPlugin):
         video.write_piece = lambda path, packets: write_piece(path, halfway(path, packets))
 
     def teardown(self, worker):
-        from d4r.pipelines import video
-
         video.write_piece = self.write_piece
 
 
@@ -121,8 +116,6 @@ def test_a_video_survives_the_death_of_a_worker(client, on_cluster, tmp_path):
 
 def test_workers_without_their_device_drop_out(client, on_cluster):
     def set_device(name):
-        import dask
-
         dask.config.set({"d4r": {"device": name} if name else {}})
 
     make_folder(16)
@@ -164,3 +157,9 @@ def test_what_a_cluster_cannot_do_is_refused(on_cluster, monkeypatch):
         for address in (f"tcp://127.0.0.1:{unheard.getsockname()[1]}", "nonsense://"):
             done = d4r_command("run", "in", "--cluster", address)
             assert done.returncode == 2 and "cannot reach a Dask scheduler" in done.stderr
+
+
+def test_a_worker_that_does_not_share_the_output_writes_nothing(tmp_path):
+    with pytest.raises(d4r.DeviceError, match="shared file system"):
+        commission.pictures(None, [Entry(tmp_path / "a.png", tmp_path / "elsewhere/a.png")])
+    assert not list(tmp_path.iterdir())

@@ -14,7 +14,8 @@ import soak
 @pytest.mark.parametrize("trial", [soak.engines, soak.frames])
 def test_nothing_grows(backend, trial):
     early, late = trial(backend)
-    assert late.host < 1.1 * early.host and late.device <= early.device
+    # The C library takes up to 30 MB more as new threads come upon new arenas.
+    assert late.host < early.host + 40 and late.device <= early.device
     assert late.threads <= early.threads and late.files <= early.files
 
 

@@ -20,7 +20,7 @@ from d4r.testing.suite import assert_same_picture
 from d4r.tools import tuning
 from d4r_kernels.convolution.direct import Direct
 from d4r_shaders.known_targets import VULKAN, WEBGPU
-from d4r_wgpu import WgpuBackend
+from d4r_vulkan import VulkanBackend
 from helpers import DATA, d4r_command
 
 MODEL = compact(features=8)
@@ -88,7 +88,7 @@ def test_running_out_of_time_and_the_cpu_are_told(tune):
 
 
 def neighbours(model, target):
-    source = CodeSource(WgpuBackend(), target, {})
+    source = CodeSource(VulkanBackend(), target, {})
     make_plan(model.graph, target, "f16", Samples("uint8"), source.pick)
     for problem, offered in source.offers.values():
         for first in {type(each): each for each in reversed(offered)}.values():
@@ -97,7 +97,7 @@ def neighbours(model, target):
 
 @pytest.mark.parametrize("target", [WEBGPU, VULKAN["tensor-cores"]], ids=["plain", "matrices"])
 def test_every_neighbour_is_found_again_from_its_record(target, monkeypatch):
-    monkeypatch.setattr(WgpuBackend, "compile", lambda *_: b"")
+    monkeypatch.setattr(VulkanBackend, "compile", lambda *_: b"")
     found = list(neighbours(MODEL, target))[::3]
     assert len(found) > 3 and all(Tuned.of(each).among(offered) == each for _, offered, each in found)
 
@@ -113,9 +113,9 @@ def test_every_neighbour_gives_the_same_picture(backend):
 
 
 def test_a_layers_name_is_the_same_in_every_process(monkeypatch):
-    monkeypatch.setattr(WgpuBackend, "compile", lambda *_: b"")
+    monkeypatch.setattr(VulkanBackend, "compile", lambda *_: b"")
     for model in (d4r.load("temporal"), *map(d4r.load, DATA.glob("exports/*_old_11.onnx"))):
-        source = CodeSource(WgpuBackend(), VULKAN["tensor-cores"], {})
+        source = CodeSource(VulkanBackend(), VULKAN["tensor-cores"], {})
         make_plan(model.graph, VULKAN["tensor-cores"], "f16", Samples("float32"), source.pick)
         texts = [repr(offered[0]) for _, offered in source.offers.values()]
         assert texts and not re.search(r" at 0x|set\(", "".join(texts))

@@ -29,6 +29,11 @@ def nearest_f16(value: Value) -> Value:
     return _nearest(value, 10, -14)
 
 
+def near_f16(value: Value) -> Value:
+    """To f16's precision in two steps, with ties away from zero and no regard for its range."""
+    return ((value.bits_as(u32) + 0x1000) & 0xFFFFE000).bits_as(f32)
+
+
 def is_finite(value: Value) -> Value:
     """Whether all its lanes are."""
     largest, *others = ((lane.bits_as(u32) & 0x7FFFFFFF) for lane in lanes(value))

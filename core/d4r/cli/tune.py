@@ -42,7 +42,8 @@ def tune(
     common.print_table(("layers like", "tried", "default ms", "best ms", "schedule"), rows)
     before, after = outcome.default_milliseconds, outcome.tuned_milliseconds
     gain = f"{after:.3f} ms, from {before:.3f}" if after < before else f"{before:.3f} ms; the defaults stay"
-    print(common.printable(f"\n{model.name} on {outcome.device}: {gain}"))
+    print()
+    print(common.printable(f"{model.name} on {outcome.device}: {gain}"))
     if not outcome.is_complete:
         common.say("the time ran out before the search ended; see --seconds")
 

@@ -96,7 +96,12 @@ class Cluster:
     def pictures(self, entries: Sequence[Entry], outcome: Outcome, advance: Advance) -> None:
         shares = _BATCHES_FOR_EACH * max(1, len(self._workers()))
         size = min(_LARGEST_BATCH, math.ceil(len(entries) / shares) or 1)
-        whole = [Entry(*(path.absolute() for path in each)) for each in entries]
+        whole = []
+        for source, output in entries:
+            with outcome.attempting(source):
+                output.parent.mkdir(parents=True, exist_ok=True)
+                whole.append(Entry(source.absolute(), output.absolute()))
+        advance(len(entries) - len(whole))
         batches = [whole[first : first + size] for first in range(0, len(whole), size)]
         while batches:
             done, batches = self._results(commission.pictures, [(each,) for each in batches]), []

@@ -90,8 +90,16 @@ def attempt(commission: Commission, task: Callable[..., object], *arguments: Any
     )
 
 
+def _check_shared(made: Path, shown: Path) -> None:
+    """The client has made that folder. Without it, results would go to the worker's own disk."""
+    if not made.is_dir():
+        raise DeviceError(f"it does not see {shown}, which must be on a shared file system")
+
+
 def pictures(studio: Studio, entries: Sequence[Entry]) -> Outcome:
     """A worker that died may have finished some."""
+    for each in entries:
+        _check_shared(each.output.parent, each.output.parent)
     left = [each for each in entries if studio.settings.overwrite or not each.output.is_file()]
     outcome = Outcome(written=len(entries) - len(left))
     run_pictures(studio, left, outcome, lambda count: None)
@@ -102,8 +110,7 @@ def piece(
     studio: Studio, name: Path, output: Path, container: str, which: Piece, path: Path
 ) -> dict[str, float]:
     """Returns the seconds of each stage."""
-    if not path.parent.is_dir():
-        raise DeviceError(f"it does not see {output.parent}, which must be on a shared file system")
+    _check_shared(path.parent, output.parent)
     with Source(name) as source:
         task = VideoTask(studio, source, output, container)
         studio.report.notes.clear()  # The client has announced the same.

@@ -182,7 +182,9 @@ class VideoTask:
             Source(self._source.name) as source,
             closing(converted(self._studio, source, list(paths), self.conversion, self.clocks)) as frames,
         ):
-            for piece, own in groupby(self._made(frames, advance), lambda each: each[0]):
+            # Waits for frames are taken off the encoder's time, and the first is made in here.
+            runs = self.clocks.timed("encoding", groupby(self._made(frames, advance), lambda each: each[0]))
+            for piece, own in runs:
                 write_piece(paths[piece], self._encoded(own))
         for path in paths.values():
             if not path.exists():  # None of its packets gave a frame.

@@ -8,7 +8,7 @@ from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.lane_order import IntoLaneOrder
-from d4r_kernels.rounding import LARGEST_FP8, nearest_fp8, to_fp8
+from d4r_kernels.rounding import LARGEST_FP8, near_f16, nearest_fp8, to_fp8
 from d4r_kernels.schedule import Grid, Preparation, Schedule
 from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.functions import MERGE_LIMIT, NORM_EPSILON, activation, attention_weight
@@ -273,10 +273,14 @@ class _Workgroup:
         total = sum(
             (partial[(token + at).value] for at in range(tokens, threads, tokens)), partial[token.value]
         )
-        factor = 1.0 / sqrt(total)
+        # Of the reference's roundings to f16, these decide the most FP8 codes.
+        factor = near_f16(1.0 / sqrt(near_f16(total)))
         for channel, group in zip(channels, groups, strict=True):
             gains = (CONSTANTS[(channel // 4 + self.constants[gain] + part).value] for part in (0, 1))
-            low, high = (to_fp8(four * (each * factor)) for four, each in zip(group, gains, strict=True))
+            low, high = (
+                to_fp8(near_f16(four * near_f16(each * factor)))
+                for four, each in zip(group, gains, strict=True)
+            )
             lines.array[lines.at(token, channel).value] = pack_group(low, high, exact=True)
         barrier()
 
