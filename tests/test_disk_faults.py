@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import clips
+from d4r.files import relayed
 from d4r.media.metadata import Metadata
 from d4r.media.pictures import Picture, read_picture, write_picture
 from helpers import d4r_command, d4r_process
@@ -60,6 +62,15 @@ def test_files_larger_than_a_pipe_are_written(name):
     assert np.abs(read_picture(Path(name)).colour - NOISE.astype(int)).mean() < 6
 
 
+def test_the_relay_outlives_signals_meant_for_the_command():
+    with relayed(Path("out")) as name:
+        tee = max(psutil.Process().children(), key=psutil.Process.create_time)
+        tee.send_signal(signal.SIGINT)
+        tee.send_signal(signal.SIGTERM)
+        Path(name).write_bytes(b"whole")
+    assert Path("out").read_bytes() == b"whole"
+
+
 def test_a_full_disk_leaves_no_preset_folder():
     assert on_a_disk_with(9000, "export", "temporal", "--format", "preset", "-o", "out").returncode == 1
     assert names() == ["in"]
@@ -96,7 +107,7 @@ def test_a_signal_keeps_finished_files_and_no_others(sent, status):
     while not Path("out/1.png").exists() and process.poll() is None:
         time.sleep(0.005)
     os.killpg(process.pid, sent)
-    assert "Traceback" not in process.communicate()[1] and process.returncode == status
+    assert "Traceback" not in process.communicate(timeout=60)[1] and process.returncode == status
     kept = [each for each in names("out") if sent != signal.SIGKILL or not each.startswith(".")]
     assert len({Path("out", each).read_bytes() for each in kept}) == 1
     assert f"{len(kept)} skipped" in d4r_command(*RUN, "in", "-o", "out").stderr

@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -108,7 +109,13 @@ def relayed(path: Path) -> Iterator[str]:
         "stdout": subprocess.DEVNULL,
         "stderr": subprocess.PIPE,
     }
-    with subprocess.Popen(["tee", path.absolute()], restore_signals=False, process_group=0, **pipes) as tee:
+    # It inherits the mask. If Ctrl-C could end it, the library would wait for ever to write.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    try:
+        tee = subprocess.Popen(["tee", path.absolute()], restore_signals=False, **pipes)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with tee:
         assert tee.stdin
         try:
             yield f"/dev/fd/{tee.stdin.fileno()}"
