@@ -14,7 +14,7 @@ from d4r.runtime import cache
 from d4r.runtime.code import CodeSource
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.selection import select
-from d4r.runtime.tuned import Tuned, read_tuned, write_tuned
+from d4r.runtime.tuned import Tuned, problem_of, read_tuned, write_tuned
 from d4r.testing.graphs import compact, picture
 from d4r.testing.suite import assert_same_picture
 from d4r.tools import tuning
@@ -90,9 +90,9 @@ def test_running_out_of_time_and_the_cpu_are_told(tune):
 def neighbours(model, target):
     source = CodeSource(VulkanBackend(), target, {})
     make_plan(model.graph, target, "f16", Samples("uint8"), source.pick)
-    for problem, offered in source.offers.values():
+    for offered in source.offers.values():
         for first in {type(each): each for each in reversed(offered)}.values():
-            yield from ((problem, offered, each) for each in first.neighbours())
+            yield from ((problem_of(offered), offered, each) for each in first.neighbours())
 
 
 @pytest.mark.parametrize("target", [WEBGPU, VULKAN["tensor-cores"]], ids=["plain", "matrices"])
@@ -117,5 +117,5 @@ def test_a_layers_name_is_the_same_in_every_process(monkeypatch):
     for model in (d4r.load("temporal"), *map(d4r.load, DATA.glob("exports/*_old_11.onnx"))):
         source = CodeSource(VulkanBackend(), VULKAN["tensor-cores"], {})
         make_plan(model.graph, VULKAN["tensor-cores"], "f16", Samples("float32"), source.pick)
-        texts = [repr(offered[0]) for _, offered in source.offers.values()]
+        texts = [repr(offered[0]) for offered in source.offers.values()]
         assert texts and not re.search(r" at 0x|set\(", "".join(texts))

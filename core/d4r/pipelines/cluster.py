@@ -24,14 +24,13 @@ from d4r.pipelines import Report, Settings, commission
 from d4r.pipelines.commission import Commission
 from d4r.pipelines.folder import Outcome
 from d4r.pipelines.tree import Entry
+from d4r.pipelines.video import Advance
 from d4r.runtime.selection import select_several
 
 CONNECT_SECONDS, PATIENCE_SECONDS = 10, 120
 """For the scheduler to answer; and for a cluster without workers to get one."""
 _LARGEST_BATCH, _BATCHES_FOR_EACH = 16, 4
 _FEWEST_LOCAL_WORKERS = 2
-
-Advance = Callable[[int], None]
 
 
 @contextmanager

@@ -18,8 +18,8 @@ class CodeSource:
     def __init__(self, backend: Backend, target: Target, prebuilt: Mapping[str, bytes]) -> None:
         self.tuned: Mapping[str, Tuned] = {}
         """By problem."""
-        self.offers: dict[Schedule, tuple[str, list[Schedule]]] = {}
-        """For each schedule that was picked, its problem and those that it was picked from."""
+        self.offers: dict[Schedule, list[Schedule]] = {}
+        """For each schedule that was picked, those that it was picked from."""
         self._backend, self._target, self._prebuilt = backend, target, prebuilt
         self._compiled: dict[str, bytes] = {}
         self.used: dict[str, bytes] = {}
@@ -41,9 +41,8 @@ class CodeSource:
     def pick(self, schedules: Iterable[AnySchedule]) -> AnySchedule | None:
         if not (listed := list(schedules)):
             return None
-        problem = problem_of(listed)
-        chosen = self._best(listed, self.tuned.get(problem))
-        self.offers[chosen] = problem, list(listed)
+        chosen = self._best(listed, self.tuned.get(problem_of(listed)) if self.tuned else None)
+        self.offers[chosen] = list(listed)
         return chosen
 
     def _best(self, listed: list[AnySchedule], tuned: Tuned | None) -> AnySchedule:

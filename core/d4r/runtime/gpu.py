@@ -111,10 +111,8 @@ class GpuRunner(Runner):
         """Returns if there is to be another attempt."""
         self._is_history_lost = job.work.graph.is_temporal
         if isinstance(error, RefusalError) and not job.work.graph.is_temporal:
-            self._failures, self._granted = (
-                0,
-                sum(self.plan(job.work).layout(job.frame.sizes).buffer_bytes) / 2,
-            )
+            self._failures = 0
+            self._granted = sum(self.plan(job.work).layout(job.frame.sizes).buffer_bytes) / 2
             raise error
         if self._failures > len(PAUSES):
             self._failures = 0

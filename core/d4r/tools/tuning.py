@@ -16,7 +16,7 @@ from d4r.graph.shapes import Size
 from d4r.reference import from_unit, to_unit
 from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.tuned import Tuned, read_tuned, write_tuned
+from d4r.runtime.tuned import Tuned, problem_of, read_tuned, write_tuned
 from d4r.tools.agreement import agreement
 from d4r.tools.probes import companions, natural_picture, rendered_frame
 from d4r.tools.timing import measure
@@ -127,8 +127,8 @@ class Tuner:
             raise InputError("at this size the model and its effects run apart; tune at a smaller --size")
         times: Counter[str] = Counter()
         for stage, timed in zip([*runner.plans.values()][-1].stages, timing.stages, strict=True):
-            if stage.schedule.settings and (offer := runner.code.offers.get(stage.schedule)):
-                problem, offered = offer
+            if stage.schedule.settings and (offered := runner.code.offers.get(stage.schedule)):
+                problem = problem_of(offered)
                 self._searches.setdefault(
                     problem, Search(stage.name, offered, stage.schedule, stage.schedule)
                 )
