@@ -34,7 +34,7 @@ class _Habits(NamedTuple):
 
 
 _X264 = _Habits(18, {"crf": "{}", "x264-params": "cpu-independent=1"}, "x264-params")
-"""Its AVX-512 code otherwise gives other frames from run to run, and resuming would show."""
+"""Without that option, frames can differ from run to run on some processors, and resuming would show."""
 _HABITS = {
     "libx264": _X264,
     "libx264rgb": _X264,
