@@ -13,7 +13,7 @@ from d4r_wgpu import WgpuBackend
 class ValidatedVulkan(VulkanBackend):
     def compile(self, kernel, target):
         code = super().compile(kernel, target)
-        version = "vulkan1.3" if target.rounds_to_half else "vulkan1.1"
+        version = "vulkan1.3" if target.has_f16 else "vulkan1.1"
         done = subprocess.run(["spirv-val", "--target-env", version, "-"], input=code, capture_output=True)
         assert (done.returncode, done.stderr) == (0, b"")
         return code
@@ -47,7 +47,7 @@ class TestVulkan11(BackendSuite):
     backend = ValidatedVulkan()
     target_changes: ClassVar = {
         "matrix": None,
-        "rounds_to_half": False,
+        "has_f16": False,
         "workgroup_memory": 16384,
         "workgroup_size": 128,
     }

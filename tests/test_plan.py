@@ -18,7 +18,7 @@ from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
 from d4r_shaders import MatrixUnits, Target
 
 UNITS = MatrixUnits(m=16, n=16, k=16, subgroup_size=32, operand_registers=4, registers=255)
-TENSOR_CORES = Target(workgroup_memory=49152, rounds_to_half=True, matrix=UNITS, compute_units=132)
+TENSOR_CORES = Target(workgroup_memory=49152, has_f16=True, matrix=UNITS, compute_units=132)
 TARGETS = st.sampled_from([Target(), TENSOR_CORES])
 
 

@@ -12,7 +12,8 @@ from d4r.runtime.loaded import run_now
 from d4r.runtime.selection import select
 from d4r_kernels.rounding import nearest_f16, to_fp8
 from d4r_kernels.tokens.functions import activation, attention_weight
-from d4r_shaders import Buffer, f32, kernel, local_index, workgroup_id
+from d4r_shaders import Buffer, f32, kernel, local_index, narrow, workgroup_id
+from d4r_shaders.types import f32x2
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 FINITE = np.isfinite(HALVES)
@@ -20,14 +21,15 @@ FINITE = np.isfinite(HALVES)
 
 @pytest.fixture(params=["vulkan", "wgpu", "hip"])
 def on_device(request, cards):
+    """Applies a function to pairs of values: in f16 on vulkan and hip, and in f32 on wgpu."""
     cards("gfx1201")
     backend, info = select(request.param, None)
 
     def apply(function, values):
-        @kernel(info.target, workgroup_size=128)
+        @kernel(info.target, workgroup_size=64)
         def mapped():
-            array, at = Buffer("values", f32, writable=True), workgroup_id()[0] * 128 + local_index()
-            array[at] = function(array[at])
+            array, at = Buffer("values", f32x2, writable=True), workgroup_id()[0] * 64 + local_index()
+            array[at] = function(narrow(array[at])).to(f32)
 
         with ExitStack() as held:
             device, size = held.enter_context(backend.open(info)), values.nbytes
@@ -71,7 +73,7 @@ def test_against_the_goldens(shared, on_device):
     )
 
 
-def test_rounding_to_f16_in_f32(on_device):
+def test_rounding_to_f16(on_device):
     values = (np.random.default_rng(0).normal(size=4096) * np.logspace(-8, 4, 4096)).astype(np.float32)
     values[:2] = 2049, 2051  # Ties.
     np.testing.assert_array_equal(on_device(nearest_f16, values), values.astype(np.float16))

@@ -80,19 +80,19 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
     )
     kind, limits = _KINDS.get(properties.deviceType, "integrated"), properties.limits
     allocation = _properties(handle, vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize
-    rounds_to_half = bool(
+    has_f16 = bool(
         properties.apiVersion >= _VULKAN_1_3
         and _features(handle, vk.VkPhysicalDeviceVulkan12Features()).shaderFloat16
         and _properties(handle, vk.VkPhysicalDeviceVulkan12Properties()).shaderRoundingModeRTEFloat16
     )
-    has_matrices = rounds_to_half and "VK_KHR_cooperative_matrix" in extensions
+    has_matrices = has_f16 and "VK_KHR_cooperative_matrix" in extensions
     target = Target(
         workgroup_memory=limits.maxComputeSharedMemorySize,
         workgroup_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         binding_size=min(limits.maxStorageBufferRange, allocation),
         bindings=max(8, min(limits.maxPerStageDescriptorStorageBuffers, 16)),
         grid_size=min(limits.maxComputeWorkGroupCount),
-        rounds_to_half=rounds_to_half,
+        has_f16=has_f16,
         matrix=_matrix_units(handle, properties.vendorID, extensions) if has_matrices else None,
         compute_units=_compute_units(handle, extensions),
         software=kind == "software",

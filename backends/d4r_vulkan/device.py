@@ -25,7 +25,7 @@ class VulkanDevice(Device):
             features = vk.VkPhysicalDeviceVulkan13Features(
                 pNext=matrices, subgroupSizeControl=True, computeFullSubgroups=True
             )
-        if target.rounds_to_half:
+        if target.has_f16:
             features = vk.VkPhysicalDeviceVulkan12Features(
                 pNext=features, shaderFloat16=True, vulkanMemoryModel=target.matrix is not None
             )

@@ -1,6 +1,6 @@
-"""Rounding to narrow floats without leaving f32, and tests that survive compilers that assume no NaN."""
+"""Rounding to narrow floats within a wider type, and tests that survive compilers that assume no NaN."""
 
-from d4r_shaders import Value, clamp, f32, fma, maximum, select, u32, vector
+from d4r_shaders import Value, clamp, f16, f32, fma, maximum, select, u32, vector
 
 LARGEST_FP8 = 448.0
 LARGEST_F16 = 65504.0
@@ -16,8 +16,11 @@ def _nearest(value: Value, mantissa_bits: int, least_exponent: int) -> Value:
 
 
 def nearest_fp8(value: Value) -> Value:
-    """E4M3, for values that are known to lie within ±448."""
-    return _nearest(value, 3, -6)
+    """E4M3, for values that are known to lie within ±448. f16 values must come in pairs."""
+    if value.type.element != f16:
+        return _nearest(value, 3, -6)
+    power = maximum((value.bits_as(u32) & 0x7C007C00).bits_as(f16), 2.0**-6)
+    return fma(power, -1.5 * 2.0**7, fma(power, 1.5 * 2.0**7, value))
 
 
 def to_fp8(value: Value) -> Value:
@@ -26,11 +29,13 @@ def to_fp8(value: Value) -> Value:
 
 def nearest_f16(value: Value) -> Value:
     """For values that are known to lie within f16's range."""
-    return _nearest(value, 10, -14)
+    return value if value.type.element == f16 else _nearest(value, 10, -14)
 
 
 def near_f16(value: Value) -> Value:
     """To f16's precision in two steps, with ties away from zero and no regard for its range."""
+    if value.type.element == f16:
+        return value
     return ((value.bits_as(u32) + 0x1000) & 0xFFFFE000).bits_as(f32)
 
 

@@ -112,7 +112,9 @@ class Texels(Tensor):
                 for start, _, one in self._fields
             ]
         else:
-            values = [((words[0] >> start) & one).to(f32) * (1 / one) for start, _, one in self._fields]
+            values = [
+                (words[0] & one << start).to(f32) * (2.0**-start / one) for start, _, one in self._fields
+            ]
         return values[0] if self.channels == 1 else vector(*values[: self.channels])
 
     def store(self, x: Value | int, y: Value | int, texel: Value) -> None:

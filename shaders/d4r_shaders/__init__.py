@@ -1,7 +1,7 @@
 """The kernel language: Python functions are traced once, and emitters turn the result into GPU code."""
 
 from d4r_shaders.control import barrier, lane_index, local_index, loop, subgroup_index, when, workgroup_id
-from d4r_shaders.half import pack_exact, pack_half, unpack_half
+from d4r_shaders.half import narrow, narrow_pair, pack_exact, pack_half, unpack_half
 from d4r_shaders.ir import Kernel
 from d4r_shaders.memory import Array, Buffer, Shared, Tile, Variable
 from d4r_shaders.target import MatrixUnits, Target
@@ -9,13 +9,14 @@ from d4r_shaders.tiles import (
     load_tile,
     map_tiles,
     multiply_add,
+    narrow_tile,
     store_tile,
     tile_from_words,
     tile_words,
     zero_tile,
 )
 from d4r_shaders.tracer import kernel
-from d4r_shaders.types import boolean, f32, f32x4, i32, u32, u32x2, u32x4
+from d4r_shaders.types import boolean, f16, f32, f32x4, i32, u32, u32x2, u32x4
 from d4r_shaders.values import (
     Value,
     clamp,
@@ -47,6 +48,7 @@ __all__ = [
     "boolean",
     "clamp",
     "exp2",
+    "f16",
     "f32",
     "f32x4",
     "floor",
@@ -63,6 +65,9 @@ __all__ = [
     "maximum",
     "minimum",
     "multiply_add",
+    "narrow",
+    "narrow_pair",
+    "narrow_tile",
     "pack_exact",
     "pack_half",
     "round_even",

@@ -1,7 +1,7 @@
-"""f16 as a storage format: two values in a u32, the first in the low bits."""
+"""f16 as a storage format on any target: two values in a u32, the first in the low bits."""
 
 from d4r_shaders.tracer import tracer
-from d4r_shaders.types import f32, f32x2, u32
+from d4r_shaders.types import f16, f32, f32x2, u32
 from d4r_shaders.values import Value, minimum, round_even, select, typed, vector
 
 
@@ -15,14 +15,26 @@ def pack_half(low: Value, high: Value) -> Value:
     Vulkan and WGSL allow their own conversions to truncate, a bias that grows through a deep network.
     Unless the target promises better, the rounding is spelt out on the bits.
     """
-    if tracer().target.rounds_to_half:
-        return Value(tracer().pure("pack_half", u32, vector(low, high).instruction))
+    if tracer().target.has_f16:
+        return vector(low, high).to(f16).bits_as(u32)
     return _half_bits(low) | (_half_bits(high) << 16)
 
 
 def pack_exact(low: Value, high: Value) -> Value:
     """The same for floats that are f16 values already, which any conversion keeps."""
+    if low.type == f16:
+        return vector(low, high).bits_as(u32)
     return Value(tracer().pure("pack_exact", u32, vector(low, high).instruction))
+
+
+def narrow(value: Value) -> Value:
+    """As f16 where the target has it, and else as it is. For maths that may round to f16 but need not."""
+    return value.to(f16) if tracer().target.has_f16 else value
+
+
+def narrow_pair(word: Value) -> Value:
+    """A word's two values, of the type that `narrow` gives."""
+    return word.bits_as(f16) if tracer().target.has_f16 else unpack_half(word)
 
 
 def _half_bits(value: Value) -> Value:

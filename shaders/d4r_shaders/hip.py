@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from d4r_shaders.ir import Instruction, Kernel
 from d4r_shaders.text import COMMON_TEMPLATES, TextEmitter
-from d4r_shaders.types import TileType, Type
+from d4r_shaders.types import TileType, Type, f16
 
 _PRELUDE = """\
 #define HELPER static inline __attribute__((device, always_inline))
@@ -14,11 +14,18 @@ typedef int i32;
 typedef float f32;
 typedef _Float16 f16;
 VECTOR(u32, 2) VECTOR(u32, 3) VECTOR(u32, 4) VECTOR(i32, 2) VECTOR(i32, 3) VECTOR(i32, 4)
-VECTOR(f32, 2) VECTOR(f32, 3) VECTOR(f32, 4) VECTOR(f32, 8) VECTOR(f16, 2) VECTOR(f16, 8) VECTOR(f16, 16)
+VECTOR(f32, 2) VECTOR(f32, 3) VECTOR(f32, 4) VECTOR(f32, 8)
+VECTOR(f16, 2) VECTOR(f16, 3) VECTOR(f16, 4) VECTOR(f16, 8) VECTOR(f16, 16)
 
 // An offset of 32 bits takes one register where a whole address would take two.
 template <class T> HELPER T* element(T* array, u32 index) {
   return (T*)((char*)array + index * (u32)sizeof(T));
+}
+
+// Left to itself, clang fuses a product with the sum after it.
+template <class T> HELPER T rounded_product(T a, T b) {
+#pragma clang fp contract(off)
+  return a * b;
 }
 
 // A fence on workgroup memory alone leaves the caches be.
@@ -38,6 +45,7 @@ _TILES = """\
 // WMMA leaves a column of the result in each lane. With the operands swapped it leaves a row: lane
 // 16 * side + row holds columns 8 * side to 8 * side + 7 of that row, which lie together in memory.
 typedef f32x8 sum_tile;
+typedef f16x8 narrow_tile;
 HELPER u32 my_row() { return __builtin_amdgcn_workitem_id_x() % 16; }
 HELPER u32 my_side() { return __builtin_amdgcn_workitem_id_x() / 16 % 2; }
 // A row is read and written in parts of 16 bytes.
@@ -82,15 +90,18 @@ template <class T> HELPER sum_tile load_floats(T* array, u32 index, u32 stride) 
   f32x4 high = tile_part<f32x4>(array, index, stride, my_row(), 2 * my_side() + 1);
   return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7);
 }
-template <class T> HELPER sum_tile load_halves(T* array, u32 index, u32 stride) {
-  return __builtin_convertvector(tile_part<f16x8>(array, index, stride, my_row(), my_side()), f32x8);
+template <class T> HELPER narrow_tile load_narrow(T* array, u32 index, u32 stride) {
+  return tile_part<f16x8>(array, index, stride, my_row(), my_side());
 }
-template <class T> HELPER void store_floats(T* array, u32 index, u32 stride, sum_tile sum) {
+template <class T> HELPER sum_tile load_halves(T* array, u32 index, u32 stride) {
+  return __builtin_convertvector(load_narrow(array, index, stride), f32x8);
+}
+template <class T> HELPER void store_tile(T* array, u32 index, u32 stride, sum_tile sum) {
   tile_part<f32x4>(array, index, stride, my_row(), 2 * my_side()) = sum.lo;
   tile_part<f32x4>(array, index, stride, my_row(), 2 * my_side() + 1) = sum.hi;
 }
-template <class T> HELPER void store_halves(T* array, u32 index, u32 stride, sum_tile sum) {
-  tile_part<f16x8>(array, index, stride, my_row(), my_side()) = __builtin_convertvector(sum, f16x8);
+template <class T> HELPER void store_tile(T* array, u32 index, u32 stride, narrow_tile tile) {
+  tile_part<f16x8>(array, index, stride, my_row(), my_side()) = tile;
 }
 """
 
@@ -117,9 +128,7 @@ class _HipEmitter(TextEmitter):
         "convert": "({type}){0}",
         "bitcast": "__builtin_bit_cast({type}, {0})",
         "vector": "{{{all}}}",
-        **dict.fromkeys(
-            ("pack_half", "pack_exact"), "__builtin_bit_cast(u32, __builtin_convertvector({0}, f16x2))"
-        ),
+        "pack_exact": "__builtin_bit_cast(u32, __builtin_convertvector({0}, f16x2))",
         "unpack_half": "__builtin_convertvector(__builtin_bit_cast(f16x2, {0}), f32x2)",
         "variable": "{type} {name} = {0}",
         "load": "*element({detail.name}, {0})",
@@ -128,6 +137,8 @@ class _HipEmitter(TextEmitter):
         "loop": "for (u32 {name} = {0}; {name} < {1}; {name} += {2})",
         "tile_zero": "{{}}",
         **dict.fromkeys(("tile_words", "tile_from_words"), "__builtin_bit_cast({type}, {0})"),
+        "tile_narrow": "__builtin_convertvector({0}, f16x8)",
+        "tile_store": "store_tile({detail.memory.name}, {all})",
         "tile_multiply": "multiply({all})",
         "tile_length": "8",
         "tile_get": "{0}[{1}]",
@@ -148,6 +159,8 @@ class _HipEmitter(TextEmitter):
                     + ", ".join(f"__builtin_amdgcn_exp2f({{0}}[{at}])" for at in range(type.lanes))
                     + "}}"
                 )
+            case "mul" if isinstance(type, Type) and type.element == f16:
+                return "rounded_product({all})"
             case "loop":
                 # Left to itself, clang unrolls until it spills.
                 return (
@@ -155,12 +168,9 @@ class _HipEmitter(TextEmitter):
                 )
             case "tile_load" if isinstance(type, TileType) and type.role != "sum":
                 return f"load_{type.role}({{detail.memory.name}}, {{all}})"
-            case "tile_load" | "tile_store":
-                verb, values = (
-                    instruction.op.removeprefix("tile_"),
-                    "halves" if instruction.detail.half else "floats",
-                )
-                return f"{verb}_{values}({{detail.memory.name}}, {{all}})"
+            case "tile_load":
+                values = "halves" if instruction.detail.half else "floats"
+                return f"load_{values}({{detail.memory.name}}, {{all}})"
         return super().template(instruction)
 
 

@@ -12,7 +12,6 @@ nested list. The operations, with their operands and `detail`:
     convert bitcast       a
     vector                one operand a lane
     lane                  vector, index
-    pack_half             f32x2 → u32, rounding to nearest even; only where `Target.rounds_to_half`
     pack_exact            f32x2 → u32, for values that f16 holds
     unpack_half           u32 → f32x2
     variable              first value
@@ -25,9 +24,12 @@ nested list. The operations, with their operands and `detail`:
     tile_load, tile_store index, stride; index, stride, tile. detail: a TileAccess
     tile_words            operand tile → u32x4: this lane's part
     tile_from_words       u32x4
+    tile_narrow           sum tile → narrow tile
     tile_multiply         left, right, sum
     tile_length           how many values of a sum tile each lane holds
     tile_get, tile_set    variable, index; variable, index, value
+
+Values of type f16 appear only where `Target.has_f16`. No two steps of their arithmetic may be merged.
 """
 
 import hashlib

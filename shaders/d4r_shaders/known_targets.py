@@ -15,7 +15,7 @@ def _with_tiles(target: Target, operand_registers: int) -> Target:
 WEBGPU = Target()
 
 _RDNA2 = Target(
-    workgroup_memory=64 << 10, workgroup_size=1024, binding_size=1 << 31, bindings=16, rounds_to_half=True
+    workgroup_memory=64 << 10, workgroup_size=1024, binding_size=1 << 31, bindings=16, has_f16=True
 )
 _RDNA3 = _with_tiles(_RDNA2, 8)  # It keeps each operand twice, once in each half of a wave.
 _RDNA4 = _with_tiles(_RDNA2, 4)
@@ -40,6 +40,6 @@ VULKAN = {
     "rdna4": _RDNA4,
     "rdna3": _RDNA3,
     "f16": _NVIDIA,
-    "plain": replace(_NVIDIA, rounds_to_half=False),
+    "plain": replace(_NVIDIA, has_f16=False),
 }
 """What common cards report through Vulkan."""

@@ -30,8 +30,8 @@ class Target:
     """Buffers in one kernel."""
     grid_size: int = 65535
     """Workgroups along one axis of a launch."""
-    rounds_to_half: bool = False
-    """Whether its own f32 → f16 conversion is sure to round to nearest even."""
+    has_f16: bool = False
+    """Whether it has f16 conversions and arithmetic that round to nearest even. Matrix units need them."""
     matrix: MatrixUnits | None = None
     compute_units: int | None = None
     """Multiprocessors, where the driver tells. It shapes launches, never a kernel's code."""

@@ -74,6 +74,8 @@ def _literal(constant: Instruction) -> str:
         return f"{constant.detail}u"
     if constant.type.scalar == "i32":
         text = f"i32({constant.detail})"
+    elif constant.type.scalar == "f16":
+        text = f"f16({constant.detail!r})"
     else:
         (nearest,) = struct.unpack("f", struct.pack("f", constant.detail))
         text = f"{nearest!r}f"

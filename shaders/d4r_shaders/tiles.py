@@ -11,10 +11,10 @@ from d4r_shaders.control import loop
 from d4r_shaders.ir import TileAccess
 from d4r_shaders.memory import Array, Tile, Variable
 from d4r_shaders.tracer import Tracer, tracer
-from d4r_shaders.types import TileRole, TileType, f32, u32, u32x4
-from d4r_shaders.values import Value, index_of, typed
+from d4r_shaders.types import TileRole, TileType, f16, f16x2, f32, u32, u32x4
+from d4r_shaders.values import Value, index_of, typed, vector
 
-_SUM = TileType("sum")
+_SUM, _NARROW = TileType("sum"), TileType("narrow")
 
 
 def _tile_tracer() -> Tracer:
@@ -35,16 +35,26 @@ def load_tile(role: TileRole, array: Array, index: Value | int, stride: int, *, 
     `sum` tile can be read from f32 values, with `half=False`.
     """
     if role != "sum" and not half:
-        raise TypeError("matrix operands are f16")
+        raise TypeError(f"a {role} tile is f16")
     access = TileAccess(array.memory, half)
     emit = _tile_tracer().effect if access.memory.writable else _tile_tracer().pure
     return Tile(emit("tile_load", TileType(role), index_of(index), index_of(stride), detail=access))
 
 
-def store_tile(tile: Tile, array: Array, index: Value | int, stride: int, *, half: bool) -> None:
-    """Write a `sum` tile by rows, as f32 or rounded to the nearest f16."""
-    place = (index_of(index), index_of(stride))
-    _tile_tracer().effect("tile_store", None, *place, tile.instruction, detail=TileAccess(array.memory, half))
+def narrow_tile(tile: Tile) -> Tile:
+    """A `sum` tile, rounded to the nearest f16."""
+    if tile.instruction.type == _NARROW:
+        return tile
+    return Tile(_tile_tracer().pure("tile_narrow", _NARROW, tile.instruction))
+
+
+def store_tile(tile: Tile, array: Array, index: Value | int, stride: int) -> None:
+    """Write a `sum` or a `narrow` tile by rows."""
+    place, access = (
+        (index_of(index), index_of(stride)),
+        TileAccess(array.memory, tile.instruction.type == _NARROW),
+    )
+    _tile_tracer().effect("tile_store", None, *place, tile.instruction, detail=access)
 
 
 def tile_words(operand: Tile) -> Value:
@@ -65,11 +75,22 @@ def multiply_add(left: Tile, right: Tile, sums: Tile) -> Tile:
 
 
 def map_tiles(function: Callable[..., Value], *tiles: Tile) -> Tile:
-    """The `sum` tile of `function(a, b, ...)` over the values that stand at the same place in `tiles`."""
+    """The tile of `function(a, b, ...)` over the values that stand at the same place in `tiles`.
+
+    These are all `sum` tiles, or all `narrow` ones, whose values come and go in pairs.
+    """
     emit = _tile_tracer().effect
     held = [Variable(tile).instruction for tile in tiles]
     result = Variable(tiles[0])
-    for place in loop(Value(tracer().pure("tile_length", u32)), unroll=True):
-        value = function(*(Value(emit("tile_get", f32, each, place.instruction)) for each in held))
-        emit("tile_set", None, result.instruction, place.instruction, typed(value, f32).instruction)
+    length = Value(tracer().pure("tile_length", u32))
+    if tiles[0].instruction.type == _SUM:
+        for place in loop(length, unroll=True):
+            value = function(*(Value(emit("tile_get", f32, each, place.instruction)) for each in held))
+            emit("tile_set", None, result.instruction, place.instruction, typed(value, f32).instruction)
+    else:
+        for first in loop(length, step=2, unroll=True):
+            places = [each.instruction for each in (first, first + 1)]
+            pairs = (vector(*(Value(emit("tile_get", f16, each, at)) for at in places)) for each in held)
+            for at, value in zip(places, typed(function(*pairs), f16x2), strict=True):
+                emit("tile_set", None, result.instruction, at, value.instruction)
     return result.value

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Scalar = Literal["bool", "u32", "i32", "f32"]
-TileRole = Literal["left", "right", "sum"]
+Scalar = Literal["bool", "u32", "i32", "f16", "f32"]
+TileRole = Literal["left", "right", "sum", "narrow"]
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,15 @@ class Type:
 
     @property
     def bytes(self) -> int:
-        return 4 * self.lanes
+        return (2 if self.scalar == "f16" else 4) * self.lanes
 
     @property
     def is_integer(self) -> bool:
         return self.scalar in ("u32", "i32")
+
+    @property
+    def is_float(self) -> bool:
+        return self.scalar in ("f16", "f32")
 
     def __str__(self) -> str:
         return self.scalar if self.lanes == 1 else f"{self.scalar}x{self.lanes}"
@@ -35,6 +39,7 @@ class TileType:
     """A matrix that a whole subgroup holds, in `sum += left @ right`.
 
     `left` (m×k) and `right` (k×n) hold f16 and `sum` (m×n) holds f32; the target gives m, n and k.
+    A `narrow` tile is a sum that has been rounded to f16.
     """
 
     role: TileRole
@@ -46,6 +51,8 @@ class TileType:
 boolean = Type("bool")
 u32 = Type("u32")
 i32 = Type("i32")
+f16 = Type("f16")
+f16x2 = Type("f16", 2)
 f32 = Type("f32")
 f32x2 = Type("f32", 2)
 f32x4 = Type("f32", 4)

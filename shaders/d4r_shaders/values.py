@@ -17,7 +17,8 @@ _NEUTRAL = {"add": 0, "sub": 0, "or": 0, "shl": 0, "shr": 0, "mul": 1, "div": 1}
 class Value:
     """A number that only the GPU will know. Python numbers beside it take its type.
 
-    Integers wrap. `//` and `%` are for unsigned values, `/` for floats.
+    Integers wrap. `//` and `%` are for unsigned values, `/` for f32. f16 has `+`, `-`, `*`, `fma`, `abs`,
+    `minimum` and `maximum`: each step rounds, and most cards take a pair of lanes at the cost of one.
     """
 
     __slots__ = ("instruction",)
@@ -32,13 +33,15 @@ class Value:
 
     def to(self, scalar: Type) -> "Value":
         """The same number as another type; floats are cut toward zero."""
-        return self._retype("convert", scalar)
+        return self._retype("convert", Type(scalar.scalar, self.type.lanes))
 
     def bits_as(self, scalar: Type) -> "Value":
-        return self._retype("bitcast", scalar)
+        """Two f16 lanes make one of 32 bits, the first in the low half."""
+        return self._retype("bitcast", Type(scalar.scalar, self.type.bytes // scalar.element.bytes))
 
-    def _retype(self, op: str, scalar: Type) -> "Value":
-        type = Type(scalar.scalar, self.type.lanes)
+    def _retype(self, op: str, type: Type) -> "Value":
+        if type.scalar == "f16" and not tracer().target.has_f16:
+            raise TypeError("this target has no f16")
         return self if type == self.type else Value(tracer().pure(op, type, self.instruction))
 
     def equals(self, other: Operand) -> "Value":
@@ -78,10 +81,10 @@ class Value:
         return _apply("mod", self._require("u32"), other)
 
     def __neg__(self) -> "Value":
-        return _apply("neg", self._require("f32"))
+        return _apply("neg", self._require("f32", "f16"))
 
     def __abs__(self) -> "Value":
-        return _apply("abs", self._require("f32"))
+        return _apply("abs", self._require("f32", "f16"))
 
     def __and__(self, other: Operand) -> "Value":
         return _apply("and", self, other)
@@ -113,9 +116,9 @@ class Value:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def _require(self, scalar: str) -> "Value":
-        if self.type.scalar != scalar:
-            raise TypeError(f"this operation takes {scalar}, not {self.type}")
+    def _require(self, *scalars: str) -> "Value":
+        if self.type.scalar not in scalars:
+            raise TypeError(f"this operation takes {' or '.join(scalars)}, not {self.type}")
         return self
 
 
@@ -124,7 +127,7 @@ def typed(operand: Operand, type: Type) -> Value:
     if not isinstance(operand, Value):
         if not math.isfinite(operand) or (type.is_integer and not isinstance(operand, int)):
             raise TypeError(f"{operand!r} is no {type.scalar} constant")
-        number = float(operand) if type.scalar == "f32" else operand
+        number = float(operand) if type.is_float else operand
         operand = Value(tracer().constant(type.element, number))
     if operand.type == type:
         return operand

@@ -22,6 +22,7 @@ from d4r_shaders import (
     local_index,
     loop,
     map_tiles,
+    narrow_tile,
     store_tile,
     typed,
     u32x4,
@@ -117,7 +118,7 @@ class RegisterWriter(TileWriter):
                 at = tensor.address(tensor.pixel(site.x, Index(corner.y + row)), site.channel)
                 with when(corner.wants(corner.y + row)):
                     store_tile(
-                        result, tensor.buffer(writable=True), at.value, tensor.pixel_vectors, half=True
+                        narrow_tile(result), tensor.buffer(writable=True), at.value, tensor.pixel_vectors
                     )
 
 
@@ -190,7 +191,7 @@ class SharedWriter(TileWriter):
     def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
         for row, finished in sums.items():
             at = (x + row * self.block.width) * self._stride + channel // 4
-            store_tile(finished, self._sums, at.value, self._stride, half=False)
+            store_tile(finished, self._sums, at.value, self._stride)
 
     def flush(self, corner: Corner) -> None:
         output, block = self.output, self.block

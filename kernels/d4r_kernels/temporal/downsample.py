@@ -14,7 +14,7 @@ from d4r_shaders import (
     Value,
     barrier,
     clamp,
-    f32x4,
+    f32,
     fma,
     i32,
     kernel,
@@ -22,8 +22,13 @@ from d4r_shaders import (
     loop,
     maximum,
     minimum,
+    narrow,
+    narrow_pair,
+    pack_exact,
     select,
+    typed,
     u32,
+    u32x2,
     vector,
     when,
 )
@@ -39,7 +44,7 @@ def _filter_pair(sources: list[Value]) -> list[Value]:
     least, most = reduce(minimum, shared), reduce(maximum, shared)
     results = []
     for own, taps, weights in ((sources[:2], sources[:5], _TAPS), (sources[5:], sources[2:], _TAPS[::-1])):
-        total = vector(0.0, 0.0, 0.0)
+        total = typed(0.0, least.type)
         for tap, weight in zip(taps, weights, strict=True):
             total = nearest_f16(fma(tap, weight, total))
         results.append(clamp(total, reduce(minimum, own, least), reduce(maximum, own, most)))
@@ -61,26 +66,32 @@ class DownsamplePixels(PixelStage):
         @kernel(self.target, workgroup_size=THREADS)
         def downsample() -> None:
             light = Light(self.exposure)
-            rows = Shared("rows", f32x4, _SOURCE_ROWS * ACROSS)
+            rows = Shared("rows", u32x2, _SOURCE_ROWS * ACROSS)
             origin = (self.corner() * 3 // 2).to(i32) - 2
             for item in loop(_SOURCE_ROWS * ACROSS // 2, start=local_index(), step=THREADS):
                 pair, row = item % (ACROSS // 2), item // (ACROSS // 2)
                 places = (
                     self.packed.inside(origin + vector(pair * 3 + tap, row).to(i32)) for tap in range(7)
                 )
-                sources = [nearest_f16(self.packed.load(*place) * light.range) for place in places]
+                sources = [
+                    nearest_f16(narrow(vector(*self.packed.load(*place), 0.0) * light.range))
+                    for place in places
+                ]
                 for step, result in enumerate(_filter_pair(sources)):
-                    rows[2 * item + step] = vector(*result, 0.0)
+                    rows[2 * item + step] = vector(
+                        pack_exact(result[0], result[1]), pack_exact(result[2], result[3])
+                    )
             barrier()
 
             for item in loop(_HEIGHT // 2 * ACROSS, start=local_index(), step=THREADS):
                 column, pair = item % ACROSS, item // ACROSS
                 upper = self.corner() + vector(column, 2 * pair)
                 with when(is_within(upper, FRAME.output)):
-                    sources = [rgb(rows[(pair * 3 + tap) * ACROSS + column]) for tap in range(7)]
+                    taps = (rows[(pair * 3 + tap) * ACROSS + column] for tap in range(7))
+                    sources = [vector(*narrow_pair(low), *narrow_pair(high)) for low, high in taps]
                     for step, result in enumerate(_filter_pair(sources)):
                         x, y = upper[0], upper[1] + step
-                        linear = light.expand(result) * (1.0 / light.exposure)
+                        linear = light.expand(rgb(result).to(f32)) * (1.0 / light.exposure)
                         self.output.store(x, y, vector(*linear, self._alpha(x, y)))
 
         return downsample

@@ -1,6 +1,6 @@
 """The network's stand-ins for an exponential and for GELU. True ones give different tokens."""
 
-from d4r_shaders import Value, clamp, f32, fma, u32
+from d4r_shaders import Value, clamp, f16, f32, fma, u32
 
 MERGE_LIMIT = 6.28125
 """2π as f16."""
@@ -11,10 +11,12 @@ def attention_weight(score: Value) -> Value:
     """From 2⁻¹⁴ to 2⁸. A cubic lies between 1 and 2, and its mantissa, five bits up, is the result's bits."""
     t = clamp(score * 0.017181396484375, -0.55615234375, 0.55615234375)
     cubic = fma(t, fma(-t, t, 0.92724609375), 1.375)
+    if cubic.type.element == f16:
+        return ((cubic.bits_as(u32) << 5) & 0x7FE07FE0).bits_as(f16)
     return (cubic.bits_as(u32) * 32 + ((112 << 23) - (127 << 28)) % (1 << 32)).bits_as(f32)
 
 
 def activation(z: Value) -> Value:
-    """Never below −0.2."""
+    """Never below −0.2. In f16, each step rounds as the network's does."""
     c = clamp(z, -2.0, 2.0)
-    return z * fma(c, fma(abs(c), -0.0810546875, 0.412109375), 0.5)
+    return z * (0.5 + c * (0.412109375 - 0.0810546875 * abs(c)))

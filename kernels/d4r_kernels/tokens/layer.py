@@ -72,6 +72,12 @@ class TokenLayer:
         }
 
     @property
+    def gains(self) -> dict[str, int]:
+        """Where each norm's starts among the weights, after the matrices."""
+        end = sum(inputs * outputs // GROUP for _, inputs, outputs in self._matrices())
+        return {"attention_gain": end, "mlp_gain": end + self.width // GROUP} if self.heads else {}
+
+    @property
     def constants(self) -> dict[str, int]:
         """Where each starts, in vectors of four floats."""
         lengths = {"shift": 4}
@@ -81,11 +87,7 @@ class TokenLayer:
             if name not in ("query", "value", "ones")
         }
         if self.heads:
-            lengths |= {
-                "attention_gain": self.width,
-                "mlp_gain": self.width,
-                "score_bias": self.heads * WINDOW**2,
-            }
+            lengths["score_bias"] = self.heads * WINDOW**2
         return dict(
             zip(lengths, accumulate((each // 4 for each in lengths.values()), initial=0), strict=False)
         )
@@ -118,6 +120,8 @@ class TokenLayer:
             span = math.span(side_of(name))
             matrices.append(math.arrange(named[name].T.reshape(-1, span, inputs // math.k, math.k)))
         return {
-            "weights": b"".join(each.astype("<f2").tobytes() for each in matrices),
+            "weights": b"".join(
+                each.astype("<f2").tobytes() for each in (*matrices, *map(arrays.__getitem__, self.gains))
+            ),
             "constants": b"".join(named[name].astype("<f4").tobytes() for name in self.constants),
         }

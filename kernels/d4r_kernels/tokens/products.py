@@ -82,6 +82,9 @@ class Staged(Operand):
     def sums(self, math: TileMath, row: Index, column: Index) -> Parts:
         return math.load_sums(self.array, self.at(row, column), self.stride, half=True)
 
+    def narrow(self, math: TileMath, row: Index, column: Index) -> Parts:
+        return math.load_narrow(self.array, self.at(row, column), self.stride)
+
     def store(self, math: TileMath, sums: Parts, row: Index, column: Index, *, exact: bool) -> None:
         math.store(sums, self.array, self.at(row, column), self.stride, exact=exact)
 

@@ -14,7 +14,7 @@ from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.functions import MERGE_LIMIT, NORM_EPSILON, activation, attention_weight
 from d4r_kernels.tokens.layer import HEAD, WINDOW, TokenLayer, side_of
 from d4r_kernels.tokens.products import Operand, SharedSums, Staged, Sums, Teams, pitch_for
-from d4r_kernels.tokens.tile_math import Parts, SubgroupTiles, TileMath, pack_group, unpack_group
+from d4r_kernels.tokens.tile_math import WEIGHTS, Parts, SubgroupTiles, TileMath, unpack_group
 from d4r_kernels.tokens.windows import Windows
 from d4r_shaders import (
     Kernel,
@@ -30,6 +30,9 @@ from d4r_shaders import (
     local_index,
     loop,
     minimum,
+    narrow,
+    narrow_pair,
+    pack_exact,
     select,
     sqrt,
     typed,
@@ -191,20 +194,25 @@ class _Workgroup:
         """Through a function that ends in FP8, or else rounded to f16."""
 
         def store(tile: Parts, row: Index, column: Index) -> None:
-            values = self.math.map(to_fp8, tile) if to_fp8 else tile
+            values = self.math.map(to_fp8, self.math.narrow(tile)) if to_fp8 else tile
             place.store(self.math, values, row, column, exact=to_fp8 is not None)
 
         sums.for_each(store)
 
     def _expand(self, coarse: Staged) -> None:
         sums, cells = self._dense(coarse, self.schedule.tokens // 4, "expand"), self.lines.in_fours()
-        if self.layer.source:
-            sums.update(
-                lambda tile, *at: self.math.map(
-                    lambda z, skip: to_fp8(z) + skip, tile, cells.sums(self.math, *at)
-                )
+        math = self.math
+
+        def store_with_skip(tile: Parts, row: Index, column: Index) -> None:
+            both = math.map(
+                lambda z, skip: to_fp8(z) + skip, math.narrow(tile), cells.narrow(math, row, column)
             )
-        self._store(sums, cells, None if self.layer.source else to_fp8)
+            cells.store(math, both, row, column, exact=False)
+
+        if self.layer.source:
+            sums.for_each(store_with_skip)
+        else:
+            self._store(sums, cells, to_fp8)
         barrier()
 
     def _embed(self) -> None:
@@ -263,9 +271,9 @@ class _Workgroup:
         share = lines.width * tokens // threads
         token, first = Index(local_index()) % tokens, Index(local_index()) // tokens * share
         channels = [first + step for step in range(0, share, GROUP)]
-        groups = [unpack_group(lines.array[lines.at(token, channel).value]) for channel in channels]
+        groups = [lines.array[lines.at(token, channel).value] for channel in channels]
         squares = typed(0.0, f32x4)
-        for four in (four for group in groups for four in group):
+        for four in (four for group in groups for four in unpack_group(group)):
             squares = fma(four, four, squares)
         partial = Shared("squares", f32, threads)
         partial[local_index()] = sum(squares, typed(NORM_EPSILON * tokens / threads, f32))
@@ -274,14 +282,14 @@ class _Workgroup:
             (partial[(token + at).value] for at in range(tokens, threads, tokens)), partial[token.value]
         )
         # Of the reference's roundings to f16, these decide the most FP8 codes.
-        factor = near_f16(1.0 / sqrt(near_f16(total)))
+        factor = near_f16(narrow(1.0 / sqrt(near_f16(total))))
         for channel, group in zip(channels, groups, strict=True):
-            gains = (CONSTANTS[(channel // 4 + self.constants[gain] + part).value] for part in (0, 1))
-            low, high = (
-                to_fp8(near_f16(four * near_f16(each * factor)))
-                for four, each in zip(group, gains, strict=True)
+            gains = WEIGHTS[(channel // GROUP + self.layer.gains[gain]).value]
+            pairs = (
+                to_fp8(near_f16(narrow_pair(word) * near_f16(narrow_pair(each) * factor)))
+                for word, each in zip(group, gains, strict=True)
             )
-            lines.array[lines.at(token, channel).value] = pack_group(low, high, exact=True)
+            lines.array[lines.at(token, channel).value] = vector(*(pack_exact(*pair) for pair in pairs))
         barrier()
 
     def _attend(self, first_head: Index) -> Staged:
@@ -307,7 +315,7 @@ class _Workgroup:
             bias = math.load_sums(CONSTANTS, at, WINDOW // 4, half=False)
             scores, own = Sums(teams, [row], [key], bias), queries.offset(window, head * HEAD)
             scores.add(own, own, HEAD)
-            weight = math.map(attention_weight, scores[row, key])
+            weight = math.map(attention_weight, math.narrow(scores[row, key]))
             weights.store(math, weight, window + row, head * WINDOW + key, exact=False)
         barrier()
 
@@ -319,7 +327,7 @@ class _Workgroup:
             results.add(own, values.offset(head * HEAD, window), WINDOW)
             factors = math.map(lambda total: 1.0 / total, totals[row, anywhere])
             for column in columns:
-                result = math.map(lambda value, factor: to_fp8(value * factor), results[row, column], factors)
+                result = math.map(to_fp8, math.narrow(math.map(Value.__mul__, results[row, column], factors)))
                 queries.store(math, result, window + row, head * HEAD + column, exact=True)
         barrier()
         return queries

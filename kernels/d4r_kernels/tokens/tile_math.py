@@ -26,6 +26,7 @@ from d4r_shaders import (
     local_index,
     map_tiles,
     multiply_add,
+    narrow_tile,
     pack_exact,
     pack_half,
     store_tile,
@@ -76,6 +77,13 @@ class TileMath(ABC):
     def load_sums(self, array: Array, index: Index, stride: int, *, half: bool) -> Parts: ...
 
     @abstractmethod
+    def load_narrow(self, array: Array, index: Index, stride: int) -> Parts: ...
+
+    @abstractmethod
+    def narrow(self, sums: Parts) -> Parts:
+        """In f16, where that makes `map` faster."""
+
+    @abstractmethod
     def multiply_add(self, left: Parts, right: Parts, sums: Parts) -> Parts: ...
 
     @abstractmethod
@@ -120,6 +128,12 @@ class SubgroupTiles(TileMath):
     def load_sums(self, array: Array, index: Index, stride: int, *, half: bool) -> Parts:
         return [load_tile("sum", array, index.value, stride, half=half)]
 
+    def load_narrow(self, array: Array, index: Index, stride: int) -> Parts:
+        return [load_tile("narrow", array, index.value, stride)]
+
+    def narrow(self, sums: Parts) -> Parts:
+        return [narrow_tile(sums[0])]
+
     def multiply_add(self, left: Parts, right: Parts, sums: Parts) -> Parts:
         return [multiply_add(left[0], right[0], sums[0])]
 
@@ -127,7 +141,7 @@ class SubgroupTiles(TileMath):
         return [map_tiles(function, *(tile[0] for tile in tiles))]
 
     def store(self, sums: Parts, array: Array, index: Index, stride: int, *, exact: bool) -> None:
-        store_tile(sums[0], array, index.value, stride, half=True)
+        store_tile(narrow_tile(sums[0]), array, index.value, stride)
 
 
 def unpack_group(words: Value) -> list[Value]:
@@ -170,6 +184,12 @@ class ThreadTiles(TileMath):
         if half:
             return self.load_operand("left", array, index, stride)
         return [array[(index + row * stride + part).value] for row in range(self.m) for part in (0, 1)]
+
+    def load_narrow(self, array: Array, index: Index, stride: int) -> Parts:
+        return self.load_sums(array, index, stride, half=True)
+
+    def narrow(self, sums: Parts) -> Parts:
+        return sums
 
     def multiply_add(self, left: Parts, right: Parts, sums: Parts) -> Parts:
         sums = list(sums)

@@ -129,6 +129,7 @@ class Decoration(IntEnum):
     Binding = 33
     DescriptorSet = 34
     Offset = 35
+    NoContraction = 42
 
 
 class BuiltIn(IntEnum):

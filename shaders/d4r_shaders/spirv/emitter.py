@@ -4,9 +4,9 @@ from d4r_shaders.ir import Instruction, Kernel, Memory
 from d4r_shaders.spirv import codes
 from d4r_shaders.spirv.codes import BuiltIn, Decoration, Glsl, LoopControl, Op, Scope, Semantics, Storage
 from d4r_shaders.spirv.module import Module
-from d4r_shaders.types import TileType, Type, boolean, f32, u32
+from d4r_shaders.types import TileType, Type, boolean, f16, f16x2, f32, u32
 
-# Operation → type of its first operand → the one instruction that does it.
+# Operation → type of its first operand → the one instruction that does it. f16 takes those of f32.
 _ARITHMETIC: dict[str, dict[str, Op | Glsl]] = {
     "add": {"f32": Op.FAdd, "u32": Op.IAdd, "i32": Op.IAdd},
     "sub": {"f32": Op.FSub, "u32": Op.ISub, "i32": Op.ISub},
@@ -39,9 +39,12 @@ _UNTYPED = {
     "bitcast": Op.Bitcast,
     "vector": Op.CompositeConstruct,
     "get": Op.Load,
+    "tile_narrow": Op.FConvert,
     "tile_multiply": Op.CooperativeMatrixMulAddKHR,
 }
 _CONVERSIONS = {
+    ("f32", "f16"): Op.FConvert,
+    ("f16", "f32"): Op.FConvert,
     ("f32", "u32"): Op.ConvertFToU,
     ("f32", "i32"): Op.ConvertFToS,
     ("u32", "f32"): Op.ConvertUToF,
@@ -55,6 +58,7 @@ _BUILTINS = {
     "subgroup_index": BuiltIn.SubgroupId,
     "lane_index": BuiltIn.SubgroupLocalInvocationId,
 }
+_ROUNDING = {"add", "sub", "mul", "fma", "convert"}
 _SUM = TileType("sum")
 
 
@@ -97,12 +101,13 @@ class _Emitter:
                 for each in step.operands
             ]
             if step.op in _ARITHMETIC:
-                code = _ARITHMETIC[step.op][_plain_type(step.operands[0]).scalar]
-                self._ids[step] = self._result(step, code, *operands)
+                self._ids[step] = self._arithmetic(step, *operands)
             elif step.op in _UNTYPED:
                 self._ids[step] = self._result(step, _UNTYPED[step.op], *operands)
             else:
                 self._ids[step] = getattr(self, f"_{step.op}")(step, *operands)
+            if step.op in _ROUNDING and _plain_type(step).element == f16:
+                self.module.decorate(self._ids[step], Decoration.NoContraction)
 
     def _type(self, step: Instruction) -> int:
         assert step.type
@@ -114,6 +119,10 @@ class _Emitter:
         return self.module.value(code, self._type(step), *operands)
 
     # Values
+
+    def _arithmetic(self, step: Instruction, *operands: int) -> int:
+        scalar = _plain_type(step.operands[0]).scalar
+        return self._result(step, _ARITHMETIC[step.op]["f32" if scalar == "f16" else scalar], *operands)
 
     def _builtin(self, step: Instruction) -> int:
         if step.detail not in self._builtins:
@@ -137,12 +146,6 @@ class _Emitter:
         if step.operands[1].op == "constant":
             return self._result(step, Op.CompositeExtract, vector, step.operands[1].detail)
         return self._result(step, Op.VectorExtractDynamic, vector, index)
-
-    def _pack_half(self, step: Instruction, pair: int) -> int:
-        return self._result(step, Op.Bitcast, self.module.value(Op.FConvert, self._half_pair(), pair))
-
-    def _half_pair(self) -> int:
-        return self.module.declare_type(Op.TypeVector, self.module.half_type(), 2)
 
     # Memory
 
@@ -226,16 +229,14 @@ class _Emitter:
 
     def _tile_store(self, step: Instruction, index: int, stride: int, tile: int) -> None:
         module, memory = self.module, step.detail.memory
-        if step.detail.half:
-            tile = module.value(Op.FConvert, module.tile_type(_SUM, half=True), tile)
         layout = (module.constant(u32, codes.ROW_MAJOR), stride, *self._access(memory))
         module.statement(Op.CooperativeMatrixStoreKHR, self._element(memory, index), tile, *layout)
 
     def _tile_words(self, step: Instruction, tile: int) -> int:
         module = self.module
-        halves = [module.value(Op.CompositeExtract, module.half_type(), tile, at) for at in range(8)]
+        halves = [module.value(Op.CompositeExtract, module.type(f16), tile, at) for at in range(8)]
         pairs = [
-            module.value(Op.CompositeConstruct, self._half_pair(), *halves[at : at + 2])
+            module.value(Op.CompositeConstruct, module.type(f16x2), *halves[at : at + 2])
             for at in range(0, 8, 2)
         ]
         words = [module.value(Op.Bitcast, module.type(u32), pair) for pair in pairs]
@@ -246,21 +247,21 @@ class _Emitter:
         tile = module.declare_constant(Op.ConstantNull, self._type(step))
         for word in range(4):
             bits = module.value(Op.CompositeExtract, module.type(u32), words, word)
-            pair = module.value(Op.Bitcast, self._half_pair(), bits)
+            pair = module.value(Op.Bitcast, module.type(f16x2), bits)
             for part in (0, 1):
-                half = module.value(Op.CompositeExtract, module.half_type(), pair, part)
+                half = module.value(Op.CompositeExtract, module.type(f16), pair, part)
                 tile = self._result(step, Op.CompositeInsert, half, tile, 2 * word + part)
         return tile
 
     def _tile_length(self, step: Instruction) -> int:
         return self._result(step, Op.CooperativeMatrixLengthKHR, self.module.type(_SUM))
 
-    def _tile_value(self, variable: int, index: int) -> int:
-        pointer = self.module.pointer(Storage.Function, self.module.type(f32))
+    def _tile_value(self, value: Instruction, variable: int, index: int) -> int:
+        pointer = self.module.pointer(Storage.Function, self._type(value))
         return self.module.value(Op.AccessChain, pointer, variable, index)
 
     def _tile_get(self, step: Instruction, variable: int, index: int) -> int:
-        return self._result(step, Op.Load, self._tile_value(variable, index))
+        return self._result(step, Op.Load, self._tile_value(step, variable, index))
 
     def _tile_set(self, step: Instruction, variable: int, index: int, value: int) -> None:
-        self.module.statement(Op.Store, self._tile_value(variable, index), value)
+        self.module.statement(Op.Store, self._tile_value(step.operands[2], variable, index), value)

@@ -5,7 +5,7 @@ import struct
 from d4r_shaders.spirv import codes
 from d4r_shaders.spirv.codes import Capability, Decoration, ExecutionMode, Op, Storage
 from d4r_shaders.target import MatrixUnits
-from d4r_shaders.types import TileType, Type, f32, u32
+from d4r_shaders.types import TileType, Type, f16, f32, u32
 
 
 def encode(op: Op, *operands: int | str) -> list[int]:
@@ -68,16 +68,15 @@ class Module:
             self._declarations += encode(op, type_id, result, *operands)
         return self._declared[op, type_id, *operands]
 
-    def half_type(self) -> int:
-        self.capabilities |= {Capability.Float16, Capability.RoundingModeRTE}
-        return self.declare_type(Op.TypeFloat, 16)
-
     def tile_type(self, tile: TileType, *, half: bool) -> int:
         assert self.matrix
         m, n, k = self.matrix.m, self.matrix.n, self.matrix.k
-        shape_and_use = {"left": (m, k, 0), "right": (k, n, 1), "sum": (m, n, 2)}[tile.role]
+        shape_and_use = {
+            "left": (m, k, 0),
+            "right": (k, n, 1),
+        }.get(tile.role, (m, n, 2))
         arguments = [self.constant(u32, number) for number in (codes.Scope.Subgroup, *shape_and_use)]
-        element = self.half_type() if half else self.type(f32)
+        element = self.type(f16 if half else f32)
         return self.declare_type(Op.TypeCooperativeMatrixKHR, element, *arguments)
 
     def type(self, type: Type | TileType) -> int:
@@ -87,7 +86,13 @@ class Module:
             return self.declare_type(Op.TypeVector, self.type(type.element), type.lanes)
         if type.is_integer:
             return self.declare_type(Op.TypeInt, 32, type.scalar == "i32")
-        return self.declare_type(Op.TypeFloat, 32) if type == f32 else self.declare_type(Op.TypeBool)
+        if type == f16:
+            self.capabilities |= {Capability.Float16, Capability.RoundingModeRTE}
+        return (
+            self.declare_type(Op.TypeFloat, 8 * type.bytes)
+            if type.is_float
+            else self.declare_type(Op.TypeBool)
+        )
 
     def pointer(self, storage: Storage, type_id: int) -> int:
         return self.declare_type(Op.TypePointer, storage, type_id)
@@ -106,7 +111,7 @@ class Module:
     def constant(self, type: Type, number: float) -> int:
         if type.scalar == "bool":
             return self.declare_constant(Op.ConstantTrue if number else Op.ConstantFalse, self.type(type))
-        layout = {"u32": "<I", "i32": "<i", "f32": "<f"}[type.scalar]
+        layout = {"u32": "<I", "i32": "<i", "f16": "<e2x", "f32": "<f"}[type.scalar]
         (word,) = struct.unpack("<I", struct.pack(layout, number))
         return self.declare_constant(Op.Constant, self.type(type), word)
 
