@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.networks.effects import with_effects
 from d4r.plan import Samples, make_plan
 from d4r_kernels.effects.library import EFFECTS
+from d4r_kernels.frame import frame_bytes
 from d4r_shaders import Target
+from d4r_shaders.ir import UNIFORM_VECTORS
 from helpers import ROOT
 
 PICTURE = np.random.default_rng(0).integers(1, 256, (18, 26, 3), np.uint8)
@@ -196,3 +199,18 @@ def test_noise_is_unbiased_repeatable_and_new_in_each_frame(name, deviation):
     assert np.array_equal(first, again) and abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.03
     assert abs(first.mean()) < 0.002 and first.std() == pytest.approx(deviation, rel=0.03)
     assert np.array_equal(first[..., 0], first[..., 1]) == (name == "film_grain")
+
+
+def test_the_most_named_values_reach_the_device_and_one_more_is_refused():
+    model = None
+    for chain in range(16):
+        names = " ".join(f"v{250 * chain + each}" for each in range(250))
+        model = with_effects(
+            model, d4r.load(fx=f"(invert :amount (max {names}))").graph.nodes[-1].op.chain, {}
+        )
+    assert frame_bytes(len(model.graph.value_names)) <= 16 * UNIFORM_VECTORS
+    with d4r.Engine(model, "wgpu") as engine:
+        result = engine.run(PICTURE, **{**dict.fromkeys(model.graph.value_names, 0), "v3999": 1})
+    np.testing.assert_array_equal(result, 255 - PICTURE)
+    with pytest.raises(d4r.InputError, match="4000 named values, not 4001"):
+        with_effects(model, d4r.load(fx="(invert :amount more)").graph.nodes[-1].op.chain, {})

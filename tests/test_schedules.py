@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import d4r
+from d4r.testing.cases import CASES
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
 from d4r.testing.suite import assert_same_picture
@@ -15,15 +16,27 @@ from d4r_kernels.convolution.streamed import Streamed
 from d4r_vulkan import VulkanBackend
 
 
-@pytest.mark.usefixtures("silent_validation")
+@pytest.fixture
+def force(monkeypatch, silent_validation):
+    def check(model, kind, place, **settings):
+        def only_one(convolution, target):
+            for_hardware = candidates(convolution, replace(target, software=False))
+            yield [each for each in for_hardware if isinstance(each, kind)][place].with_settings(settings)
+
+        monkeypatch.setattr("d4r.plan.fused_stage.candidates", only_one)
+        # So few multiprocessors make each workgroup's share span several strips.
+        with d4r.Engine(model, GuardedBackend(VulkanBackend(), compute_units=1)) as engine:
+            assert_same_picture(engine, picture(model.graph, 75, 43, "uint8"))
+
+    return check
+
+
 @pytest.mark.parametrize("place", [pytest.param(0, marks=pytest.mark.full), -1], ids=["first", "last"])
 @pytest.mark.parametrize("kind", [Resident, Streamed, Direct])
-def test_a_hardware_schedule_gives_the_same_picture(monkeypatch, kind, place):
-    def only_one(convolution, target):
-        for_hardware = candidates(convolution, replace(target, software=False))
-        yield [each for each in for_hardware if isinstance(each, kind)][place]
+def test_a_hardware_schedule_gives_the_same_picture(force, kind, place):
+    force(compact(features=8), kind, place)
 
-    monkeypatch.setattr("d4r.plan.fused_stage.candidates", only_one)
-    # So few multiprocessors make each workgroup's share span several strips.
-    with d4r.Engine(compact(features=8), GuardedBackend(VulkanBackend(), compute_units=1)) as engine:
-        assert_same_picture(engine, picture(engine.model.graph, 75, 43, "uint8"))
+
+@pytest.mark.parametrize("stages_weights", [False, True])
+def test_residuals_are_read_early_whichever_way_the_weights_come(force, stages_weights):
+    force(CASES["gate"](), Resident, -2, stages_weights=stages_weights)

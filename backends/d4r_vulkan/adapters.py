@@ -17,6 +17,7 @@ _KINDS: dict[int, DeviceKind] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
 }
 _AMD = 0x1002
+ROBUSTNESS = "VK_EXT_pipeline_robustness"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Adapter:
     queue_family: int
     tick_seconds: float
     timestamp_bits: int
+    can_skip_bounds_checks: bool
+    """NVIDIA's driver checks each access unless told not to, though robust access is never asked for."""
     cache_id: bytes
     """Changes whenever the driver's compiled pipelines stop being valid."""
 
@@ -107,9 +110,16 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
         target=target,
         memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
     )
-    tick_seconds, timestamp_bits = limits.timestampPeriod * 1e-9, families[family].timestampValidBits
     return Adapter(
-        handle, info, extensions, family, tick_seconds, timestamp_bits, bytes(properties.pipelineCacheUUID)
+        handle,
+        info,
+        extensions,
+        queue_family=family,
+        tick_seconds=limits.timestampPeriod * 1e-9,
+        timestamp_bits=families[family].timestampValidBits,
+        can_skip_bounds_checks=ROBUSTNESS in extensions
+        and bool(_features(handle, vk.VkPhysicalDevicePipelineRobustnessFeaturesEXT()).pipelineRobustness),
+        cache_id=bytes(properties.pipelineCacheUUID),
     )
 
 

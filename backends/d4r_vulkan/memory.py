@@ -9,6 +9,7 @@ from d4r.runtime.device import Buffer, Direction, Staging
 from d4r_vulkan.native import Handle, Owner
 
 _COPY = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+_BOUND = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
 _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _HOST = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
@@ -37,7 +38,7 @@ class _Allocation(Owner):
 
 class VulkanBuffer(_Allocation, Buffer):
     def __init__(self, device: Handle, memory_types: list[int], size: int) -> None:
-        super().__init__(device, memory_types, size, _COPY | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT, _LOCAL)
+        super().__init__(device, memory_types, size, _COPY | _BOUND, _LOCAL)
 
 
 class VulkanStaging(_Allocation, Staging):

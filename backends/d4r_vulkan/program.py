@@ -5,22 +5,26 @@ import vulkan as vk
 from d4r.runtime.cache import CacheEntry
 from d4r.runtime.device import Program
 from d4r_shaders import Kernel
+from d4r_vulkan.adapters import Adapter
 from d4r_vulkan.native import Handle, Owner
 
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _REQUIRE_FULL_SUBGROUPS = 0x2  # The package lacks this VkPipelineShaderStageCreateFlagBits value.
-STORAGE_BUFFER = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+_STORAGE, _UNIFORM = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER
+_UNCHECKED = vk.VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT
+_NO_BOUNDS_CHECKS = vk.VkPipelineRobustnessCreateInfoEXT(storageBuffers=_UNCHECKED, uniformBuffers=_UNCHECKED)
 
 
 class VulkanProgram(Owner, Program):
-    def __init__(self, device: Handle, cache_id: bytes, kernel: Kernel, code: bytes) -> None:
+    def __init__(self, device: Handle, adapter: Adapter, kernel: Kernel, code: bytes) -> None:
         super().__init__(device)
+        self.descriptor_types = [_UNIFORM if each.uniform else _STORAGE for each in kernel.buffers]
         with self.making(f"compile {kernel.name}"), Owner(device) as scaffold:
             bindings = [
                 vk.VkDescriptorSetLayoutBinding(
-                    binding=binding, descriptorType=STORAGE_BUFFER, descriptorCount=1, stageFlags=_COMPUTE
+                    binding=binding, descriptorType=type, descriptorCount=1, stageFlags=_COMPUTE
                 )
-                for binding in range(len(kernel.buffers))
+                for binding, type in enumerate(self.descriptor_types)
             ]
             self.set_layout = self.create("DescriptorSetLayout", pBindings=bindings)
             self.layout = self.create("PipelineLayout", pSetLayouts=[self.set_layout])
@@ -39,9 +43,10 @@ class VulkanProgram(Owner, Program):
             stage = vk.VkPipelineShaderStageCreateInfo(
                 stage=_COMPUTE, module=module, pName="main", **subgroups
             )
-            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
+            checks = _NO_BOUNDS_CHECKS if adapter.can_skip_bounds_checks else None
+            info = vk.VkComputePipelineCreateInfo(pNext=checks, stage=stage, layout=self.layout)
 
-            entry = CacheEntry("vulkan", cache_id, code)
+            entry = CacheEntry("vulkan", adapter.cache_id, code)
             compiled = entry.read()
             first = (
                 {"initialDataSize": len(compiled), "pInitialData": vk.ffi.from_buffer(compiled)}

@@ -1,5 +1,6 @@
 """A command buffer that is recorded once and submitted for every frame."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -10,7 +11,7 @@ from d4r.runtime.device import Command, Download, Launch, Recording, Upload
 from d4r_vulkan.adapters import Adapter
 from d4r_vulkan.memory import VulkanBuffer, VulkanStaging
 from d4r_vulkan.native import Handle, Owner, checked
-from d4r_vulkan.program import STORAGE_BUFFER, VulkanProgram
+from d4r_vulkan.program import VulkanProgram
 
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _WAIT_NANOSECONDS = 200_000_000
@@ -19,11 +20,16 @@ _WAIT_NANOSECONDS = 200_000_000
 # A pipeline stage, and the accesses made in it.
 _SHADER = (
     vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
-    vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
+    vk.VK_ACCESS_UNIFORM_READ_BIT | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
 )
 _COPY = (vk.VK_PIPELINE_STAGE_TRANSFER_BIT, vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT)
 _EITHER = (_SHADER[0] | _COPY[0], _SHADER[1] | _COPY[1])
 _HOST = (vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
+
+
+def _program(launch: Launch) -> VulkanProgram:
+    assert isinstance(launch.program, VulkanProgram)
+    return launch.program
 
 
 class VulkanRecording(Owner, Recording):
@@ -44,8 +50,8 @@ class VulkanRecording(Owner, Recording):
             self._fences = [self.create("Fence")]
             self._submission = vk.VkSubmitInfo(pCommandBuffers=[self._buffer])
             if launches:
-                count = sum(len(launch.bindings) for launch in launches)
-                sizes = [vk.VkDescriptorPoolSize(type=STORAGE_BUFFER, descriptorCount=count)]
+                counts = Counter(type for launch in launches for type in _program(launch).descriptor_types)
+                sizes = [vk.VkDescriptorPoolSize(type=type, descriptorCount=n) for type, n in counts.items()]
                 self._descriptors = self.create("DescriptorPool", maxSets=len(launches), pPoolSizes=sizes)
             self._record(commands)
 
@@ -89,21 +95,24 @@ class VulkanRecording(Owner, Recording):
             )
 
     def _launch(self, launch: Launch) -> None:
-        program = launch.program
-        assert isinstance(program, VulkanProgram)
+        program = _program(launch)
         info = vk.VkDescriptorSetAllocateInfo(
             descriptorPool=self._descriptors, pSetLayouts=[program.set_layout]
         )
         sets = vk.vkAllocateDescriptorSets(self.device, info)
-        ranges = []
-        for buffer, offset, size in launch.bindings:
+        writes = []
+        for binding, (buffer, offset, size) in enumerate(launch.bindings):
             assert isinstance(buffer, VulkanBuffer)
-            ranges.append(vk.VkDescriptorBufferInfo(buffer=buffer.handle, offset=offset, range=size))
-        # One write runs on through consecutive bindings of the same type.
-        write = vk.VkWriteDescriptorSet(
-            dstSet=sets[0], descriptorType=STORAGE_BUFFER, descriptorCount=len(ranges), pBufferInfo=ranges
-        )
-        vk.vkUpdateDescriptorSets(self.device, 1, [write], 0, None)
+            writes.append(
+                vk.VkWriteDescriptorSet(
+                    dstSet=sets[0],
+                    dstBinding=binding,
+                    descriptorType=program.descriptor_types[binding],
+                    descriptorCount=1,
+                    pBufferInfo=[vk.VkDescriptorBufferInfo(buffer=buffer.handle, offset=offset, range=size)],
+                )
+            )
+        vk.vkUpdateDescriptorSets(self.device, len(writes), writes, 0, None)
         vk.vkCmdBindPipeline(self._buffer, _COMPUTE, program.pipeline)
         vk.vkCmdBindDescriptorSets(self._buffer, _COMPUTE, program.layout, 0, 1, sets, 0, None)
         vk.vkCmdDispatch(self._buffer, *launch.grid)

@@ -5,12 +5,12 @@ import struct
 from collections.abc import Sequence
 
 from d4r_kernels.index import round_up
-from d4r_shaders import Buffer, Value, f32, i32, u32x4, vector
+from d4r_shaders import Uniforms, Value, f32, i32, vector
 
 Size = tuple[int, int]
 Pair = tuple[float, float]
 
-_BUFFER = Buffer("frame", u32x4)
+_BUFFER = Uniforms("frame")
 _LAYOUT = struct.Struct("<4I 4I 4f 4f 4f 4i 2f I 4x 2i 2I 4I")
 
 

@@ -14,6 +14,7 @@ from d4r_kernels.fields import Field, Site
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_shaders import (
     Buffer,
+    Uniforms,
     Value,
     clamp,
     f32,
@@ -28,7 +29,7 @@ from d4r_shaders import (
     vector,
 )
 
-SIZES = Buffer("sizes", u32x4)
+SIZES = Uniforms("sizes")
 """Entry 0 is the launch's grid. Entry `slot` is that tensor's width, height and row pitch, in pixels,
 and where it starts in its buffer, in words."""
 

@@ -3,7 +3,7 @@
 from d4r_shaders.control import barrier, lane_index, local_index, loop, subgroup_index, when, workgroup_id
 from d4r_shaders.half import narrow, narrow_pair, pack_exact, pack_half, unpack_half
 from d4r_shaders.ir import Kernel
-from d4r_shaders.memory import Array, Buffer, Shared, Tile, Variable
+from d4r_shaders.memory import Array, Buffer, Shared, Tile, Uniforms, Variable
 from d4r_shaders.target import MatrixUnits, Target
 from d4r_shaders.tiles import (
     load_tile,
@@ -13,6 +13,7 @@ from d4r_shaders.tiles import (
     store_tile,
     tile_from_words,
     tile_words,
+    widen_tile,
     zero_tile,
 )
 from d4r_shaders.tracer import kernel
@@ -42,6 +43,7 @@ __all__ = [
     "Shared",
     "Target",
     "Tile",
+    "Uniforms",
     "Value",
     "Variable",
     "barrier",
@@ -84,6 +86,7 @@ __all__ = [
     "unpack_half",
     "vector",
     "when",
+    "widen_tile",
     "workgroup_id",
     "zero_tile",
 ]

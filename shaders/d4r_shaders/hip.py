@@ -137,7 +137,7 @@ class _HipEmitter(TextEmitter):
         "loop": "for (u32 {name} = {0}; {name} < {1}; {name} += {2})",
         "tile_zero": "{{}}",
         **dict.fromkeys(("tile_words", "tile_from_words"), "__builtin_bit_cast({type}, {0})"),
-        "tile_narrow": "__builtin_convertvector({0}, f16x8)",
+        "tile_convert": "__builtin_convertvector({0}, {type})",
         "tile_store": "store_tile({detail.memory.name}, {all})",
         "tile_multiply": "multiply({all})",
         "tile_length": "8",

@@ -24,7 +24,7 @@ nested list. The operations, with their operands and `detail`:
     tile_load, tile_store index, stride; index, stride, tile. detail: a TileAccess
     tile_words            operand tile → u32x4: this lane's part
     tile_from_words       u32x4
-    tile_narrow           sum tile → narrow tile
+    tile_convert          sum tile → narrow tile, or back
     tile_multiply         left, right, sum
     tile_length           how many values of a sum tile each lane holds
     tile_get, tile_set    variable, index; variable, index, value
@@ -41,6 +41,9 @@ from typing import Any
 from d4r_shaders.target import MatrixUnits
 from d4r_shaders.types import TileType, Type
 
+UNIFORM_VECTORS = 1024
+"""The most that every Vulkan device can bind as a uniform buffer."""
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -50,6 +53,8 @@ class Memory:
     element: Type
     writable: bool
     length: int | None = None
+    uniform: bool = False
+    """A small buffer that all threads read alike. SPIR-V declares it as a uniform buffer."""
 
     @property
     def is_shared(self) -> bool:

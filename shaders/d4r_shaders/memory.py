@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 from d4r_shaders.ir import Instruction, Memory
 from d4r_shaders.tracer import tracer
-from d4r_shaders.types import Type
+from d4r_shaders.types import Type, u32x4
 from d4r_shaders.values import Operand, Value, index_of, typed
 
 
@@ -36,6 +36,13 @@ class Buffer(Array):
 
     def __init__(self, name: str, element: Type, *, writable: bool = False) -> None:
         super().__init__(Memory(name, element, writable))
+
+
+class Uniforms(Array):
+    """A buffer of at most UNIFORM_VECTORS. Cards read these as operands, with no load and no register."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(Memory(name, u32x4, False, uniform=True))
 
 
 class Shared(Array):

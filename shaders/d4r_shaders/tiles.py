@@ -43,9 +43,18 @@ def load_tile(role: TileRole, array: Array, index: Value | int, stride: int, *, 
 
 def narrow_tile(tile: Tile) -> Tile:
     """A `sum` tile, rounded to the nearest f16."""
-    if tile.instruction.type == _NARROW:
+    return _converted(tile, _NARROW)
+
+
+def widen_tile(tile: Tile) -> Tile:
+    """A `narrow` tile as a `sum` tile."""
+    return _converted(tile, _SUM)
+
+
+def _converted(tile: Tile, type: TileType) -> Tile:
+    if tile.instruction.type == type:
         return tile
-    return Tile(_tile_tracer().pure("tile_narrow", _NARROW, tile.instruction))
+    return Tile(_tile_tracer().pure("tile_convert", type, tile.instruction))
 
 
 def store_tile(tile: Tile, array: Array, index: Value | int, stride: int) -> None:

@@ -13,6 +13,8 @@ from d4r.graph.shapes import Shape
 
 MAX_NODES = 50_000
 _MAX_TEMPORAL_NODES = 256
+_MAX_VALUES = 4000
+"""With a frame's other values, they fill the largest uniform buffer that every device has."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Graph:
             if self.optional.intersection(node.inputs[: 1 if isinstance(node.op, Cnn2Inputs) else None]):
                 raise InputError(f"layer {node.name!r:.80} cannot read an optional input")
         self.value_names = tuple(dict.fromkeys(name for node in self.nodes for name in node.op.value_names))
+        if len(self.value_names) > _MAX_VALUES:
+            raise InputError(f"a graph has up to {_MAX_VALUES} named values, not {len(self.value_names)}")
         self.is_local = all(node.op.is_local for node in self.nodes)
         self.axes = tuple(axis for node in self.nodes for axis in self.shapes[node.name].axes)
         """Of all the tensors that are needed."""

@@ -9,6 +9,7 @@ from d4r_kernels.convolution.direct import Direct
 from d4r_kernels.convolution.gathered import Gathered
 from d4r_kernels.convolution.resident import Resident
 from d4r_kernels.convolution.streamed import Streamed
+from d4r_kernels.convolution.tile_writers import SharedWriter, operands_of, writer_for
 from d4r_kernels.index import ceil_div, round_up
 from d4r_kernels.tensors import GROUP
 from d4r_shaders import MatrixUnits, Target
@@ -63,6 +64,8 @@ def _even_share(count: int, most: int) -> int:
 
 def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Resident]:
     subgroups = _even_share(ceil_div(convolution.sums, units.n), 4)
+    output = convolution.output
+    has_long_epilogue = writer_for(output) is SharedWriter or bool(operands_of(output))
     for rows in (1,) if target.software else (4, 2, 1):
         schedule = Resident(
             target,
@@ -71,6 +74,7 @@ def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> I
             columns=4 // subgroups,
             channel_subgroups=subgroups,
             channel_tiles=1,
+            stages_weights=has_long_epilogue,
         )
         if target.software and schedule.held_tiles[0] > _SOFTWARE_RESIDENT_TILES:
             continue
@@ -101,7 +105,8 @@ def _streamed(convolution: Convolution, target: Target, units: MatrixUnits) -> I
             # A chunk that lies within one tensor is fetched in one go.
             runs = [run.groups * GROUP // units.k for run in convolution.source.runs[:-1]]
             staged = next(tiles for tiles in (4, 3, 2, 1) if all(each % tiles == 0 for each in runs))
-            yield schedule(_even_share(output_tiles, 4), 1 + (output_tiles > 4), 4, staged, True)
+            tiles, rows = (2, 4) if output_tiles > 4 else (1, 2)
+            yield schedule(_even_share(output_tiles, 4), tiles, rows, staged, True)
         best = min(_BLOCKS, key=lambda each: round_up(output_tiles, each.subgroups * each.tiles) / each.speed)
         for rows in (best.rows, best.rows // 2) if taps <= _MOST_PREFETCHED_TAPS else ():
             yield schedule(best.subgroups, best.tiles, rows, best.staged_tiles, True)

@@ -1,30 +1,26 @@
 """The fastest schedule, for layers whose weights fit in registers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar, NamedTuple
 
-from d4r_kernels.convolution.tile_writers import (
-    Corner,
-    PrefetchingWriter,
-    RegisterWriter,
-    SharedWriter,
-    TileWriter,
-    operands_of,
-)
-from d4r_kernels.convolution.tiled import Piece, Tiled
+from d4r_kernels.convolution.tile_writers import Corner, SharedWriter
+from d4r_kernels.convolution.tiled import WEIGHTS, Piece, Tiled
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP, SIZES
 from d4r_shaders import (
     Kernel,
     Shared,
+    Tile,
     Value,
     Variable,
     barrier,
     boolean,
     kernel,
+    load_tile,
     local_index,
     loop,
     maximum,
@@ -63,19 +59,17 @@ class Resident(Tiled):
     device runs at once, so that none waits for a last wave.
     """
 
+    stages_weights: bool
+    """Whether the weights reach the registers through workgroup memory. NVIDIA's compiler reads a tile
+    from a buffer two bytes at a time, and with a long epilogue the addresses cost it half its occupancy."""
+
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (1, 2, 4, 8),
         "columns": (1, 2, 4),
         "channel_subgroups": (1, 2, 3, 4),
         "channel_tiles": (1, 2),
+        "stages_weights": (False, True),
     }
-
-    @property
-    def writer(self) -> type[TileWriter]:
-        has_residuals = super().writer is RegisterWriter and operands_of(self.convolution.output)
-        units = self.units
-        is_even = units.m * units.n % (GROUP * units.subgroup_size) == 0
-        return PrefetchingWriter if has_residuals and is_even else super().writer
 
     @property
     def likely_registers(self) -> int:
@@ -108,6 +102,11 @@ class Resident(Tiled):
         return 2 * self.rows
 
     @property
+    def staged_vectors(self) -> int:
+        one_weight_each = self.block.channels * self.units.k // GROUP
+        return max(super().staged_vectors, one_weight_each * self.stages_weights)
+
+    @property
     def written_rows(self) -> int:
         return self.rows
 
@@ -136,24 +135,25 @@ class Resident(Tiled):
             writer = self.writer(convolution.output, self.block, first_channel)
             staged = Shared("staged", u32x4, self.staged_vectors)
             x, channels = self.subgroup_place()
-            weights = {
-                (channel, y, dx, k): self.weight_tile(first_channel + channel, y, dx, k)
-                for channel, y, (dx, k) in product(channels, range(kernel_height), depth_steps)
-            }
+            places = list(product(*map(range, (*convolution.window.taps, self.input_tiles))))
+            if self.stages_weights:
+                weights = self._staged_weights(staged, first_channel, channels, places)
+            else:
+                weights = {
+                    (channel, *place): self.weight_tile(first_channel + channel, *place)
+                    for channel, place in product(channels, places)
+                }
             pieces = list(self._pieces())
             staged_half = Variable(typed(0, u32))
 
             for left, top, bottom in self._my_strips():
                 stop = bottom + (kernel_height - 1)
                 ahead = [Variable(value) for value in self._fetch_step(pieces, left, top, stop)]
-                corner = Corner(left, top - (kernel_height - 1), top, bottom)
-                residuals = [Variable(value) for value in writer.fetch(corner)]
                 carried = [
                     {each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)
                 ]
                 for first in loop(stop, start=top, step=self.rows):
                     first_staged = Index(staged_half.value) * self.rows
-                    writer.stage([each.value for each in residuals], Index(staged_half.value))
                     staged_half.value = 1 - staged_half.value
                     for piece, held in zip(pieces, ahead, strict=True):
                         with when(piece.is_mine):
@@ -167,12 +167,10 @@ class Resident(Tiled):
                         held.value = value
 
                     corner = Corner(left, first - (kernel_height - 1), top, bottom)
-                    for held, value in zip(
-                        residuals, writer.fetch(corner._replace(y=corner.y + self.rows)), strict=True
-                    ):
-                        held.value = value
                     unfinished = [{each: held.value for each, held in row.items()} for row in carried]
                     for row in range(self.rows):
+                        for channel in channels:
+                            writer.expect(corner, row, x, channel)
                         unfinished.append(dict.fromkeys(channels, zero_tile()))
                         for dx, k in depth_steps:
                             pixels = self.pixel_tile(staged, first_staged + row, x * across + dx * gap, k)
@@ -187,6 +185,30 @@ class Resident(Tiled):
                     writer.flush(corner)
 
         return convolve_resident
+
+    def _staged_weights(
+        self, staged: Shared, first_channel: Index, channels: list[Index], places: list[tuple[int, ...]]
+    ) -> dict[tuple[Index | int, ...], Tile]:
+        """By first channel and place, which is y, x and input tile. As many as fit are staged at once."""
+        units = self.units
+        output_tiles, vectors = self.block.channels // units.n, units.n * units.k // GROUP
+        together = self.staged_vectors // (output_tiles * vectors)
+        weights: dict[tuple[Index | int, ...], Tile] = {}
+        for first in range(0, len(places), together):
+            some = places[first : first + together]
+            run = len(some) * vectors
+            count = output_tiles * run
+            for start in range(0, count, self.threads):
+                item = Index(local_index()) + start
+                tile = (first_channel // units.n + item // run) * len(places) + first
+                with when(item.value < count) if start + self.threads > count else nullcontext():
+                    staged[item.value] = WEIGHTS[(tile * vectors + item % run).value]
+            barrier()
+            for channel, (at, place) in product(channels, enumerate(some)):
+                index = channel // units.n * run + at * vectors
+                weights[channel, *place] = load_tile("right", staged, index.value, units.k // GROUP)
+            barrier()
+        return weights
 
     def _my_strips(self) -> Iterator[tuple[Index, Value, Value]]:
         """Loops over this workgroup's share: a strip's left edge, its first row and the row to stop at."""

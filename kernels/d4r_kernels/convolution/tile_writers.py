@@ -1,13 +1,12 @@
 """The ways from a convolution's finished tiles to its output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import product
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from d4r_kernels.elementwise import PARTIAL
 from d4r_kernels.fields import CONSTANTS, Apply, Field, PerChannel, Site, Sum, Uniform
-from d4r_kernels.index import Index, ceil_div
+from d4r_kernels.index import Index
 from d4r_kernels.output import Output
 from d4r_kernels.tensors import GROUP, Features
 from d4r_shaders import (
@@ -15,7 +14,6 @@ from d4r_shaders import (
     Shared,
     Tile,
     Value,
-    Variable,
     barrier,
     f32x4,
     load_tile,
@@ -24,9 +22,8 @@ from d4r_shaders import (
     map_tiles,
     narrow_tile,
     store_tile,
-    typed,
-    u32x4,
     when,
+    widen_tile,
 )
 
 
@@ -65,12 +62,8 @@ class TileWriter(ABC):
     def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
         """Take finished tiles, by their rows. Rows, x and channel count from the block's corner."""
 
-    def fetch(self, corner: Corner) -> list[Value]:
-        """Start this thread's share of the loads for a later block's epilogue, if it takes any early."""
-        return []
-
-    def stage(self, fetched: Sequence[Value], half: Index) -> None:  # noqa: B027
-        """Hand those back, for one half of a double buffer. A barrier must follow."""
+    def expect(self, corner: Corner, row: int, x: Index, channel: Index) -> None:  # noqa: B027
+        """Start the loads for a tile's epilogue, before the tile's last products."""
 
     def flush(self, corner: Corner) -> None:  # noqa: B027
         """Finish a block. The workgroup must pass a barrier before it puts the next one's tiles."""
@@ -79,6 +72,18 @@ class TileWriter(ABC):
 class RegisterWriter(TileWriter):
     """Runs the epilogue on the tiles themselves, and stores them straight to the output."""
 
+    def __init__(self, output: Output, block: Block, first_channel: Index) -> None:
+        super().__init__(output, block, first_channel)
+        self._expected: dict[tuple[Features, int, Index], Tile] = {}
+
+    def expect(self, corner: Corner, row: int, x: Index, channel: Index) -> None:
+        units = self.block.units
+        for features in operands_of(self.output):
+            # No branch guards these, so a tile outside the tensor is read from its edge.
+            inside = (corner.x + x).at_most(features.extent()[2] - units.m)
+            first = (self.first_channel + channel).at_most(features.depth - units.n)
+            self._expected[features, row, channel] = _load(features, inside, corner.y + row, first)
+
     def _constants(self, field: PerChannel, channel: Index) -> Tile:
         assert isinstance(self.output.tensor, Features)
         last_tile = self.output.tensor.depth - self.block.units.n
@@ -86,9 +91,10 @@ class RegisterWriter(TileWriter):
         return load_tile("sum", CONSTANTS, at.value, 0, half=False)
 
     def _operand(self, features: Features, corner: Corner, row: int, x: Index, channel: Index) -> Tile:
-        y = Index(corner.y + row).at_most(features.extent()[1] - 1)
-        at = features.address(features.pixel(corner.x + x, y), self.first_channel + channel)
-        return load_tile("sum", features.buffer(), at.value, features.pixel_vectors)
+        early = self._expected.pop((features, row, channel), None)
+        return widen_tile(
+            early or _load(features, corner.x + x, corner.y + row, self.first_channel + channel)
+        )
 
     def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
         tensor, fields = self.output.tensor, dict.fromkeys(self.output.value.walk())
@@ -120,56 +126,6 @@ class RegisterWriter(TileWriter):
                     store_tile(
                         narrow_tile(result), tensor.buffer(writable=True), at.value, tensor.pixel_vectors
                     )
-
-
-class PrefetchingWriter(RegisterWriter):
-    """Brings residuals in a block ahead, through workgroup memory: too few subgroups run to hide a load."""
-
-    def __init__(self, output: Output, block: Block, first_channel: Index) -> None:
-        super().__init__(output, block, first_channel)
-        self._operands, self._groups = operands_of(output), block.channels // GROUP
-        self._staged = Shared("residuals", u32x4, self.workgroup_memory(output, block) // 16)
-        self._half = Index()
-
-    @staticmethod
-    def workgroup_memory(output: Output, block: Block) -> int:
-        return 2 * len(operands_of(output)) * block.rows * block.width * (block.channels // GROUP | 1) * 16
-
-    def _at(self, features: Features, row: Index, x: Index, group: Index) -> Value:
-        rows = (self._half * len(self._operands) + self._operands.index(features)) * self.block.rows + row
-        return ((rows * self.block.width + x) * (self._groups | 1) + group).value
-
-    def _pieces(self) -> Iterator[tuple[Features, Index, Index, Index]]:
-        """A tile's vectors are a multiple of its subgroup's lanes, so all threads take equal shares."""
-        row_vectors, thread = self.block.width * self._groups, Index(local_index())
-        for features, row, first in product(
-            self._operands, range(self.block.rows), range(0, row_vectors, self.block.threads)
-        ):
-            yield features, Index.of(row), (thread + first) // self._groups, (thread + first) % self._groups
-
-    def fetch(self, corner: Corner) -> list[Value]:
-        fetched = []
-        for features, row, x, group in self._pieces():
-            x, y, group = corner.x + x, row + corner.y, group + self.first_channel // GROUP
-            held = Variable(typed(0, u32x4))
-            with when(
-                corner.wants(y.value)
-                & (x.value < features.extent()[0])
-                & (group.value < ceil_div(features.channels, GROUP))
-            ):
-                held.value = features.packed_group(x, y, group)
-            fetched.append(held.value)
-        return fetched
-
-    def stage(self, fetched: Sequence[Value], half: Index) -> None:
-        self._half = half
-        for piece, value in zip(self._pieces(), fetched, strict=True):
-            self._staged[self._at(*piece)] = value
-
-    def _operand(self, features: Features, corner: Corner, row: int, x: Index, channel: Index) -> Tile:
-        return load_tile(
-            "sum", self._staged, self._at(features, Index.of(row), x, channel // GROUP), self._groups | 1
-        )
 
 
 class SharedWriter(TileWriter):
@@ -219,6 +175,11 @@ class SharedWriter(TileWriter):
                     for pixel in range(output.run)
                 ]
                 output.write(x_out, Index(y_out), group_out, run)
+
+
+def _load(features: Features, x: Index, y: Value, channel: Index) -> Tile:
+    at = features.address(features.pixel(x, Index(y).at_most(features.extent()[1] - 1)), channel)
+    return load_tile("narrow", features.buffer(), at.value, features.pixel_vectors)
 
 
 def operands_of(output: Output) -> list[Features]:

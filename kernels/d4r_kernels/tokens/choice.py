@@ -15,6 +15,8 @@ _ON_MATRIX_UNITS = {
     96: [(4, 256, 2, 128), (4, 256, 1, 64)],
     128: [(2, 128, 2, 128), (4, 256, 2, 128), (4, 256, 1, 64)],
 }
+_LONE_MERGE_ON_MATRIX_UNITS = [(4, 64, 1, 64)]
+"""It has one product of few tiles, which leaves further subgroups idle."""
 _SMALLEST_ON_MATRIX_UNITS = [(4, 256, 1, 32), (4, 128, 1, 32)]
 _IN_THREADS = {
     32: [(4, 64, 1, 64)],
@@ -30,7 +32,11 @@ _IN_SOFTWARE = [(2, 128, 1, 64)]
 def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
     options: list[tuple[TileMath, list[tuple[int, int, int, int]]]] = []
     if target.matrix:
-        sizes = _IN_SOFTWARE if target.software else _ON_MATRIX_UNITS[layer.width]
+        sizes = _ON_MATRIX_UNITS[layer.width]
+        if target.software:
+            sizes = _IN_SOFTWARE
+        elif layer.width == 32 and not (layer.heads or layer.coarse):
+            sizes = _LONE_MERGE_ON_MATRIX_UNITS + sizes
         options.append((SubgroupTiles.of(target.matrix), sizes + _SMALLEST_ON_MATRIX_UNITS))
     options.append((ThreadTiles(), _IN_THREADS[layer.width] + _SMALLEST_IN_THREADS))
     for math, sizes in options:

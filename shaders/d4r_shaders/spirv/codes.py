@@ -115,6 +115,7 @@ class Capability(IntEnum):
 
 class Storage(IntEnum):
     Input = 1
+    Uniform = 2
     Workgroup = 4
     Function = 7
     StorageBuffer = 12

@@ -1,6 +1,6 @@
 """Translates a kernel's instructions one by one. Variables stay in memory: drivers promote them."""
 
-from d4r_shaders.ir import Instruction, Kernel, Memory
+from d4r_shaders.ir import UNIFORM_VECTORS, Instruction, Kernel, Memory
 from d4r_shaders.spirv import codes
 from d4r_shaders.spirv.codes import BuiltIn, Decoration, Glsl, LoopControl, Op, Scope, Semantics, Storage
 from d4r_shaders.spirv.module import Module
@@ -39,7 +39,7 @@ _UNTYPED = {
     "bitcast": Op.Bitcast,
     "vector": Op.CompositeConstruct,
     "get": Op.Load,
-    "tile_narrow": Op.FConvert,
+    "tile_convert": Op.FConvert,
     "tile_multiply": Op.CooperativeMatrixMulAddKHR,
 }
 _CONVERSIONS = {
@@ -74,6 +74,12 @@ def _plain_type(instruction: Instruction) -> Type:
     return instruction.type
 
 
+def _storage(memory: Memory) -> Storage:
+    if memory.is_shared:
+        return Storage.Workgroup
+    return Storage.Uniform if memory.uniform else Storage.StorageBuffer
+
+
 class _Emitter:
     """Each operation that is not in a table has a method `_NAME(instruction, *operand ids)`."""
 
@@ -83,11 +89,12 @@ class _Emitter:
         self._arrays: dict[Memory, int] = {}
         self._builtins: dict[str, int] = {}
         for binding, buffer in enumerate(kernel.buffers):
-            block = module.buffer_type(buffer.element)
-            variable = module.global_variable(buffer.name, Storage.StorageBuffer, block)
+            block = module.buffer_type(buffer.element, UNIFORM_VECTORS if buffer.uniform else None)
+            variable = module.global_variable(buffer.name, _storage(buffer), block)
             module.decorate(variable, Decoration.DescriptorSet, 0)
             module.decorate(variable, Decoration.Binding, binding)
-            module.decorate(variable, Decoration.Restrict if buffer.writable else Decoration.NonWritable)
+            if not buffer.uniform:
+                module.decorate(variable, Decoration.Restrict if buffer.writable else Decoration.NonWritable)
             self._arrays[buffer] = variable
         for shared in kernel.shared:
             length = module.constant(u32, shared.length or 0)
@@ -158,9 +165,8 @@ class _Emitter:
         self.module.statement(Op.Store, variable, value)
 
     def _element(self, memory: Memory, index: int) -> int:
-        storage = Storage.Workgroup if memory.is_shared else Storage.StorageBuffer
         path = [index] if memory.is_shared else [self.module.constant(u32, 0), index]
-        pointer = self.module.pointer(storage, self.module.type(memory.element))
+        pointer = self.module.pointer(_storage(memory), self.module.type(memory.element))
         return self.module.value(Op.AccessChain, pointer, self._arrays[memory], *path)
 
     def _access(self, memory: Memory) -> list[int]:

@@ -97,15 +97,19 @@ class Module:
     def pointer(self, storage: Storage, type_id: int) -> int:
         return self.declare_type(Op.TypePointer, storage, type_id)
 
-    def buffer_type(self, element: Type) -> int:
-        """A block that holds an array of any length."""
-        is_new = (Op.TypeRuntimeArray, self.type(element)) not in self._declared
-        array = self.declare_type(Op.TypeRuntimeArray, self.type(element))
-        block = self.declare_type(Op.TypeStruct, array)
-        if is_new:
-            self.decorate(array, Decoration.ArrayStride, element.bytes)
-            self.decorate(block, Decoration.Block)
-            self._decorations += encode(Op.MemberDecorate, block, 0, Decoration.Offset, 0)
+    def buffer_type(self, element: Type, length: int | None) -> int:
+        """A block that holds an array of that length, or of any."""
+        op, lengths = (Op.TypeArray, [self.constant(u32, length)]) if length else (Op.TypeRuntimeArray, [])
+        key = (Op.TypeStruct, op, self.type(element), *lengths)
+        if key in self._declared:
+            return self._declared[key]
+        # Workgroup memory must not share this type, for it may have no layout.
+        array = self.new_id()
+        self._declarations += encode(op, array, self.type(element), *lengths)
+        block = self._declared[key] = self.declare_type(Op.TypeStruct, array)
+        self.decorate(array, Decoration.ArrayStride, element.bytes)
+        self.decorate(block, Decoration.Block)
+        self._decorations += encode(Op.MemberDecorate, block, 0, Decoration.Offset, 0)
         return block
 
     def constant(self, type: Type, number: float) -> int:
