@@ -11,8 +11,9 @@ from d4r.runtime.device import Binding, Download, Launch, Upload
 from d4r.runtime.loaded import run_now
 from d4r.runtime.selection import select
 from d4r_kernels.rounding import nearest_f16, to_fp8
+from d4r_kernels.temporal.stage import quotient
 from d4r_kernels.tokens.functions import activation, attention_weight
-from d4r_shaders import Buffer, f32, kernel, local_index, narrow, workgroup_id
+from d4r_shaders import Buffer, f32, kernel, local_index, narrow, u32, vector, workgroup_id
 from d4r_shaders.types import f32x2
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
@@ -25,11 +26,11 @@ def on_device(request, cards):
     cards("gfx1201")
     backend, info = select(request.param, None)
 
-    def apply(function, values):
+    def apply(function, values, given=narrow):
         @kernel(info.target, workgroup_size=64)
         def mapped():
             array, at = Buffer("values", f32x2, writable=True), workgroup_id()[0] * 64 + local_index()
-            array[at] = function(narrow(array[at])).to(f32)
+            array[at] = function(given(array[at])).to(f32)
 
         with ExitStack() as held:
             device, size = held.enter_context(backend.open(info)), values.nbytes
@@ -77,3 +78,16 @@ def test_rounding_to_f16(on_device):
     values = (np.random.default_rng(0).normal(size=4096) * np.logspace(-8, 4, 4096)).astype(np.float32)
     values[:2] = 2049, 2051  # Ties.
     np.testing.assert_array_equal(on_device(nearest_f16, values), values.astype(np.float16))
+
+
+def test_quotients_are_exact_on_both_sides_of_a_multiple(on_device):
+    random = np.random.default_rng(0)
+    divisors = np.concatenate([np.arange(1, 1025), random.integers(1, 1 << 16, 7168)])
+    quotients = np.minimum(random.integers(1, 1 << 18, len(divisors)), (2**32 - 2) // divisors)
+    pairs = np.concatenate([np.stack([quotients * divisors + step, divisors], 1) for step in (-1, 0, 1)])
+    found = on_device(
+        lambda pair: vector(quotient(*pair), 0),
+        pairs.astype(np.uint32).ravel(),
+        lambda pair: pair.bits_as(u32),
+    )
+    np.testing.assert_array_equal(found[::2], pairs[:, 0] // pairs[:, 1])

@@ -6,7 +6,7 @@ from functools import reduce
 
 from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import is_finite, nearest_f16
-from d4r_kernels.temporal.stage import ACROSS, THREADS, Light, PixelStage, is_within, rgb
+from d4r_kernels.temporal.stage import ACROSS, THREADS, Light, PixelStage, is_within, quotient, rgb
 from d4r_kernels.texels import Texels
 from d4r_shaders import (
     Kernel,
@@ -99,7 +99,7 @@ class DownsamplePixels(PixelStage):
     def _alpha(self, x: Value, y: Value) -> Value:
         # One texel is added and taken away again, to stay unsigned.
         source = (
-            ((2 * at + 1) * render + 2 * output + jitter.to(u32)) // (2 * output)
+            quotient((2 * at + 1) * render + 2 * output + jitter.to(u32), 2 * output)
             for at, render, output, jitter in zip(
                 (x, y), FRAME.render, FRAME.output, FRAME.output_steps, strict=True
             )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import finite_or_zero, is_finite
-from d4r_kernels.temporal.stage import ACROSS, DOWN, THREADS, Light, PixelStage, is_within, rgb
+from d4r_kernels.temporal.stage import ACROSS, DOWN, THREADS, Light, PixelStage, is_within, quotient, rgb
 from d4r_kernels.tensors import mix
 from d4r_kernels.texels import Texels
 from d4r_shaders import (
@@ -29,9 +29,11 @@ from d4r_shaders import (
     loop,
     maximum,
     minimum,
+    pack_exact,
     select,
     typed,
     u32,
+    unpack_half,
     vector,
     when,
 )
@@ -39,6 +41,10 @@ from d4r_shaders import (
 # The taps of a block's pixels at the least ratio, 1.5: 21 × 4 steps from the first cell to the last.
 _STAGED_WIDTH, _STAGED_HEIGHT = 25, 8
 _PLANE = _STAGED_WIDTH * _STAGED_HEIGHT
+_TAPS = Shared("taps", f32x4, 3 * _PLANE)
+"""Planes of colour, mix and gates. The last lanes hold the filter's shape."""
+_MOTIONS = Shared("motions", u32, 3 * _PLANE)
+"""Planes of the far, own and near motion."""
 
 
 class _Resampled(NamedTuple):
@@ -53,8 +59,21 @@ def _cell(pixel: Value) -> tuple[Value, Value]:
     texel_steps = 2 * FRAME.reconstruction
     # Half a texel is added rather than taken away, to stay unsigned.
     steps = (2 * pixel + 1) * FRAME.render + FRAME.reconstruction + FRAME.reconstruction_steps.to(u32)
-    whole = steps // texel_steps
+    whole = quotient(steps, texel_steps)
     return whole.to(i32) - 1, steps - whole * texel_steps
+
+
+def _motions(at_cell: Value, nearest: Value, offset: Value) -> list[Value]:
+    """The far, own and near motion. `nearest` and `offset` count texels from the cell; own is bilinear."""
+    at_nearest = at_cell + nearest[1] * _STAGED_WIDTH + nearest[0]
+    is_lower = offset[1] >= 1.0
+    first = at_cell + select(is_lower, _STAGED_WIDTH, 0) + _PLANE
+    upper, lower = (
+        mix(unpack_half(_MOTIONS[first + row]), unpack_half(_MOTIONS[first + (row + 1)]), offset[0])
+        for row in (0, _STAGED_WIDTH)
+    )
+    own = mix(upper, lower, offset[1] - select(is_lower, 1.0, 0.0))
+    return [unpack_half(_MOTIONS[at_nearest]), own, unpack_half(_MOTIONS[at_nearest + 2 * _PLANE])]
 
 
 def _catmull_rom(history: Texels, position: Value) -> Value:
@@ -103,57 +122,59 @@ class ReconstructPixels(PixelStage):
         @kernel(self.target, workgroup_size=THREADS)
         def reconstruct() -> None:
             light = Light(self.exposure, self.previous_exposure)
-            staged = Shared("staged", f32x4, 3 * _PLANE)
-            origin = self._stage(staged, light)
+            origin = self._stage(light)
             barrier()
 
             upper = self.corner() + self.thread() * vector(1, 2)
             cell, steps = _cell(upper)
-            first_tap = (cell - 1 - origin).to(u32)
+            in_stage = (cell - origin).to(u32)
+            at_cell = in_stage[1] * _STAGED_WIDTH + in_stage[0]
             row_steps = [steps, steps + FRAME.render * vector(0, 2)]
             to_texels = 0.5 / FRAME.reconstruction.to(f32)
             offsets = [(each.to(f32) + FRAME.reconstruction_rest) * to_texels for each in row_steps]
-            resampled = self._resample(staged, first_tap[1] * _STAGED_WIDTH + first_tap[0], offsets)
+            resampled = self._resample(at_cell - (_STAGED_WIDTH + 1), offsets)
 
             kept = Variable(vector(0.0, 0.0, 0.0))
             for row in (0, 1):
                 pixel = upper + vector(0, row)
                 with when(is_within(pixel, FRAME.reconstruction)):
                     # The lower pixel can lie up to one and two thirds of a texel past the cell's centre.
-                    texels_past = (
-                        select(past < half, 0, select(past < 3 * half, 1, 2))
-                        for past, half in zip(row_steps[row], FRAME.reconstruction, strict=True)
+                    (x, y), (half_x, half_y) = row_steps[row], FRAME.reconstruction
+                    past = vector(
+                        select(x < half_x, 0, 1), select(y < half_y, 0, select(y < 3 * half_y, 1, 2))
                     )
-                    nearest = self.color.inside(cell + vector(*texels_past).to(i32))
-                    position = cell.to(f32) + 0.5 + offsets[row]
-                    kept.value += self._blend(light, pixel, nearest, position, resampled[row])
+                    motions = _motions(at_cell, past, offsets[row])
+                    kept.value += self._blend(light, pixel, cell + past.to(i32), motions, resampled[row])
             self._store_half(light, upper, kept.value)
 
         return reconstruct
 
-    def _stage(self, staged: Shared, light: Light) -> Value:
+    def _stage(self, light: Light) -> Value:
         """Decode and compress each of the block's taps once. Returns the first one's signed place."""
         origin = _cell(self.corner())[0] - 1
-        last = _cell(self.corner() + vector(ACROSS - 1, 2 * DOWN - 2))[0] + (self.taps - 2)
+        last = _cell(self.corner() + vector(ACROSS - 1, 2 * DOWN - 2))[0] + 2
         width, height = (last - origin + 1).to(u32)
         for item in loop(width * height, start=local_index(), step=THREADS):
-            row = item // width
+            row = quotient(item, width)
             column = item - row * width
             x, y = self.color.inside(origin + vector(column, row).to(i32))
             # The exponent's coefficients, for a power of two.
             shape = self.shape.load(x, y) * (vector(-0.5, -0.5, -1.0) * math.log2(math.e))
             planes = (light.present(self.color.load(x, y)), self.mix.load(x, y), self.gates.load(x, y))
+            at = row * _STAGED_WIDTH + column
             for plane, values in enumerate(planes):
-                staged[row * _STAGED_WIDTH + column + plane * _PLANE] = vector(*values, shape[plane])
+                _TAPS[at + plane * _PLANE] = vector(*values, shape[plane])
+            for plane, motion in enumerate((self.far, self.own, self.near)):
+                _MOTIONS[at + plane * _PLANE] = pack_exact(*motion.load(x, y))
         return origin
 
-    def _resample(self, staged: Shared, first_tap: Value, offsets: list[Value]) -> list[_Resampled]:
+    def _resample(self, first_tap: Value, offsets: list[Value]) -> list[_Resampled]:
         totals = [Variable(typed(0.0, f32)) for _ in offsets]
         sums = [[Variable(vector(0.0, 0.0, 0.0)) for _ in range(3)] for _ in offsets]
         for row in loop(self.taps):
             for column in range(self.taps):
                 planes = [
-                    staged[first_tap + row * _STAGED_WIDTH + (column + plane * _PLANE)] for plane in range(3)
+                    _TAPS[first_tap + row * _STAGED_WIDTH + (column + plane * _PLANE)] for plane in range(3)
                 ]
                 along_x, along_y, across = (plane[3] for plane in planes)
                 dx = (column - 1.0) - offsets[0][0]
@@ -168,9 +189,8 @@ class ReconstructPixels(PixelStage):
             for total, held in zip(totals, sums, strict=True)
         ]
 
-    def _candidates(self, nearest: Value, position: Value, weights: Value) -> tuple[Value, Value, Value]:
+    def _candidates(self, motions: list[Value], weights: Value) -> tuple[Value, Value, Value]:
         """The two likeliest motions, and the second one's share."""
-        motions = (self.far.load(*nearest), self.own.bilinear(position), self.near.load(*nearest))
         ranked = [vector(*motion, weight) for motion, weight in zip(motions, weights, strict=True)]
         for at in (0, 1, 0):
             a, b = ranked[at : at + 2]
@@ -181,10 +201,10 @@ class ReconstructPixels(PixelStage):
         return first, second, select(share < 1 / 255, 0.0, share)
 
     def _old_color(
-        self, light: Light, pixel: Value, nearest: Value, position: Value, weights: Value
+        self, light: Light, pixel: Value, nearest: Value, motions: list[Value], weights: Value
     ) -> tuple[Value, Value]:
         """In this frame's exposure, and whether it is any good."""
-        first, second, share = self._candidates(nearest, position, weights)
+        first, second, share = self._candidates(motions, weights)
         # Mostly the two agree, and one look at the history is enough.
         is_single = share.equals(0.0) | (first[0].equals(second[0]) & first[1].equals(second[1]))
         is_good, old = Variable(typed(True, boolean)), Variable(vector(0.0, 0.0, 0.0))
@@ -195,7 +215,7 @@ class ReconstructPixels(PixelStage):
                 stored = _catmull_rom(self.previous_history, earlier)
                 sample.value = light.expand(stored) if self.mixes_linearly else stored
             with when(select(is_usable, 0, 1).equals(1)):
-                color = rgb(self.color.load(*nearest)) * light.previous_exposure
+                color = rgb(self.color.load(*self.color.inside(nearest))) * light.previous_exposure
                 is_good.value = is_finite(color)
                 sample.value = (
                     finite_or_zero(color) if self.mixes_linearly else light.compress(finite_or_zero(color))
@@ -204,10 +224,12 @@ class ReconstructPixels(PixelStage):
         linear = old.value if self.mixes_linearly else light.expand(old.value)
         return linear * (light.exposure / light.previous_exposure), is_good.value
 
-    def _blend(self, light: Light, pixel: Value, nearest: Value, position: Value, new: _Resampled) -> Value:
+    def _blend(
+        self, light: Light, pixel: Value, nearest: Value, motions: list[Value], new: _Resampled
+    ) -> Value:
         """Store what is kept and what is shown. Returns the first, in linear light."""
         current = light.expand(new.color)
-        old, is_good = self._old_color(light, pixel, nearest, position, new.mix)
+        old, is_good = self._old_color(light, pixel, nearest, motions, new.mix)
         old = select(is_good & is_finite(old), old, current)
         coverage = minimum(new.total_weight * new.gates[0] * self.gate_gain, 1.0)
         keep, show = (mix(old, current, fma(coverage, 1.0 - new.gates[at], new.gates[at])) for at in (1, 2))

@@ -21,6 +21,7 @@ from d4r_shaders import (
     minimum,
     select,
     typed,
+    u32,
     vector,
     workgroup_id,
 )
@@ -49,6 +50,13 @@ class PixelStage(Schedule):
 
 def is_within(place: Value, size: Value) -> Value:
     return (place[0] < size[0]) & (place[1] < size[1])
+
+
+def quotient(dividend: Value, divisor: Value) -> Value:
+    """Exact while it is below 2¹⁸, in a third of the steps of `//`. The estimate is right or one too low."""
+    estimate = (dividend.to(f32) * ((1 - 2.0**-19) / divisor.to(f32))).to(u32)
+    excess = minimum(maximum(dividend - estimate * divisor + 1, divisor) - divisor, 1)
+    return estimate + excess
 
 
 def rgb(texel: Value) -> Value:
