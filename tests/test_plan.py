@@ -1,10 +1,11 @@
 from collections import Counter
 from dataclasses import replace
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import d4r
@@ -15,6 +16,7 @@ from d4r.plan.tiling import cut
 from d4r.reference import from_unit, to_unit
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
+from d4r_kernels.fields import Apply
 from d4r_shaders import MatrixUnits, Target
 
 UNITS = MatrixUnits(m=16, n=16, k=16, subgroup_size=32, operand_registers=4, registers=255)
@@ -93,6 +95,17 @@ def test_a_temporal_plan_keeps_its_state_apart(letter, hdr, target, length, more
         assert (twins[buffers[previous]], offsets[previous]) == (buffers[source], offsets[source])
 
 
+@pytest.mark.parametrize(("last", "guards"), [("mul", 0), ("max", 1)])
+def test_an_overflow_is_guarded_only_where_it_could_vanish(last, guards):
+    """A gate hides an infinity, but a product with the gated value shows it again."""
+    net = Sketch(3)
+    x = net.conv(net.input, 8)
+    net.apply("add", net.apply(last, x, net.apply("sigmoid", x)), constant=1)
+    (stage,) = make_plan(net.model().graph, TENSOR_CORES, "f16", Samples("uint8")).stages
+    applied = {each for each in stage.schedule.convolution.output.value.walk() if isinstance(each, Apply)}
+    assert sum(each.guarded for each in applied if each.function == "sigmoid") == guards
+
+
 def assert_sound(graph, plan, sizes):
     # A convolution reads through what only arranges channels.
     ran, arranging = Counter(name for stage in plan.stages for name in stage.nodes), Concat | Channels
@@ -138,14 +151,24 @@ def test_tiles_cover_the_picture_once_with_enough_overlap(width, height, reach, 
     assert (covered == 1).all()
 
 
+def multiplied_in_f64(patches, weight):
+    """In f32 the order of BLAS's sums shows, and that depends on the tile's shape."""
+    return np.tensordot(patches.astype(np.float64), weight.transpose(2, 3, 1, 0), 3).astype(np.float32)
+
+
 @settings(max_examples=30)
 @given(st.integers(0, 10_000), st.integers(12, 25))
+@example(239, 22)
 def test_tiled_equals_untiled_for_any_graph(seed, tile):
     model = random_model(seed)
     assume(model.graph.tiles_exactly)
     image = picture(model.graph, 61, 46)
-    with d4r.Engine(model, "cpu") as whole, d4r.Engine(model, "cpu", tile=tile) as tiled:
-        np.testing.assert_allclose(tiled.run(image), whole.run(image), atol=2e-6)
+    with (
+        mock.patch("d4r.reference.windows._multiplied", multiplied_in_f64),
+        d4r.Engine(model, "cpu") as whole,
+        d4r.Engine(model, "cpu", tile=tile) as tiled,
+    ):
+        np.testing.assert_array_equal(tiled.run(image), whole.run(image))
 
 
 def test_what_cannot_be_tiled_to_fit_names_the_limit():

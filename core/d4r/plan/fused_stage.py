@@ -31,6 +31,7 @@ from d4r_kernels import fields
 from d4r_kernels.borders import Window
 from d4r_kernels.conversions import Joined, Plane, Rescaling
 from d4r_kernels.convolution import Convolution, Run, Source, candidates
+from d4r_kernels.elementwise import PASS_OVERFLOW
 from d4r_kernels.fields import Apply, Field
 from d4r_kernels.filters import Depthwise, Pooling
 from d4r_kernels.output import Output
@@ -52,6 +53,7 @@ class FusedStage:
         self, graph: Graph, part: Part, stored: dict[str, Stored], result: Stored, guarded: bool
     ) -> None:
         self._graph, self._part, self._stored, self._guarded = graph, part, stored, guarded
+        self._shown_anyway = _passing_overflow(part)
         self._slots = Slots([result])
         self._constants: list[Floats] = []
         self._fields: dict[str, Field] = {}
@@ -155,7 +157,8 @@ class FusedStage:
                     for name in node.inputs
                     for along in [spread_axes(self._graph, node, name)]
                 ]
-                return Apply(op.function, (*operands, *map(self._operand, op.arrays.values())), self._guarded)
+                guarded = self._guarded and not self._shown_anyway.issuperset(node.inputs)
+                return Apply(op.function, (*operands, *map(self._operand, op.arrays.values())), guarded)
             case Concat():
                 starts = accumulate((shapes[each].channels for each in node.inputs[:-1]), initial=0)
                 return fields.Concatenated(tuple(map(self._field, node.inputs)), tuple(starts))
@@ -186,6 +189,15 @@ class FusedStage:
             case ToPlane():
                 return Plane((self._tensor(source),), *op.layout, op.weights, op.largest)
         raise NotImplementedError(f"{op.kind} has no kernel")
+
+
+def _passing_overflow(part: Part) -> set[str]:
+    """The values whose overflow reaches the part's result with no guard on its way."""
+    passing = {part.root}
+    for name, node in part.nodes.items():  # Readers come before what they read.
+        if name in passing and isinstance(node.op, Elementwise) and node.op.function in PASS_OVERFLOW:
+            passing.update(node.inputs)
+    return passing
 
 
 def _spread(name: str, op: Conv, places: Sequence[int], channels: int) -> Floats:
