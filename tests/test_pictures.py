@@ -15,6 +15,7 @@ from PIL.PngImagePlugin import PngInfo
 import d4r
 from d4r.formats import package
 from d4r.graph import Conv
+from d4r.media.metadata import Metadata
 from d4r.media.pictures import Picture, read_header, read_picture, write_picture
 from d4r.testing.graphs import alone, compact, picture
 from helpers import d4r_command, d4r_process
@@ -24,8 +25,9 @@ PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 XMP = (
     b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
     b'<rdf:Description xmlns:xmp="http://ns.adobe.com/xap/1.0/" xmlns:tiff="http://ns.adobe.com/tiff/1.0/" '
-    b'tiff:Orientation="6" xmp:Rating="4"/></rdf:RDF></x:xmpmeta>'
+    b'xmlns:own="urn:own" own:Field="kept" tiff:Orientation="6" xmp:Rating="4"/></rdf:RDF></x:xmpmeta>'
 )
+UPRIGHT_XMP = XMP.replace(b'Orientation="6"', b'Orientation="1"')
 
 
 @pytest.fixture(autouse=True)
@@ -168,7 +170,7 @@ def test_jpeg_is_flattened_on_a_stated_background():
 @pytest.mark.parametrize("source", [".jpg", ".png", ".webp", ".tif"])
 def test_metadata_is_carried_and_orientation_applied_once(source, output):
     exif, text = Image.Exif(), PngInfo()
-    exif.update({274: 6, 271: "Maker", 33432: "CC0"})
+    exif.update({274: 6, 271: "Maker", 33432: "CC0"} | ({700: XMP} if source == ".tif" else {}))
     exif.get_ifd(0x8769)[0x9003] = "2020:01:02 03:04:05"
     text.add_itxt("XML:com.adobe.xmp", XMP)
     text.add_text("parameters", "a cat")
@@ -180,12 +182,42 @@ def test_metadata_is_carried_and_orientation_applied_once(source, output):
         assert shown.shape == (32, 16, 3) and shown[2, 8, 0] < 9 and shown[-2, 8, 0] > 246
         assert (result.info["icc_profile"], found[271], found[33432]) == (PROFILE, "Maker", "CC0")
         assert found.get_ifd(0x8769)[0x9003] == "2020:01:02 03:04:05"
-        assert (
-            source == ".tif"
-            or (source, output) in ((".webp", ".jpg"), (".webp", ".tif"))
-            or b"Rating" in result.info["xmp"]
-        )
+        assert result.info["xmp"].rstrip() == UPRIGHT_XMP
         assert (source, output) != (".png", ".png") or result.info["parameters"] == "a cat"
+
+
+@pytest.mark.parametrize("has_alpha", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.jpg", {}),
+        ("a.webp", {}),
+        ("a.webp", {"quality": 90}),
+        ("a.tif", {}),
+        ("a.tif", {"sample": "float32"}),
+    ],
+)
+@pytest.mark.parametrize("xmp", [UPRIGHT_XMP, UPRIGHT_XMP + b" ", b"<x/>"], ids=len)
+def test_xmp_with_no_other_metadata_changes_no_pixel(name, options, has_alpha, xmp):
+    alpha = IMAGE[..., :1] | 1 if has_alpha and name != "a.jpg" else None
+    write_picture(Path(f"plain-{name}"), Picture(IMAGE, alpha), **options)
+    write_picture(Path(name), Picture(IMAGE, alpha, metadata=Metadata(xmp=xmp)), **options)
+    plain, found = read_picture(Path(f"plain-{name}")), read_picture(Path(name))
+    assert found.metadata.xmp.rstrip() == xmp.rstrip()
+    np.testing.assert_equal(found[:2], plain[:2])
+
+
+def test_xmp_goes_into_a_bigtiff(monkeypatch):
+    monkeypatch.setattr("d4r.media.pictures._LARGEST_PLAIN_TIFF", 0)
+    write_picture(Path("a.tif"), Picture(IMAGE, metadata=Metadata(xmp=UPRIGHT_XMP)))
+    with Image.open("a.tif") as found:
+        assert (Path("a.tif").read_bytes()[:4], found.info["xmp"]) == (b"II+\0", UPRIGHT_XMP)
+        np.testing.assert_array_equal(found, IMAGE)
+
+
+def test_xmp_too_long_for_jpeg_is_announced():
+    write_picture(Path("in.png"), Picture(IMAGE, metadata=Metadata(xmp=UPRIGHT_XMP.ljust(70_000))))
+    assert b"Rating" in run("in.png", "out.jpg", says="XMP is too long").metadata.xmp
 
 
 def test_jpeg_xl_keeps_the_profile_and_says_what_it_drops():

@@ -2,8 +2,6 @@
 
 import os
 import re
-import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,9 +20,9 @@ _OF_THE_FILE = re.compile(
 _XMP_ORIENTATION = re.compile(rb"""(tiff:Orientation\s*(?:=\s*["']|>)\s*)[2-8]""")
 _PROFILE_SPACES = {1: b"GRAY", 3: b"RGB "}
 _PNG_COLOUR = (b"gAMA", b"cHRM", b"sRGB", b"cICP", b"mDCV", b"cLLI")
-_PNG_HEAD = 33
+PNG_HEAD = 33
 """Bytes of the signature and the first chunk."""
-_BLOCK = 1 << 20
+TIFF_XMP = 700
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF")
 
 
@@ -61,15 +59,33 @@ def read_metadata(path: Path, spec: Any, form: str, *, is_transposed: bool) -> M
         attributes.pop("PixelAspectRatio", None)
     _, profile = attributes.pop("ICCProfile", (None, None))
     xmp = None
-    with suppress(Exception), through_pillow(path) as image:  # OpenImageIO keeps only the XMP that it knows.
-        xmp = _XMP_ORIENTATION.sub(rb"\g<1>1", image.info.get("xmp") or b"")
+    with suppress(Exception):  # OpenImageIO keeps only the XMP that it knows.
+        xmp = _XMP_ORIENTATION.sub(rb"\g<1>1", _tiff_xmp(path) if form == "tiff" else _xmp(path))
     chunks = b"".join(_png_colour_chunks(path)) if form == "png" else b""
     return Metadata(attributes, None if profile is None else bytes(profile), xmp or None, chunks)
 
 
+def _xmp(path: Path) -> bytes:
+    with through_pillow(path) as image:
+        return bytes(image.info.get("xmp", b""))
+
+
+def _tiff_xmp(path: Path) -> bytes:
+    """From the directory alone, since Pillow does not open a TIFF of floats."""
+    from PIL.TiffImagePlugin import ImageFileDirectory_v2
+
+    with path.open("rb") as file:
+        head = file.read(16)
+        directory = ImageFileDirectory_v2(head if b"+" in head[:4] else head[:8])
+        file.seek(directory.next)
+        directory.load(file)
+    found = directory.get(TIFF_XMP, b"")
+    return bytes(found[0] if isinstance(found, tuple) else found)
+
+
 def _png_colour_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        file.seek(_PNG_HEAD)
+        file.seek(PNG_HEAD)
         while len(head := file.read(8)) == 8 and head[4:] != b"IDAT":
             length = int.from_bytes(head[:4]) + 4
             if head[4:] in _PNG_COLOUR and length < 64:
@@ -88,39 +104,3 @@ def describe(spec: Any, metadata: Metadata, form: str, channels: int) -> None:
         )
     if form == "png":
         spec["oiio:ColorSpace"] = "unknown"  # Or it would claim sRGB, even beside a profile.
-
-
-def add_the_rest(path: Path, metadata: Metadata, form: str) -> None:
-    """Put what OpenImageIO leaves out into the file that it wrote."""
-    if form == "webp" and metadata.xmp:
-        _append_to_webp(path, metadata.xmp)
-    if form == "png" and (chunks := metadata.png_colour + _png_xmp(metadata.xmp)):
-        _insert(path, _PNG_HEAD, chunks)
-
-
-def _png_xmp(xmp: bytes | None) -> bytes:
-    body = b"iTXtXML:com.adobe.xmp" + bytes(5) + (xmp or b"")
-    return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)) if xmp else b""
-
-
-def _insert(path: Path, place: int, content: bytes) -> None:
-    with path.open("r+b") as file:
-        for start in reversed(range(place, path.stat().st_size, _BLOCK)):
-            file.seek(start)
-            block = file.read(_BLOCK)
-            file.seek(start + len(content))
-            file.write(block)
-        file.seek(place)
-        file.write(content)
-
-
-def _append_to_webp(path: Path, xmp: bytes) -> None:
-    """Only the extended layout, which any EXIF or profile brings about, can hold it."""
-    with path.open("r+b") as file:
-        head = bytearray(file.read(21))
-        if head[12:16] == b"VP8X":
-            file.seek(0, os.SEEK_END)
-            file.write(b"XMP " + struct.pack("<I", len(xmp)) + xmp + bytes(len(xmp) % 2))
-            head[4:8], head[20] = struct.pack("<I", file.tell() - 8), head[20] | 0x04
-            file.seek(0)
-            file.write(head)

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from d4r.errors import Error, InputError
 from d4r.files import CAN_RELAY, relayed, replacing
-from d4r.media.metadata import Metadata, add_the_rest, describe, read_metadata, through_pillow
+from d4r.media.amending import amend
+from d4r.media.metadata import Metadata, describe, read_metadata, through_pillow
 from d4r.runtime.sizing import MAX_OUTPUT_PIXELS
 
 
@@ -239,7 +240,7 @@ def write_picture(
         if not (is_closed and written and (is_relayed or _reads_back(temporary, colour))):
             reason = first_line(complaint(file) or "it came out damaged")
             raise Error(f"cannot write {path}: {reason}; is the disk full?")
-        add_the_rest(temporary, metadata, form.name)
+        amend(temporary, metadata, form.name, (width, height))
 
 
 def _reads_back(path: Path, colour: NDArray[Any]) -> bool:

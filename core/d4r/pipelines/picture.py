@@ -13,6 +13,7 @@ from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.graph import Cnn2Layer, Effects
 from d4r.media.alpha import premultiply, replace_hidden, unpremultiply
+from d4r.media.amending import LONGEST_JPEG_XMP
 from d4r.media.pictures import Picture, bands, read_header, read_picture, writable_format, write_picture
 from d4r.networks.effects import for_alpha
 from d4r.pipelines import Report, Settings
@@ -118,6 +119,8 @@ class PictureTask:
             yield f"{form.name} holds only {_BITS[form.samples[-1]]}; .tif or .exr would keep all"
         if form.name == "jpegxl" and (picture.metadata.attributes or picture.metadata.xmp):
             yield "of its metadata, only the colour profile goes into JPEG XL"
+        if form.name == "jpeg" and len(picture.metadata.xmp or b"") > LONGEST_JPEG_XMP:
+            yield "its XMP is too long for JPEG, which gets only the common fields"
 
     def write(self) -> None:
         results = {name: frame.result() for name, frame in self.frames.items()}
