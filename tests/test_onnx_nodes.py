@@ -12,9 +12,10 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case import node as node_cases
 
 import d4r
+from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.onnx.importer import CONVERTERS, Importer
 from d4r.formats.graphs.onnx.tensors import TensorReader
-from d4r.formats.graphs.views import View, Views, X, Y, counted
+from d4r.formats.graphs.views import View, X, Y, counted
 from d4r.reference import evaluate
 
 MODULES = {"BatchNormalization": "batch_normalization", "InstanceNormalization": "instance_normalization"}

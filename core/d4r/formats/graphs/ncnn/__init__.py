@@ -6,11 +6,13 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.archive import read_file
+from d4r.formats.graphs.arithmetic import Views
+from d4r.formats.graphs.blame import blaming_node
 from d4r.formats.graphs.ncnn import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
 from d4r.formats.graphs.ncnn.call import CONVERTERS, Call
 from d4r.formats.graphs.ncnn.param import Layer, parse
 from d4r.formats.graphs.ncnn.weights import MISMATCH, Weights
-from d4r.formats.graphs.views import Operand, View, Views, blaming_node
+from d4r.formats.graphs.views import Operand, View
 from d4r.model import Model
 
 

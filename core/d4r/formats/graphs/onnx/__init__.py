@@ -8,10 +8,11 @@ from google.protobuf.message import DecodeError
 
 from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED, read_file
+from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.onnx import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
 from d4r.formats.graphs.onnx.importer import Importer, needed_nodes
 from d4r.formats.graphs.onnx.tensors import TensorReader
-from d4r.formats.graphs.views import View, Views
+from d4r.formats.graphs.views import View
 from d4r.model import Model
 
 OPSETS = range(7, 27)

@@ -9,10 +9,12 @@ from onnx import helper
 
 from d4r.errors import InputError
 from d4r.formats.checkpoint import as_floats
+from d4r.formats.graphs.arithmetic import Views
+from d4r.formats.graphs.blame import blaming_node
 from d4r.formats.graphs.onnx.folding import FOLDED, Folder, Sized, at_size
 from d4r.formats.graphs.onnx.tensors import TensorReader
 from d4r.formats.graphs.sizing import Trial
-from d4r.formats.graphs.views import Array, Operand, View, Views, blaming_node
+from d4r.formats.graphs.views import Array, Operand, View
 from d4r.graph.graph import MAX_NODES
 from d4r.graph.ops import Floats
 
