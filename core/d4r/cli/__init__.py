@@ -8,6 +8,7 @@ import typer
 
 from d4r.cli import bench, compare, devices, export, inspect, pack, replay, run, tune, verify
 from d4r.cli.common import say
+from d4r.cli.groups import with_groups
 from d4r.errors import Error, InputError
 
 app = typer.Typer(
@@ -28,7 +29,7 @@ for command in (
     tune.tune,
     devices.devices,
 ):
-    app.command()(command)
+    app.command()(with_groups(command))
 
 
 def main() -> None:

@@ -2,13 +2,14 @@
 
 import math
 import re
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import typer
 
 from d4r.errors import InputError
-
-_PICTURES, _VIDEO = "Pictures", "Video"
+from d4r.media import Encoding
+from d4r.pipelines import Settings
 
 Scale = Annotated[float | None, typer.Option("--scale", help="Of the result, if not the model's own.")]
 Size = Annotated[
@@ -18,52 +19,58 @@ Size = Annotated[
 Wrap = Annotated[
     bool, typer.Option("--wrap", help="The picture repeats beyond its edges: for seamless textures.")
 ]
-Format = Annotated[
-    str | None,
-    typer.Option("--format", metavar="SUFFIX", help="Of the results, for a pipe, a folder or frames."),
-]
-Quality = Annotated[
-    int | None,
-    typer.Option("--quality", min=1, max=100, help="Of JPEG, WebP and JPEG XL.", rich_help_panel=_PICTURES),
-]
-Background = Annotated[
-    str | None,
-    typer.Option(
-        "--background",
-        metavar="COLOUR",
-        help="For JPEG, such as black or #336699. By default white.",
-        rich_help_panel=_PICTURES,
-    ),
-]
-Codec = Annotated[
-    str | None,
-    typer.Option(
-        "--codec", help="h264, hevc, av1, vp9, any FFmpeg encoder, or none.", rich_help_panel=_VIDEO
-    ),
-]
-Crf = Annotated[
-    float | None,
-    typer.Option("--crf", min=0, max=63, help="Quality; lower is better.", rich_help_panel=_VIDEO),
-]
-PixelFormat = Annotated[
-    str | None, typer.Option("--pixel-format", help="Such as yuv444p10le.", rich_help_panel=_VIDEO)
-]
-EncoderOptions = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--encoder-option", metavar="NAME=VALUE", help="Such as preset=slow.", rich_help_panel=_VIDEO
-    ),
-]
-Start = Annotated[
-    str | None, typer.Option("--start", metavar="TIME", help="Seconds, or 1:02:30.", rich_help_panel=_VIDEO)
-]
-End = Annotated[str | None, typer.Option("--end", metavar="TIME", help="As --start.", rich_help_panel=_VIDEO)]
-Deinterlace = Annotated[
-    bool,
-    typer.Option(
-        "--deinterlace/--no-deinterlace", help="If it is marked as interlaced.", rich_help_panel=_VIDEO
-    ),
-]
+
+
+def _pictures(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(name, help=help, rich_help_panel="Pictures", **more)
+
+
+def _video(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(name, help=help, rich_help_panel="Video", **more)
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    form: Annotated[
+        str | None,
+        typer.Option("--format", metavar="SUFFIX", help="Of the results, for a pipe, a folder or frames."),
+    ] = None
+    quality: Annotated[int | None, _pictures("--quality", "Of JPEG, WebP and JPEG XL.", min=1, max=100)] = (
+        None
+    )
+    background: Annotated[
+        str | None,
+        _pictures("--background", "For JPEG, such as black or #336699. By default white.", metavar="COLOUR"),
+    ] = None
+    codec: Annotated[str | None, _video("--codec", "h264, hevc, av1, vp9, any FFmpeg encoder, or none.")] = (
+        None
+    )
+    crf: Annotated[float | None, _video("--crf", "Quality; lower is better.", min=0, max=63)] = None
+    pixel_format: Annotated[str | None, _video("--pixel-format", "Such as yuv444p10le.")] = None
+    encoder_option: Annotated[
+        list[str] | None, _video("--encoder-option", "Such as preset=slow.", metavar="NAME=VALUE")
+    ] = None
+    start: Annotated[str | None, _video("--start", "Seconds, or 1:02:30.", metavar="TIME")] = None
+    end: Annotated[str | None, _video("--end", "As --start.", metavar="TIME")] = None
+    deinterlace: Annotated[
+        bool, _video("--deinterlace/--no-deinterlace", "If it is marked as interlaced.")
+    ] = True
+
+    def by_flag(self) -> dict[str, Any]:
+        return {f"--{name.replace('_', '-')}": value for name, value in vars(self).items()}
+
+    def settings(self, **others: Any) -> Settings:
+        listed = tuple(_named("--encoder-option", each) for each in self.encoder_option or ())
+        return Settings(
+            suffix=self.form and f".{self.form.lower().lstrip('.')}",
+            quality=self.quality,
+            background=_colour_of(self.background),
+            encoding=Encoding(self.codec, self.crf, self.pixel_format, listed),
+            start=_seconds_of("--start", self.start),
+            end=_seconds_of("--end", self.end),
+            deinterlace=self.deinterlace,
+            **others,
+        )
 
 
 def size_of(text: str | None) -> tuple[int | None, int | None] | None:
@@ -75,7 +82,7 @@ def size_of(text: str | None) -> tuple[int | None, int | None] | None:
     return int(found[1]) if found[1] else None, int(found[2]) if found[2] else None
 
 
-def seconds_of(option: str, text: str | None) -> float | None:
+def _seconds_of(option: str, text: str | None) -> float | None:
     if text is None:
         return None
     if not re.fullmatch(r"(\d{1,6}:){0,2}(\d{1,9}(\.\d*)?|\.\d+)s?", text.strip()):
@@ -84,7 +91,7 @@ def seconds_of(option: str, text: str | None) -> float | None:
     return math.fsum(float(part) * 60**place for place, part in enumerate(parts))
 
 
-def colour_of(text: str | None) -> tuple[float, ...]:
+def _colour_of(text: str | None) -> tuple[float, ...]:
     if text is None:
         return (1.0, 1.0, 1.0)
     from PIL import ImageColor
@@ -96,7 +103,7 @@ def colour_of(text: str | None) -> tuple[float, ...]:
     return tuple(min(each / 255, 1) for each in codes[:3])
 
 
-def named(option: str, text: str) -> tuple[str, str]:
+def _named(option: str, text: str) -> tuple[str, str]:
     name, has_value, value = text.partition("=")
     if not (has_value and name.strip()):
         raise InputError(f"{option} takes NAME=VALUE, not {text!r:.80}")

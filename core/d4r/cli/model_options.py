@@ -1,45 +1,47 @@
-"""Options that shape a model as it is loaded: effects after it, and CNN2's settings."""
+"""Options that shape a model as it is loaded: effects after it, its range, and CNN2's settings."""
 
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import typer
 
-_CNN2 = "CNN2"
+from d4r.formats import load
+from d4r.model import Model
 
 Fx = Annotated[
     str | None, typer.Option("--fx", metavar="CHAIN|FILE", help="Effects, after the model if there is one.")
 ]
-Profile = Annotated[
-    Literal["early", "late"] | None,
-    typer.Option("--profile", help="The form that it was trained for.", rich_help_panel=_CNN2),
-]
-Activation = Annotated[
-    Literal["clamp", "sigmoid"] | None,
-    typer.Option("--activation", help="Of the first and last layers.", rich_help_panel=_CNN2),
-]
-Wave = Annotated[
-    Literal["u", "v"] | None, typer.Option("--wave", help="sin(10 u) or sin(20 v).", rich_help_panel=_CNN2)
-]
-Border = Annotated[
-    Literal["zero", "clamp"] | None,
-    typer.Option("--border", help="What lies outside the picture.", rich_help_panel=_CNN2),
-]
-MipLevel = Annotated[
-    int | None,
-    typer.Option("--mip-level", help="0 to 3: the blur of the static colour.", rich_help_panel=_CNN2),
-]
-Blend = Annotated[
-    float | None,
-    typer.Option("--blend", help="0 to 1: the network's share of the result.", rich_help_panel=_CNN2),
-]
-NetworkAlpha = Annotated[
-    bool | None,
-    typer.Option("--network-alpha", help="Take alpha from the network.", rich_help_panel=_CNN2),
-]
-ValueRange = Annotated[
-    float | None, typer.Option("--range", help="What the network takes for white, if it is not 1: often 255.")
-]
-Colour = Annotated[
-    str | None,
-    typer.Option("--colour", metavar="luma|channels", help="How a one-channel model takes colour."),
-]
+
+
+def _cnn2(name: str, help: str) -> Any:
+    return typer.Option(name, help=help, rich_help_panel="CNN2")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Keywords of `load`."""
+
+    fx: Fx = None
+    value_range: Annotated[
+        float | None,
+        typer.Option("--range", help="What the network takes for white, if it is not 1: often 255."),
+    ] = None
+    colour: Annotated[
+        str | None, typer.Option(metavar="luma|channels", help="How a one-channel model takes colour.")
+    ] = None
+    profile: Annotated[
+        Literal["early", "late"] | None, _cnn2("--profile", "The form that it was trained for.")
+    ] = None
+    activation: Annotated[
+        Literal["clamp", "sigmoid"] | None, _cnn2("--activation", "Of the first and last layers.")
+    ] = None
+    wave: Annotated[Literal["u", "v"] | None, _cnn2("--wave", "sin(10 u) or sin(20 v).")] = None
+    border: Annotated[
+        Literal["zero", "clamp"] | None, _cnn2("--border", "What lies outside the picture.")
+    ] = None
+    mip_level: Annotated[int | None, _cnn2("--mip-level", "0 to 3: the blur of the static colour.")] = None
+    blend: Annotated[float | None, _cnn2("--blend", "0 to 1: the network's share of the result.")] = None
+    network_alpha: Annotated[bool | None, _cnn2("--network-alpha", "Take alpha from the network.")] = None
+
+    def load(self, source: str | None, **more: Any) -> Model:
+        return load(source, **vars(self), **more)

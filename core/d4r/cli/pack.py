@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from d4r.cli import common, model_options
+from d4r.cli import common
 from d4r.cli.captures import FrameOption, LdrOption
+from d4r.cli.model_options import ModelOptions
 from d4r.errors import InputError
 from d4r.files import check_destination
-from d4r.formats import load, package
+from d4r.formats import package
 from d4r.tools.prebuild import prebuild
 from d4r.tools.probes import worst_f16_psnr
 
@@ -18,16 +19,8 @@ from d4r.tools.probes import worst_f16_psnr
 def pack(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.d4r")],
     source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help=common.MODEL_HELP)] = None,
-    fx: model_options.Fx = None,
-    value_range: model_options.ValueRange = None,
-    colour: model_options.Colour = None,
-    profile: model_options.Profile = None,
-    activation: model_options.Activation = None,
-    wave: model_options.Wave = None,
-    border: model_options.Border = None,
-    mip_level: model_options.MipLevel = None,
-    blend: model_options.Blend = None,
-    network_alpha: model_options.NetworkAlpha = None,
+    *,
+    shaping: ModelOptions,
     frame: FrameOption = None,
     ldr: LdrOption = False,
     licence: Annotated[
@@ -44,24 +37,10 @@ def pack(
     overwrite: common.OverwriteOption = False,
 ) -> None:
     """Make a .d4r package from a model file, a capture or effects."""
-    if source is None and fx is None:
+    if source is None and shaping.fx is None:
         raise InputError("give a model to pack, or --fx, or both")
-    model = load(
-        source,
-        fx=fx,
-        value_range=value_range,
-        colour=colour,
-        frame=frame,
-        ldr=ldr,
-        profile=profile,
-        activation=activation,
-        wave=wave,
-        border=border,
-        mip_level=mip_level,
-        blend=blend,
-        network_alpha=network_alpha,
-    )
-    check_destination(output, overwrite=overwrite, sources=common.existing(source, fx))
+    model = shaping.load(source, frame=frame, ldr=ldr)
+    check_destination(output, overwrite=overwrite, sources=common.existing(source, shaping.fx))
     architectures = [name.strip().lower() for names in hip or () for name in names.split(",")]
     kernels = prebuild(model.graph, architectures, spirv=spirv, wgsl=wgsl)
     if dropped := model.kernels.keys() - kernels.keys():

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 
-from d4r.cli import common, file_options, model_options
+from d4r.cli import common, file_options
 from d4r.cli.inputs import RUNS, Kind, Result, lists_frames, recognised
+from d4r.cli.model_options import ModelOptions
 from d4r.cli.sequence import run_sequence
 from d4r.cli.terminal import Terminal
 from d4r.errors import InputError
-from d4r.formats import DEFAULT_TEMPORAL_MODEL, load
-from d4r.media import CONTAINERS, Encoding, FrameFormat
+from d4r.formats import DEFAULT_TEMPORAL_MODEL
+from d4r.media import CONTAINERS, FrameFormat
 from d4r.model import Model
 from d4r.pipelines import Settings
 from d4r.runtime.dispatch import PrecisionChoice
@@ -49,12 +50,11 @@ def run(
         ),
     ] = None,
     model_name: Annotated[str | None, typer.Option("--model", "-m", help=common.MODEL_HELP)] = None,
-    fx: model_options.Fx = None,
+    *,
+    shaping: ModelOptions,
     scale: file_options.Scale = None,
     size: file_options.Size = None,
     wrap: file_options.Wrap = False,
-    value_range: model_options.ValueRange = None,
-    colour: model_options.Colour = None,
     named_values: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=NUMBER", help="A named value of the effects.")
     ] = None,
@@ -65,13 +65,6 @@ def run(
     depth: Annotated[
         Path | None, typer.Option(metavar="PICTURE", help="Depth, in grey.", rich_help_panel="CNN2")
     ] = None,
-    profile: model_options.Profile = None,
-    activation: model_options.Activation = None,
-    wave: model_options.Wave = None,
-    border: model_options.Border = None,
-    mip_level: model_options.MipLevel = None,
-    blend: model_options.Blend = None,
-    network_alpha: model_options.NetworkAlpha = None,
     backend: common.BackendOption = "auto",
     device: Annotated[
         str | None,
@@ -89,16 +82,7 @@ def run(
     tile: Annotated[
         int | None, typer.Option(min=1, help="The largest tile, in input pixels before the overlap.")
     ] = None,
-    form: file_options.Format = None,
-    quality: file_options.Quality = None,
-    background: file_options.Background = None,
-    codec: file_options.Codec = None,
-    crf: file_options.Crf = None,
-    pixel_format: file_options.PixelFormat = None,
-    encoder_options: file_options.EncoderOptions = None,
-    start: file_options.Start = None,
-    end: file_options.End = None,
-    deinterlace: file_options.Deinterlace = True,
+    files: file_options.FileOptions,
     exact: common.ExactOption = False,
     matrix_units: common.MatrixOption = True,
     prebuilt: common.PrebuiltOption = False,
@@ -106,41 +90,19 @@ def run(
 ) -> None:
     """Run a model or effects on pictures or video, or a temporal model on rendered frames."""
     started = time.perf_counter()
-    model = load(
-        model_name or (DEFAULT_TEMPORAL_MODEL if lists_frames(source) else None),
-        fx=fx,
-        value_range=value_range,
-        colour=colour,
-        profile=profile,
-        activation=activation,
-        wave=wave,
-        border=border,
-        mip_level=mip_level,
-        blend=blend,
-        network_alpha=network_alpha,
-    )
+    model = shaping.load(model_name or (DEFAULT_TEMPORAL_MODEL if lists_frames(source) else None))
     values = dict(map(_setting, named_values or ())) | ({} if seconds is None else {"t": seconds})
     NamedValues(model, ()).read(values)
-    listed = tuple(file_options.named("--encoder-option", each) for each in encoder_options or ())
-    settings = Settings(
+    settings = files.settings(
         values=values,
         further={name: path for name, path in (("other", other), ("depth", depth)) if path},
-        suffix=form and f".{form.lower().lstrip('.')}",
-        quality=quality,
-        background=file_options.colour_of(background),
-        encoding=Encoding(codec, crf, pixel_format, listed),
-        start=file_options.seconds_of("--start", start),
-        end=file_options.seconds_of("--end", end),
-        deinterlace=deinterlace,
         overwrite=overwrite,
-        protected=common.existing(model_name, fx),
+        protected=common.existing(model_name, shaping.fx),
     )
-    options = {
+    options = files.by_flag() | {
         "--tile": tile, "--precision f32": precision == "f32" or None, "--exact": exact or None,
         "--other": other, "--depth": depth, "--time": seconds, "--scale": scale, "--size": size,
-        "--wrap": wrap or None, "--quality": quality, "--background": background, "--codec": codec,
-        "--crf": crf, "--pixel-format": pixel_format, "--encoder-option": listed or None,
-        "--start": start, "--end": end, "--cluster": cluster,
+        "--wrap": wrap or None, "--cluster": cluster,
     }  # fmt: skip
     label, report = Path(model_name or model.name).stem, Terminal()
 
