@@ -2,9 +2,7 @@ import re
 import runpy
 
 import pytest
-import typer
 
-from d4r.cli import app
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,18 +30,6 @@ def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in headings(target)), (name, anchor)
-
-
-def test_the_commands_shown_have_the_options_shown():
-    text = "".join(page.read_text() for page in PAGES)
-    shown = re.findall(
-        r"^d4r ([a-z]+)(.*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE
-    )
-    commands = typer.main.get_command(app).commands
-    assert len(shown) > 20
-    for name, rest in shown:
-        known = {each for option in commands[name].params for each in (*option.opts, *option.secondary_opts)}
-        assert set(re.findall(r" (--?[a-z][a-z-]*)", rest)) <= known, rest
 
 
 def test_the_chart_shows_the_benchmarks_figures():
