@@ -10,7 +10,31 @@ from d4r_vulkan import VulkanBackend
 from d4r_wgpu import WgpuBackend
 
 
-class ValidatedVulkan(VulkanBackend):
+class KeptOpen:
+    """A backend whose engines share one device. NVIDIA's driver opens them slowly, and one at a time."""
+
+    kept: ClassVar = {}
+
+    def open(self, info):
+        if (key := (self, info.index)) not in self.kept:
+            self.kept[key] = super().open(info)
+            self.kept[key].close = lambda: None
+        return self.kept[key]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def close_the_kept_devices():
+    yield
+    while KeptOpen.kept:
+        device = KeptOpen.kept.popitem()[1]
+        type(device).close(device)
+
+
+class KeptWgpu(KeptOpen, WgpuBackend):
+    pass
+
+
+class ValidatedVulkan(KeptOpen, VulkanBackend):
     def compile(self, kernel, target):
         code = super().compile(kernel, target)
         version = "vulkan1.3" if target.has_f16 else "vulkan1.1"
@@ -55,7 +79,7 @@ class TestVulkan11(BackendSuite):
 
 
 class TestWgpuAtDefaultLimits(Thorough):
-    backend = WgpuBackend(large_buffers=False)
+    backend = KeptWgpu(large_buffers=False)
     in_quick_runs = (
         r"(17to33-3x3|residual|pools|resamplings)-f16|(compact-x2|functions)-f32|nearest_even|round_trip|past_a_device"
         r"|effects\[(geometry|tones)-uint8|expression|rerun|timestamp|f32\[relu|planes.*420"
