@@ -2,13 +2,17 @@
 
 import gc
 import os
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import av
 import dask
 import numpy as np
 import psutil
@@ -19,6 +23,7 @@ import clips
 import d4r
 from d4r.media.pictures import Picture, write_picture
 from d4r.pipelines import cluster, commission, video
+from d4r.pipelines.picture import PictureTask
 from d4r.pipelines.tree import Entry
 from helpers import d4r_command, d4r_process
 
@@ -45,8 +50,8 @@ def make_folder(count):
         write_picture(Path("in/deep" if number % 2 else "in") / f"{number}.png", Picture(pixels))
 
 
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*.*")}
+def contents(root):
+    return {path.relative_to(root): path.read_bytes() for path in Path(root).rglob("*.*")}
 
 
 def live_engines():
@@ -129,6 +134,116 @@ def test_workers_without_their_device_drop_out(client, on_cluster):
         assert done.returncode == 1 and "no worker can go on" in done.stderr and "no such card" in done.stderr
     finally:
         client.run(set_device, None)
+
+
+def test_a_worker_of_another_version_drops_out(client, on_cluster):
+    def claim(version):
+        av.__version__ = version
+
+    make_folder(16)
+    first, _ = client.nthreads()
+    try:
+        client.run(claim, "1.0", workers=[first])
+        done = on_cluster("in", "-o", "out", *MODEL)
+    finally:
+        client.run(claim, av.__version__)
+    assert done.returncode == 0 and len(contents("out")) == 16
+    assert f"{first} drops out" in done.stderr and "with PyAV 1.0, and needs" in done.stderr
+
+
+class DiesOf(WorkerPlugin):
+    """A worker is killed as it opens a file whose name is `deadly`, once other tasks have queued up."""
+
+    name = "dies"
+
+    def setup(self, worker):
+        def or_die(opener):
+            def guarded(*arguments):
+                if any(isinstance(each, Path) and each.stem == "deadly" for each in arguments):
+                    time.sleep(0.3)
+                    os.kill(os.getpid(), signal.SIGKILL)
+                opener(*arguments)
+
+            return guarded
+
+        self.openers = {kind: kind.__init__ for kind in (PictureTask, video.VideoTask)}
+        for kind, opener in self.openers.items():
+            kind.__init__ = or_die(opener)
+
+    def teardown(self, worker):
+        for kind, opener in self.openers.items():
+            kind.__init__ = opener
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["deadly.png", "deadly.mp4"])
+def test_a_file_that_kills_every_worker_stops_no_other(name, client, on_cluster):
+    make_folder(12)
+    for each in ("a.mp4", "z.mp4"):
+        clips.write_clip(f"in/{each}", 5)
+    harmless = contents("in").keys()
+    shutil.copy("in/0.png" if name.endswith("png") else "in/a.mp4", f"in/{name}")
+    client.register_plugin(DiesOf())
+    try:
+        done = on_cluster("in", "-o", "out", *MODEL)
+    finally:
+        client.wait_for_workers(2, 60)
+        client.unregister_worker_plugin("dies")
+    assert done.returncode == 1 and f"{name}: every worker that tried it died" in done.stderr
+    assert "wrote 14 to out, 1 failed" in done.stderr and harmless <= contents("out").keys()
+
+
+def test_only_what_fails_alone_is_blamed(client, on_cluster, monkeypatch):
+    """Which tasks share a deadly one's queue is a matter of timing. Here each is blamed once."""
+    answer, tried = cluster._answer, []
+
+    def blaming(future):
+        found = answer(future)
+        tried.append(kind := future.key.split("-")[0])
+        return found if tried.count(kind) > 2 else found._replace(result=cluster._DeadlyError("died"))
+
+    monkeypatch.setattr(cluster, "_answer", blaming)
+    make_folder(2)
+    for each in ("a.mp4", "z.mp4"):
+        clips.write_clip(f"in/{each}", 5)
+    done = on_cluster("in", "-o", "out", *MODEL)
+    assert done.returncode == 0 and "wrote 4 to out" in done.stderr
+    assert tried.count("pictures") == 4 and contents("out").keys() == contents("in").keys()
+
+
+def test_a_cluster_without_workers_is_given_up_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cluster, "PATIENCE_SECONDS", 0)
+    make_folder(2)
+    with cluster._local(0) as empty:
+        done = d4r_command("run", "in", "-o", "out", "--cluster", empty.scheduler_address)
+    assert done.returncode == 1 and "the cluster has no workers" in done.stderr and not contents("out")
+
+
+def test_the_loss_of_the_scheduler_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_folder(2)
+    command = "-m dask scheduler --host 127.0.0.1 --port 0 --no-dashboard --dashboard-address 127.0.0.1:0"
+    with subprocess.Popen([sys.executable, *command.split()], stderr=subprocess.PIPE, text=True) as scheduler:
+        try:
+            address = next(line for line in scheduler.stderr if "Scheduler at" in line).split()[-1]
+            process = d4r_process("run", "in", "-o", "out", "--cluster", address, text=True)
+            while not Path("out/deep").exists():
+                assert process.poll() is None
+                time.sleep(0.1)
+            scheduler.kill()
+            said = process.communicate(timeout=90)[1]
+        finally:
+            scheduler.kill()
+    assert (process.returncode, said.count("\n")) == (1, 1)
+    assert "the scheduler is gone" in said and not contents("out")
+
+
+def test_a_scheduler_lost_between_two_videos_is_the_same_error(client, tmp_path):
+    with Client(client.scheduler.address, set_as_default=False) as second:
+        spread = cluster.Cluster(second, None, None)
+    with pytest.raises(d4r.DeviceError, match="the scheduler is gone"):
+        spread.pieces(tmp_path / "in.mp4", tmp_path / "out.mp4", "mp4", {None: tmp_path / "piece"}, None)
 
 
 def test_a_local_cluster_listens_only_on_this_machine(tmp_path, monkeypatch):

@@ -7,14 +7,16 @@ import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import dask.config
 from distributed import Client, KilledWorker, LocalCluster
+from distributed.client import ClosedClientError
 
 from d4r.errors import DeviceError, Error, InputError
 from d4r.files import remove_unfinished
@@ -31,6 +33,7 @@ CONNECT_SECONDS, PATIENCE_SECONDS = 10, 120
 """For the scheduler to answer; and for a cluster without workers to get one."""
 _LARGEST_BATCH, _BATCHES_FOR_EACH = 16, 4
 _FEWEST_LOCAL_WORKERS = 2
+_SCHEDULER_GONE = "the scheduler is gone; start it, and the same command goes on from here"
 
 
 @contextmanager
@@ -62,21 +65,44 @@ def connected(
         yield Cluster(client, given, report)
 
 
-def _local(workers: int) -> LocalCluster:
-    return LocalCluster(
-        n_workers=workers,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        scheduler_port=0,
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        memory_limit=0,
-        silence_logs=logging.CRITICAL,
-    )
+@contextmanager
+def _local(workers: int) -> Iterator[LocalCluster]:
+    # Dask would give a worker up for good if, 15 s after one death, it were just restarting from another.
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "365 days"}),
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            scheduler_port=0,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            memory_limit=0,
+            silence_logs=logging.CRITICAL,
+        ) as started,
+    ):
+        yield started
+
+
+@contextmanager
+def _asking_the_scheduler() -> Iterator[None]:
+    """How Dask tells that it is gone depends on how long ago it went."""
+    try:
+        yield
+    except (CancelledError, OSError, RuntimeError, AttributeError, ClosedClientError):
+        raise DeviceError(_SCHEDULER_GONE) from None
 
 
 def _held(value: Commission) -> Commission:
     return value
+
+
+class _DeadlyError(Error):
+    """Dask blames a worker's death on all the tasks in its queue. So a suspect is tried again alone."""
+
+
+class _SuspectError(Exception):
+    """Passes by the folder's list of failures."""
 
 
 class Cluster:
@@ -88,7 +114,7 @@ class Cluster:
         self._commission = client.submit(_held, given, key=f"commission-{uuid.uuid4().hex}")
         self._unfit: set[str] = set()
         self._said: set[str] = set()
-        self._is_stopping = False
+        self._is_stopping = self._has_several_videos = False
         self.devices: dict[str, str] = {}
         """What did the work, by worker."""
 
@@ -101,19 +127,23 @@ class Cluster:
                 output.parent.mkdir(parents=True, exist_ok=True)
                 whole.append(Entry(source.absolute(), output.absolute()))
         advance(len(entries) - len(whole))
-        batches = [whole[first : first + size] for first in range(0, len(whole), size)]
-        while batches:
-            done, batches = self._results(commission.pictures, [(each,) for each in batches]), []
-            for (batch,), result in done:
+        suspects: list[Entry] = []
+
+        def run(batches: Iterable[list[Entry]], *, alone: bool) -> None:
+            for (batch,), result in self._results(commission.pictures, [(each,) for each in batches]):
                 if isinstance(result, Outcome):
                     outcome.written += result.written
                     outcome.failures += result.failures
-                elif batch[1:]:  # One of them kills its worker.
-                    batches += [[each] for each in batch]
-                    continue
-                else:
+                elif alone:
                     outcome.failures.append((batch[0].source, str(result)))
+                else:
+                    suspects.extend(batch)
+                    continue
                 advance(len(batch))
+
+        run((whole[first : first + size] for first in range(0, len(whole), size)), alone=False)
+        for suspect in suspects:
+            run([[suspect]], alone=True)
         remove_unfinished(each.output for each in entries)
 
     def pieces(
@@ -123,6 +153,8 @@ class Cluster:
         seconds: Counter[str] = Counter()
         tasks = [(name.absolute(), output.absolute(), container, *each) for each in paths.items()]
         for (*_, piece, _), result in self._results(commission.piece, tasks):
+            if isinstance(result, _DeadlyError) and self._has_several_videos:
+                raise _SuspectError
             if isinstance(result, Error):
                 raise result
             seconds.update(result)
@@ -131,13 +163,25 @@ class Cluster:
 
     def side_by_side(self, work: Callable[[Entry], None], entries: Iterable[Entry]) -> None:
         """A short video is only one piece, and would leave the other workers idle."""
+        suspects: list[Entry] = []
+
+        def attempt(entry: Entry) -> None:
+            try:
+                work(entry)
+            except _SuspectError:
+                suspects.append(entry)
+
+        self._has_several_videos = True
         with ThreadPoolExecutor(max(1, len(self._workers()))) as threads:
             try:
-                list(threads.map(work, entries))
+                list(threads.map(attempt, entries))
             except BaseException:
                 self._is_stopping = True
                 threads.shutdown(cancel_futures=True)
                 raise
+        self._has_several_videos = False
+        for suspect in suspects:
+            work(suspect)
 
     def _results(self, task: Callable[..., object], tasks: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         """Each task's arguments and its result or error, as they end."""
@@ -147,9 +191,10 @@ class Cluster:
         def submit(arguments: Any, workers: set[str] | None = None) -> None:
             places = {"workers": list(workers), "allow_other_workers": True} if workers else {}
             key = f"{task.__name__}-{uuid.uuid4().hex}"
-            future = self._client.submit(
-                commission.attempt, self._commission, task, *arguments, key=key, **places
-            )
+            with _asking_the_scheduler():
+                future = self._client.submit(
+                    commission.attempt, self._commission, task, *arguments, key=key, **places
+                )
             pending[future] = arguments
             future.add_done_callback(ended.put)
 
@@ -189,12 +234,8 @@ class Cluster:
         raise DeviceError("the cluster has no workers; start some, and the same command goes on from here")
 
     def _workers(self) -> set[str]:
-        try:
+        with _asking_the_scheduler():
             return {*self._client.nthreads()} - self._unfit
-        except (OSError, RuntimeError, AttributeError):
-            raise DeviceError(
-                "the scheduler is gone; start it, and the same command goes on from here"
-            ) from None
 
     def _note(self, message: str) -> None:
         if message not in self._said:
@@ -206,7 +247,9 @@ def _answer(future: Any) -> commission.Answer:
     try:
         answer: commission.Answer = future.result()
     except KilledWorker:
-        return commission.Answer("", Error("every worker that tried it died"), [])
+        return commission.Answer("", _DeadlyError("every worker that tried it died"), [])
+    except CancelledError:
+        raise DeviceError(_SCHEDULER_GONE) from None
     except Exception as error:
         raise DeviceError(
             f"the cluster failed ({type(error).__name__}: {error}); "
