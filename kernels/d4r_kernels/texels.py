@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from d4r_kernels.fields import Site
 from d4r_kernels.index import Index, round_up
 from d4r_kernels.rounding import LARGEST_F16, lanes
-from d4r_kernels.tensors import SIZES, Tensor, mix
+from d4r_kernels.tensors import OVERFLOW, SIZES, Tensor, mix
 from d4r_shaders import (
     Buffer,
     Value,
@@ -19,6 +20,7 @@ from d4r_shaders import (
     f32,
     floor,
     i32,
+    maximum,
     pack_half,
     select,
     typed,
@@ -42,6 +44,8 @@ class Texels(Tensor):
     """A buffer that it shares with others, since a kernel has only eight bindings."""
     writable: bool = False
     """Whether this kernel writes to its buffer."""
+    reports_overflow: bool = False
+    """Whether storing a value beyond the range of f16 sets the flag in OVERFLOW."""
 
     @property
     def pixel_bytes(self) -> int:
@@ -120,6 +124,9 @@ class Texels(Tensor):
     def store(self, x: Value | int, y: Value | int, texel: Value) -> None:
         """Finite values. They are rounded to the nearest, and saturate."""
         buffer, places = self._locate(x, y)
+        if self.reports_overflow:
+            with when(reduce(maximum, map(abs, lanes(texel))) > LARGEST_F16):
+                OVERFLOW[0] = 1
         if self.storage in _FIELD_BITS:
             words = [self._codes(lanes(texel))]
         else:

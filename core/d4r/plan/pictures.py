@@ -37,7 +37,7 @@ def lower(
             sample = cast(Sample, (samples.result or samples.picture) if part.is_last else "float32")
             tensor = Picture(channels=shape.channels, sample=sample, row_multiple=RUN * part.shuffle)
         elif part.whole_kernel:
-            tensor = Texels(channels=shape.channels, storage=precision)
+            tensor = Texels(channels=shape.channels, storage=precision, reports_overflow=precision == "f16")
         else:
             tensor = _features(shape.channels, target, precision == "f16" and not part.keeps_f32)
         result = Stored(part.root, tensor, shape.grid)

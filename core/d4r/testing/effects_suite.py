@@ -7,6 +7,7 @@ import pytest
 from numpy.typing import NDArray
 
 from d4r import reference
+from d4r.errors import AccuracyWarning
 from d4r.formats.chains import read_chain
 from d4r.model import Model
 from d4r.networks import cnn2
@@ -137,3 +138,15 @@ class EffectsSuite(Engines):
             _assert_agrees(whole, image, **keywords)
             np.testing.assert_array_equal(tiled.run(image, **keywords), whole.run(image, **keywords))
             _assert_agrees(whole, image[:2, :3])
+
+    def test_an_overflow_within_cnn2_is_redone_in_f32(self) -> None:
+        """Red is multiplied by 90,000 and then divided again, so only a bright pixel overflows."""
+        weights = np.zeros((4, 4, 12, 1, 1), np.float32)
+        weights[:, 0, 0, 0, 0] = 1, 300, 300, 1 / 90_000
+        image = np.arange(90, dtype=np.uint8).reshape(5, 6, 3)
+        with self.engine(cnn2.build("steep", list(weights))) as engine:
+            _assert_agrees(engine, image)
+            before, image[3, 4] = engine.precision, 255
+            with pytest.warns(AccuracyWarning, match="beyond the range of f16"):
+                np.testing.assert_array_equal(engine.run(image)[..., 0], image[..., 0])
+            assert (before, engine.precision) == ("f16", "f32")
