@@ -21,7 +21,11 @@ def main() -> None:
     arguments = parser.parse_args()
     for model in map(d4r.load, arguments.models):
         for width, height in SIZES:
-            timing = time_d4r(model, (width, height), arguments.frames, arguments.backend)
+            try:
+                timing = time_d4r(model, (width, height), arguments.frames, arguments.backend)
+            except d4r.InputError as error:  # A temporal model is not tiled, and may not fit.
+                print(f"{model.name}, {width}×{height}: not measured: {error}")
+                continue
             each = timing.gpu_milliseconds * 1e6 / (width * height)
             note = f"{each:.2f} ms a megapixel, in {timing.tiles} tiles"
             report(f"{model.name}, {width}×{height}", timing.gpu_milliseconds, "ms", note=note)
