@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -125,21 +126,26 @@ class OpenedDevice:
             self._opening.result().close()
 
     def time_stages(self, plan: Plan, job: Job, frames: int) -> NDArray[np.float64]:
-        """Device seconds as [frame][stage], without the copies to and from the host."""
-        sized = self._sized_for(plan, job.frame.sizes)
+        """Device seconds as [frame][stage], without the copies to and from the host.
+
+        Even and odd temporal frames shift their windows differently, so a row is the mean of one of each.
+        """
+        sized, lanes = self._sized_for(plan, job.frame.sizes), []
         self.finish()
-        lane = sized.new_lane(job.inputs, job.frame.number % 2, self._submission_flops, timed=True)
-        self._stage(sized, lane, job)
-        seconds = []
+        for number in range(job.frame.number, job.frame.number + (2 if plan.state else 1)):
+            lanes.append(sized.new_lane(job.inputs, number % 2, self._submission_flops, timed=True))
+            self._stage(sized, lanes[-1], job._replace(frame=replace(job.frame, number=number)))
+
+        def run(lane: Lane) -> list[float]:
+            lane.submit()
+            lane.wait()
+            return [each for recording in lane.recordings for each in recording.launch_seconds()]
+
         warm = time.perf_counter() + WARM_UP_SECONDS
         while time.perf_counter() < warm:
-            lane.submit()
-            lane.wait()
-        for _ in range(frames):
-            lane.submit()
-            lane.wait()
-            seconds.append([each for recording in lane.recordings for each in recording.launch_seconds()])
-        return np.array(seconds)
+            for lane in lanes:
+                run(lane)
+        return np.array([np.mean([run(lane) for lane in lanes], axis=0) for _ in range(frames)])
 
     def step_through(self, plan: Plan, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
         sized = self._sized_for(plan, frame.sizes)
