@@ -19,14 +19,19 @@ from d4r_vulkan import VulkanBackend
 @pytest.fixture
 def force(monkeypatch, silent_validation):
     def check(model, kind, place, **settings):
+        fitted = []
+
         def only_one(convolution, target):
             for_hardware = candidates(convolution, replace(target, software=False))
-            yield [each for each in for_hardware if isinstance(each, kind)][place].with_settings(settings)
+            usual = [each for each in for_hardware if isinstance(each, kind)][place]
+            fitted.append(usual.with_settings(settings).fits)
+            yield usual.with_settings(settings) if fitted[-1] else usual
 
         monkeypatch.setattr("d4r.plan.fused_stage.candidates", only_one)
         # So few multiprocessors make each workgroup's share span several strips.
         with d4r.Engine(model, GuardedBackend(VulkanBackend(), compute_units=1)) as engine:
             assert_same_picture(engine, picture(model.graph, 75, 43, "uint8"))
+        assert any(fitted)
 
     return check
 
@@ -40,3 +45,8 @@ def test_a_hardware_schedule_gives_the_same_picture(force, kind, place):
 @pytest.mark.parametrize("stages_weights", [False, True])
 def test_residuals_are_read_early_whichever_way_the_weights_come(force, stages_weights):
     force(CASES["gate"](), Resident, -2, stages_weights=stages_weights)
+
+
+@pytest.mark.parametrize("starts_from_bias", [False, True])
+def test_the_bias_comes_first_or_last(force, starts_from_bias):
+    force(compact(features=8), Resident, -1, starts_from_bias=starts_from_bias)

@@ -9,7 +9,7 @@ from d4r_kernels.convolution.direct import Direct
 from d4r_kernels.convolution.gathered import Gathered
 from d4r_kernels.convolution.resident import Resident
 from d4r_kernels.convolution.streamed import Streamed
-from d4r_kernels.convolution.tile_writers import SharedWriter, operands_of, writer_for
+from d4r_kernels.convolution.tile_writers import SharedWriter, bias_of, operands_of, writer_for
 from d4r_kernels.index import ceil_div, round_up
 from d4r_kernels.tensors import GROUP
 from d4r_shaders import MatrixUnits, Target
@@ -65,7 +65,8 @@ def _even_share(count: int, most: int) -> int:
 def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Resident]:
     subgroups = _even_share(ceil_div(convolution.sums, units.n), 4)
     output = convolution.output
-    has_long_epilogue = writer_for(output) is SharedWriter or bool(operands_of(output))
+    in_registers, has_operands = writer_for(output) is not SharedWriter, bool(operands_of(output))
+    is_plain = in_registers and not has_operands
     for rows in (1,) if target.software else (4, 2, 1):
         schedule = Resident(
             target,
@@ -74,13 +75,16 @@ def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> I
             columns=4 // subgroups,
             channel_subgroups=subgroups,
             channel_tiles=1,
-            stages_weights=has_long_epilogue,
+            stages_weights=not is_plain,
+            warms_operands=in_registers and has_operands and convolution.kernel_height > 1,
         )
         if target.software and schedule.held_tiles[0] > _SOFTWARE_RESIDENT_TILES:
             continue
+        # With registers for three subgroups in each quarter of a multiprocessor, one can afford to wait.
+        is_roomy = 3 * replace(schedule, rows=2).likely_registers <= 2 * units.registers
         # Longer steps save barriers, but that is not worth a workgroup less on each multiprocessor.
-        if rows <= 2 or 3 * replace(schedule, rows=2).likely_registers > 2 * units.registers:
-            yield schedule
+        if rows <= 2 or not is_roomy:
+            yield replace(schedule, starts_from_bias=is_roomy and is_plain and bias_of(output) is not None)
 
 
 def _streamed(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Streamed]:

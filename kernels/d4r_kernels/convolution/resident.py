@@ -6,8 +6,17 @@ from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar, NamedTuple
 
-from d4r_kernels.convolution.tile_writers import Corner, SharedWriter
+from d4r_kernels.convolution.tile_writers import (
+    BiasedWriter,
+    Corner,
+    RegisterWriter,
+    SharedWriter,
+    TileWriter,
+    bias_of,
+    operands_of,
+)
 from d4r_kernels.convolution.tiled import WEIGHTS, Piece, Tiled
+from d4r_kernels.convolution.warming import Warming
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP, SIZES
@@ -62,6 +71,10 @@ class Resident(Tiled):
     stages_weights: bool
     """Whether the weights reach the registers through workgroup memory. NVIDIA's compiler reads a tile
     from a buffer two bytes at a time, and with a long epilogue the addresses cost it half its occupancy."""
+    starts_from_bias: bool = False
+    """It shortens the epilogue, but the first products wait for it."""
+    warms_operands: bool = False
+    """Whether the epilogue's stored operands are drawn into the cache a step ahead."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (1, 2, 4, 8),
@@ -69,7 +82,13 @@ class Resident(Tiled):
         "channel_subgroups": (1, 2, 3, 4),
         "channel_tiles": (1, 2),
         "stages_weights": (False, True),
+        "starts_from_bias": (False, True),
+        "warms_operands": (False, True),
     }
+
+    @property
+    def writer(self) -> type[TileWriter]:
+        return BiasedWriter if self.starts_from_bias else super().writer
 
     @property
     def likely_registers(self) -> int:
@@ -86,9 +105,12 @@ class Resident(Tiled):
     @property
     def fits(self) -> bool:
         """A lone workgroup leaves the matrix units idle at each barrier, so there must be room for two."""
-        window = self.convolution.window
+        window, output = self.convolution.window, self.convolution.output
+        in_registers = super().writer is RegisterWriter
         return (
             (window.stride[0], window.dilation[0]) == (1, 1)
+            and (not self.starts_from_bias or (in_registers and bias_of(output) is not None))
+            and (not self.warms_operands or (in_registers and bool(operands_of(output))))
             and super().fits
             and 2 * self.workgroup_memory <= self.target.workgroup_memory
         )
@@ -144,11 +166,13 @@ class Resident(Tiled):
                     for channel, place in product(channels, places)
                 }
             pieces = list(self._pieces())
+            warmed = operands_of(convolution.output) if self.warms_operands else []
             staged_half = Variable(typed(0, u32))
 
             for left, top, bottom in self._my_strips():
                 stop = bottom + (kernel_height - 1)
                 ahead = [Variable(value) for value in self._fetch_step(pieces, left, top, stop)]
+                warming = Warming(warmed, self.block, left, first_channel)
                 carried = [
                     {each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)
                 ]
@@ -160,7 +184,9 @@ class Resident(Tiled):
                             staged[self.staged_at(first_staged + piece.row, piece.x, piece.group)] = (
                                 held.value
                             )
+                    warming.finish(staged)
                     barrier()
+                    warming.start(first + self.rows - (kernel_height - 1))
                     for held, value in zip(
                         ahead, self._fetch_step(pieces, left, first + self.rows, stop), strict=True
                     ):
@@ -171,7 +197,7 @@ class Resident(Tiled):
                     for row in range(self.rows):
                         for channel in channels:
                             writer.expect(corner, row, x, channel)
-                        unfinished.append(dict.fromkeys(channels, zero_tile()))
+                        unfinished.append({each: writer.start(each) for each in channels})
                         for dx, k in depth_steps:
                             pixels = self.pixel_tile(staged, first_staged + row, x * across + dx * gap, k)
                             for y, sums in enumerate(reversed(unfinished)):

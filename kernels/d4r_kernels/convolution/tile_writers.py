@@ -24,6 +24,7 @@ from d4r_shaders import (
     store_tile,
     when,
     widen_tile,
+    zero_tile,
 )
 
 
@@ -62,6 +63,10 @@ class TileWriter(ABC):
     def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
         """Take finished tiles, by their rows. Rows, x and channel count from the block's corner."""
 
+    def start(self, channel: Index) -> Tile:
+        """The tile that sums are to start from."""
+        return zero_tile()
+
     def expect(self, corner: Corner, row: int, x: Index, channel: Index) -> None:  # noqa: B027
         """Start the loads for a tile's epilogue, before the tile's last products."""
 
@@ -75,6 +80,8 @@ class RegisterWriter(TileWriter):
     def __init__(self, output: Output, block: Block, first_channel: Index) -> None:
         super().__init__(output, block, first_channel)
         self._expected: dict[tuple[Features, int, Index], Tile] = {}
+        self._given: Field = Sum()
+        """What finished tiles hold."""
 
     def expect(self, corner: Corner, row: int, x: Index, channel: Index) -> None:
         units = self.block.units
@@ -106,7 +113,9 @@ class RegisterWriter(TileWriter):
         with when(exists):
             # All loads come first, so that they wait for memory together.
             constants = {
-                each: self._constants(each, channel) for each in fields if isinstance(each, PerChannel)
+                each: self._constants(each, channel)
+                for each in fields
+                if isinstance(each, PerChannel) and each not in self._given.parts
             }
             uniforms = {each: each.at(site) for each in fields if isinstance(each, Uniform)}
             operands = {
@@ -114,7 +123,7 @@ class RegisterWriter(TileWriter):
                 for row in sums
             }
             for row, finished in sums.items():
-                tiles: dict[Field, Tile] = {Sum(): finished, **constants, **operands[row]}  # type: ignore[dict-item]
+                tiles: dict[Field, Tile] = {self._given: finished, **constants, **operands[row]}  # type: ignore[dict-item]
 
                 def epilogue(*values: Value, keys: Iterable[Field] = tiles) -> Value:
                     known = dict(zip((*keys, *uniforms), (*values, *uniforms.values()), strict=True))
@@ -126,6 +135,19 @@ class RegisterWriter(TileWriter):
                     store_tile(
                         narrow_tile(result), tensor.buffer(writable=True), at.value, tensor.pixel_vectors
                     )
+
+
+class BiasedWriter(RegisterWriter):
+    """Has the sums start from the bias, so that the epilogue neither waits for it nor adds it."""
+
+    def __init__(self, output: Output, block: Block, first_channel: Index) -> None:
+        super().__init__(output, block, first_channel)
+        bias = bias_of(output)
+        assert bias
+        self._bias, self._given = bias, Apply("add", (Sum(), bias))
+
+    def start(self, channel: Index) -> Tile:
+        return self._constants(self._bias, channel)
 
 
 class SharedWriter(TileWriter):
@@ -184,6 +206,18 @@ def _load(features: Features, x: Index, y: Value, channel: Index) -> Tile:
 
 def operands_of(output: Output) -> list[Features]:
     return [each for each in dict.fromkeys(output.value.walk()) if isinstance(each, Features)]
+
+
+def bias_of(output: Output) -> PerChannel | None:
+    """What is added to the sums, if the epilogue has no other use for either."""
+
+    def users(field: Field) -> list[Field]:
+        return list({each for each in output.value.walk() if field in each.parts})
+
+    match users(Sum()):
+        case [Apply("add", (Sum(), PerChannel() as bias), guarded=False)] if len(users(bias)) == 1:
+            return bias
+    return None
 
 
 def writer_for(output: Output) -> type[TileWriter]:
