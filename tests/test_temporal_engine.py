@@ -8,10 +8,12 @@ import pytest
 
 import d4r
 from d4r.formats import package
-from d4r.graph import Graph, Node, Previous
+from d4r.graph import Graph, Node, Previous, Sizes
 from d4r.networks.random_presets import random_preset
-from d4r.testing.temporal_suite import lone_layer, without_layers
+from d4r.plan import LEAST_RATIOS, least_ratio
+from d4r.testing.temporal_suite import assert_all_agree, lone_layer, without_layers
 from d4r.tools.probes import rendered_frame
+from d4r.tools.verify_temporal import judge_frames
 from helpers import ROOT, d4r_command, install_plugin
 
 MODEL = without_layers()
@@ -60,6 +62,13 @@ def test_a_device_follows_the_reference_through_frames_and_takes_its_state():
         pytest.raises(d4r.InputError, match="same model"),
     ):
         other.restore_state(d4r.Engine(MODEL, "cpu").save_state())
+
+
+@pytest.mark.parametrize("render", [(84, 84), (85, 84), (84, 85)])
+def test_the_reconstruction_has_room_on_both_sides_of_the_ratio_where_its_kernel_changes(render):
+    assert (least_ratio(Sizes(render, (124, 124))) == LEAST_RATIOS[0]) == (render == (84, 84))
+    with d4r.Engine(MODEL, "vulkan", output_size=(124, 124)) as engine:
+        assert_all_agree(list(judge_frames(engine, [rendered_frame(*render, number) for number in (0, 1)])))
 
 
 def test_a_new_render_size_resets_and_keeps_the_output_size():

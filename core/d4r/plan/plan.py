@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from d4r.graph.shapes import Grid, Sizes
+from d4r.graph.shapes import GRIDS, Grid, Sizes
 from d4r_kernels.index import round_up
 from d4r_kernels.schedule import Schedule
 from d4r_kernels.tensors import Tensor
@@ -19,8 +20,18 @@ BINDING_ALIGNMENT = 256
 """Bindings, and tensors that share one, start at multiples of this many bytes."""
 
 
+LEAST_RATIOS = (Fraction(31, 14), Fraction(3, 2))
+"""A temporal plan serves ratios of the reconstruction size to the render size from one of these up. The first
+is an output of just under 1.5 times the render size, and the second one of the same size."""
+
+
+def least_ratio(sizes: Sizes) -> Fraction:
+    ratio = min(map(Fraction, GRIDS["reconstruction"].size(sizes), sizes.input))
+    return next((each for each in LEAST_RATIOS if each <= ratio), LEAST_RATIOS[-1])
+
+
 class Samples(NamedTuple):
-    """The types of the user's arrays, by NumPy's names."""
+    """What a plan must know of the user's arrays. Types go by NumPy's names."""
 
     picture: str
     """Of the first input."""
@@ -32,6 +43,7 @@ class Samples(NamedTuple):
     """The optional inputs that were left out."""
     result: str | None = None
     """Of the outputs, if it is not the picture's."""
+    least_ratio: Fraction = LEAST_RATIOS[-1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,7 +55,7 @@ def lower(
         elif isinstance(node.op, Effects):
             stages.append(whole_kernel_stage(graph, node, stored, results[0], target, pick))
         elif isinstance(node.op, TemporalStage):
-            stages.append(_image_stage(node.name, node.op, inputs, results, target))
+            stages.append(_image_stage(node.name, node.op, inputs, results, target, samples))
         else:
             stages.append(_token_stage(node, inputs, results, target, pick))
     return stages, stored
@@ -94,7 +94,12 @@ def _exposure(node: Node, color: Stored, exposure: Stored, *, target: Target) ->
 
 
 def _image_stage(
-    name: str, op: TemporalStage, inputs: list[Stored], results: list[Stored], target: Target
+    name: str,
+    op: TemporalStage,
+    inputs: list[Stored],
+    results: list[Stored],
+    target: Target,
+    samples: Samples,
 ) -> Stage:
     slots, data = Slots(results), {}
     images = dict(zip(op.roles, map(slots.bind, inputs), strict=True))
@@ -127,6 +132,7 @@ def _image_stage(
                 taps=3 if op.preset == "M" else 4,
                 mixes_linearly=op.preset == "L",
                 gate_gain=float(op.gate_gain),
+                least_ratio=samples.least_ratio,
                 **writing("packed", "history", "half"),
             )
         case Downsample():

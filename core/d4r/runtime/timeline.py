@@ -14,7 +14,7 @@ from d4r.graph.frame import Pair
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
-from d4r.plan import Precision, Samples
+from d4r.plan import Precision, Samples, least_ratio
 from d4r.reference import from_unit, to_unit
 from d4r.runtime.frames import checked_array, checked_out
 from d4r.runtime.runner import Destination, Job, Work
@@ -125,7 +125,12 @@ class TemporalFrame:
         inputs = {"color": _as_floats(picture)} | {
             name: _guide(name, values, frame.sizes) for name in _IMAGES[1:]
         }
-        samples = Samples(inputs["color"].dtype.name, inputs["motion"].dtype.name, packs)
+        samples = Samples(
+            inputs["color"].dtype.name,
+            inputs["motion"].dtype.name,
+            packs,
+            least_ratio=least_ratio(frame.sizes),
+        )
 
         size = frame.sizes.output[::-1]
         shape, dtype = (size, np.dtype(np.uint32)) if packs else ((*size, channels), picture.dtype)

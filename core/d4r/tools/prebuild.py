@@ -9,7 +9,7 @@ from typing import get_args
 
 from d4r.errors import InputError
 from d4r.graph import Graph
-from d4r.plan import Precision, Samples, make_plan
+from d4r.plan import LEAST_RATIOS, Precision, Samples, make_plan
 from d4r.runtime.code import CodeSource
 from d4r.runtime.selection import named
 from d4r_kernels.tensors import Sample
@@ -41,7 +41,10 @@ def _paths(graph: Graph) -> list[tuple[Precision, Samples]]:
     """The usual one comes first."""
     if graph.is_temporal:
         floats = ("float16", "float32")
-        return [("f16", Samples(*each)) for each in product(floats, floats, (False, True))]
+        return [
+            ("f16", Samples(*types, least_ratio=ratio))
+            for ratio, types in product(LEAST_RATIOS, product(floats, floats, (False, True)))
+        ]
     inputs = [Samples(sample, absent=frozenset(graph.optional)) for sample in get_args(Sample)]
     if graph.inputs[1:]:  # Second pictures are covered where they have the first one's type.
         inputs += [Samples(sample, sample) for sample in get_args(Sample)]

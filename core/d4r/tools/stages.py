@@ -7,7 +7,7 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.graph import FrameValues
 from d4r.graph.ops import Floats
-from d4r.plan import Samples
+from d4r.plan import Samples, least_ratio
 from d4r.runtime.engine import Engine
 from d4r.runtime.runner import Step, Work
 
@@ -15,7 +15,7 @@ from d4r.runtime.runner import Step, Work
 def step_through(engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
     """`inputs` has the graph's inputs and state; missing state is zeros. The engine's next frame resets."""
     graph, given = engine.model.graph, dict(inputs)
-    work = Work(graph, Samples("float32"), engine.precision)
+    work = Work(graph, Samples("float32", least_ratio=least_ratio(frame.sizes)), engine.precision)
     if limit := engine._runner.objection(work, frame.sizes):
         raise InputError(f"a frame of this size would pass {limit}")
     for name in (*graph.inputs, *graph.state):

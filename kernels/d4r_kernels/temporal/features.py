@@ -72,8 +72,9 @@ class GatherFeatures(PixelStage):
     def trace(self) -> Kernel:
         @kernel(self.target, workgroup_size=THREADS)
         def gather_features() -> None:
-            stored = self.corner() + self.thread()
-            with when(is_within(stored, vector(*self.features.extent()[:2]))):
+            size = vector(*self.features.extent()[:2])
+            stored = self.corner_from_below(size[1]) + self.thread()
+            with when(is_within(stored, size)):
                 place = stored.to(i32) - self.border
                 distance = maximum(place, 0 - place)
                 pixel = self.color.inside(minimum(distance, 2 * FRAME.render.to(i32) - 2 - distance))

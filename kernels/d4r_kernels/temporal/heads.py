@@ -34,7 +34,7 @@ class ApplyHeads(PixelStage):
     def trace(self) -> Kernel:
         @kernel(self.target, workgroup_size=THREADS)
         def apply_heads() -> None:
-            x, y = pixel = self.corner() + self.thread()
+            x, y = pixel = self.corner_from_below(FRAME.render[1]) + self.thread()
             with when(is_within(pixel, FRAME.render)):
                 gates, feature, blend, choices, shape = (
                     [self.values.at(Site(Index(x), Index(y), Index.of(channel))) for channel in head]

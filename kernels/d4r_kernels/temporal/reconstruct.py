@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import product
 from typing import NamedTuple
 
@@ -38,13 +39,22 @@ from d4r_shaders import (
     when,
 )
 
-# The taps of a block's pixels at the least ratio, 1.5: 21 × 4 steps from the first cell to the last.
-_STAGED_WIDTH, _STAGED_HEIGHT = 25, 8
-_PLANE = _STAGED_WIDTH * _STAGED_HEIGHT
-_TAPS = Shared("taps", f32x4, 3 * _PLANE)
-"""Planes of colour, mix and gates. The last lanes hold the filter's shape."""
-_MOTIONS = Shared("motions", u32, 3 * _PLANE)
-"""Planes of the far, own and near motion."""
+
+class _Staged(NamedTuple):
+    """The render texels that a block reads, in workgroup memory: three planes in each array."""
+
+    width: int
+    plane: int
+
+    @property
+    def taps(self) -> Shared:
+        """Colour, mix and gates. The last lanes hold the filter's shape."""
+        return Shared("taps", f32x4, 3 * self.plane)
+
+    @property
+    def motions(self) -> Shared:
+        """Far, own and near."""
+        return Shared("motions", u32, 3 * self.plane)
 
 
 class _Resampled(NamedTuple):
@@ -63,17 +73,18 @@ def _cell(pixel: Value) -> tuple[Value, Value]:
     return whole.to(i32) - 1, steps - whole * texel_steps
 
 
-def _motions(at_cell: Value, nearest: Value, offset: Value) -> list[Value]:
+def _motions(staged: _Staged, at_cell: Value, nearest: Value, offset: Value) -> list[Value]:
     """The far, own and near motion. `nearest` and `offset` count texels from the cell; own is bilinear."""
-    at_nearest = at_cell + nearest[1] * _STAGED_WIDTH + nearest[0]
+    motions, (width, plane) = staged.motions, staged
+    at_nearest = at_cell + nearest[1] * width + nearest[0]
     is_lower = offset[1] >= 1.0
-    first = at_cell + select(is_lower, _STAGED_WIDTH, 0) + _PLANE
+    first = at_cell + select(is_lower, width, 0) + plane
     upper, lower = (
-        mix(unpack_half(_MOTIONS[first + row]), unpack_half(_MOTIONS[first + (row + 1)]), offset[0])
-        for row in (0, _STAGED_WIDTH)
+        mix(unpack_half(motions[first + row]), unpack_half(motions[first + (row + 1)]), offset[0])
+        for row in (0, width)
     )
     own = mix(upper, lower, offset[1] - select(is_lower, 1.0, 0.0))
-    return [unpack_half(_MOTIONS[at_nearest]), own, unpack_half(_MOTIONS[at_nearest + 2 * _PLANE])]
+    return [unpack_half(motions[at_nearest]), own, unpack_half(motions[at_nearest + 2 * plane])]
 
 
 def _catmull_rom(history: Texels, position: Value) -> Value:
@@ -117,6 +128,14 @@ class ReconstructPixels(PixelStage):
     mixes_linearly: bool
     """Whether the two histories are mixed in linear light, rather than compressed."""
     gate_gain: float
+    least_ratio: Fraction
+    """Of the reconstruction size to the render size. More needs less workgroup memory, and that is faster."""
+
+    @property
+    def _staged(self) -> _Staged:
+        """From a texel before the first thread's cell to two after the last one's."""
+        width, height = (math.ceil(pixels / self.least_ratio) + 4 for pixels in (ACROSS - 1, 2 * DOWN - 2))
+        return _Staged(width, width * height)
 
     def trace(self) -> Kernel:
         @kernel(self.target, workgroup_size=THREADS)
@@ -128,11 +147,11 @@ class ReconstructPixels(PixelStage):
             upper = self.corner() + self.thread() * vector(1, 2)
             cell, steps = _cell(upper)
             in_stage = (cell - origin).to(u32)
-            at_cell = in_stage[1] * _STAGED_WIDTH + in_stage[0]
+            at_cell = in_stage[1] * self._staged.width + in_stage[0]
             row_steps = [steps, steps + FRAME.render * vector(0, 2)]
             to_texels = 0.5 / FRAME.reconstruction.to(f32)
             offsets = [(each.to(f32) + FRAME.reconstruction_rest) * to_texels for each in row_steps]
-            resampled = self._resample(at_cell - (_STAGED_WIDTH + 1), offsets)
+            resampled = self._resample(at_cell - (self._staged.width + 1), offsets)
 
             kept = Variable(vector(0.0, 0.0, 0.0))
             for row in (0, 1):
@@ -143,7 +162,7 @@ class ReconstructPixels(PixelStage):
                     past = vector(
                         select(x < half_x, 0, 1), select(y < half_y, 0, select(y < 3 * half_y, 1, 2))
                     )
-                    motions = _motions(at_cell, past, offsets[row])
+                    motions = _motions(self._staged, at_cell, past, offsets[row])
                     kept.value += self._blend(light, pixel, cell + past.to(i32), motions, resampled[row])
             self._store_half(light, upper, kept.value)
 
@@ -151,7 +170,7 @@ class ReconstructPixels(PixelStage):
 
     def _stage(self, light: Light) -> Value:
         """Decode and compress each of the block's taps once. Returns the first one's signed place."""
-        origin = _cell(self.corner())[0] - 1
+        staged, origin = self._staged, _cell(self.corner())[0] - 1
         last = _cell(self.corner() + vector(ACROSS - 1, 2 * DOWN - 2))[0] + 2
         width, height = (last - origin + 1).to(u32)
         for item in loop(width * height, start=local_index(), step=THREADS):
@@ -161,21 +180,21 @@ class ReconstructPixels(PixelStage):
             # The exponent's coefficients, for a power of two.
             shape = self.shape.load(x, y) * (vector(-0.5, -0.5, -1.0) * math.log2(math.e))
             planes = (light.present(self.color.load(x, y)), self.mix.load(x, y), self.gates.load(x, y))
-            at = row * _STAGED_WIDTH + column
+            at = row * staged.width + column
             for plane, values in enumerate(planes):
-                _TAPS[at + plane * _PLANE] = vector(*values, shape[plane])
+                staged.taps[at + plane * staged.plane] = vector(*values, shape[plane])
             for plane, motion in enumerate((self.far, self.own, self.near)):
-                _MOTIONS[at + plane * _PLANE] = pack_exact(*motion.load(x, y))
+                staged.motions[at + plane * staged.plane] = pack_exact(*motion.load(x, y))
         return origin
 
     def _resample(self, first_tap: Value, offsets: list[Value]) -> list[_Resampled]:
+        staged = self._staged
         totals = [Variable(typed(0.0, f32)) for _ in offsets]
         sums = [[Variable(vector(0.0, 0.0, 0.0)) for _ in range(3)] for _ in offsets]
         for row in loop(self.taps):
             for column in range(self.taps):
-                planes = [
-                    _TAPS[first_tap + row * _STAGED_WIDTH + (column + plane * _PLANE)] for plane in range(3)
-                ]
+                at = first_tap + row * staged.width
+                planes = [staged.taps[at + (column + plane * staged.plane)] for plane in range(3)]
                 along_x, along_y, across = (plane[3] for plane in planes)
                 dx = (column - 1.0) - offsets[0][0]
                 for offset, total, held in zip(offsets, totals, sums, strict=True):

@@ -44,6 +44,11 @@ class PixelStage(Schedule):
     def corner(self) -> Value:
         return vector(workgroup_id()[0], workgroup_id()[1]) * vector(*self.block)
 
+    def corner_from_below(self, height: Value) -> Value:
+        """For going the other way from a neighbouring stage, so that the rows where they meet stay cached."""
+        left, top = self.corner()
+        return vector(left, (height - 1) // self.block[1] * self.block[1] - top)
+
     def thread(self) -> Value:
         return vector(local_index() % ACROSS, local_index() // ACROSS)
 

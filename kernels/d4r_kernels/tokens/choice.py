@@ -17,6 +17,7 @@ _ON_MATRIX_UNITS = {
 }
 _LONE_MERGE_ON_MATRIX_UNITS = [(4, 64, 1, 64)]
 """It has one product of few tiles, which leaves further subgroups idle."""
+_EXPANDING_64_ON_MATRIX_UNITS = [(4, 256, 1, 64)]
 _SMALLEST_ON_MATRIX_UNITS = [(4, 256, 1, 32), (4, 128, 1, 32)]
 _IN_THREADS = {
     32: [(4, 64, 1, 64)],
@@ -37,6 +38,8 @@ def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
             sizes = _IN_SOFTWARE
         elif layer.width == 32 and not (layer.heads or layer.coarse):
             sizes = _LONE_MERGE_ON_MATRIX_UNITS + sizes
+        elif layer.width == 64 and layer.coarse:
+            sizes = _EXPANDING_64_ON_MATRIX_UNITS + sizes
         options.append((SubgroupTiles.of(target.matrix), sizes + _SMALLEST_ON_MATRIX_UNITS))
     options.append((ThreadTiles(), _IN_THREADS[layer.width] + _SMALLEST_IN_THREADS))
     for math, sizes in options:
