@@ -19,7 +19,8 @@ from d4r.networks.temporal import preset_of
 
 
 @pytest.fixture(autouse=True)
-def uncompiled():
+def uncompiled_on_the_cpu(monkeypatch):
+    monkeypatch.setattr("loop.DEVICE", "cpu")
     with torch.compiler.set_stance("force_eager"), torch.no_grad():
         yield
 
