@@ -7,7 +7,7 @@ from itertools import product
 from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index
-from d4r_kernels.rounding import finite_or_zero, to_fp8
+from d4r_kernels.rounding import finite_or_zero, nearest_f16, to_fp8
 from d4r_kernels.temporal.stage import THREADS, Light, PixelStage, is_within, rgb
 from d4r_kernels.tensors import GROUP, Features
 from d4r_kernels.texels import Texels
@@ -23,13 +23,13 @@ from d4r_shaders import (
     log2,
     maximum,
     minimum,
+    narrow_pair,
     pack_exact,
     pack_half,
     select,
     sqrt,
     typed,
     u32,
-    unpack_half,
     vector,
     when,
 )
@@ -44,9 +44,9 @@ def _dithered(pair: Value, noise: Value) -> Value:
     """Two values as FP8 in f16: seven bits of noise are added below FP8's last place, and then cut off."""
     halves = pack_half(*clamp(finite_or_zero(pair), -1024.0, 1024.0))
     powers = halves & 0xFC00FC00
-    raised = pack_half(*(unpack_half(halves) + unpack_half(powers | noise * 0x10001)))
-    cut = pack_exact(*(unpack_half(raised) - unpack_half(powers))) & 0xFF80FF80
-    return pack_exact(*to_fp8(unpack_half(cut)))
+    raised = nearest_f16(narrow_pair(halves) + narrow_pair(powers | noise * 0x10001))
+    cut = pack_exact(*(raised - narrow_pair(powers))) & 0xFF80FF80
+    return pack_exact(*to_fp8(narrow_pair(cut)))
 
 
 @dataclass(frozen=True, kw_only=True)
