@@ -27,7 +27,7 @@ def main() -> None:
                 print(f"{model.name}, {width}×{height}: not measured: {error}")
                 continue
             each = timing.gpu_milliseconds * 1e6 / (width * height)
-            note = f"{each:.2f} ms a megapixel, in {timing.tiles} tiles"
+            note = f"{each:.2f} ms a megapixel, tiles: {timing.tiles}"
             report(f"{model.name}, {width}×{height}", timing.gpu_milliseconds, "ms", note=note)
 
 

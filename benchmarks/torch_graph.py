@@ -48,7 +48,9 @@ def _layer(graph: Graph, node: Node, sizes: Sizes) -> Layer:
     match op:
         case Conv() if op.lead == op.trail and op.border == "constant":
             weight, bias = on_gpu(op.weight), None if op.bias is None else on_gpu(op.bias)
-            return lambda x: functional.conv2d(x, weight, bias, op.stride, op.lead, op.dilation, op.groups)
+            # The compiler fails on NumPy arrays in a closure, so `op` must stay out of it.
+            settings = op.stride, op.lead, op.dilation, op.groups
+            return lambda x: functional.conv2d(x, weight, bias, *settings)
         case Pool(function="max"):
             return lambda x: functional.max_pool2d(x, op.size, op.stride, op.lead)
         case Elementwise():
