@@ -18,7 +18,8 @@ from d4r_vulkan import VulkanBackend
 
 @pytest.fixture
 def force(monkeypatch, silent_validation):
-    def check(model, kind, place, **settings):
+    def check(model, kind, place, *, unfit=0, **settings):
+        """`unfit` is how many layers cannot take the settings, and keep their own."""
         fitted = []
 
         def only_one(convolution, target):
@@ -31,7 +32,7 @@ def force(monkeypatch, silent_validation):
         # So few multiprocessors make each workgroup's share span several strips.
         with d4r.Engine(model, GuardedBackend(VulkanBackend(), compute_units=1)) as engine:
             assert_same_picture(engine, picture(model.graph, 75, 43, "uint8"))
-        assert any(fitted)
+        assert fitted.count(False) == unfit < len(fitted)
 
     return check
 
@@ -49,4 +50,5 @@ def test_residuals_are_read_early_whichever_way_the_weights_come(force, stages_w
 
 @pytest.mark.parametrize("starts_from_bias", [False, True])
 def test_the_bias_comes_first_or_last(force, starts_from_bias):
-    force(compact(features=8), Resident, -1, starts_from_bias=starts_from_bias)
+    """The layer that writes the picture can only add it last."""
+    force(compact(features=8), Resident, -1, unfit=int(starts_from_bias), starts_from_bias=starts_from_bias)
