@@ -13,7 +13,7 @@ _SECTOR_CHANNELS = 16
 
 
 class Warming:
-    """Neither SPIR-V nor WGSL can ask for a prefetch, so each thread loads a word that it does not need."""
+    """The kernel language has no prefetch, so each thread loads a word that it does not need."""
 
     def __init__(self, operands: Sequence[Features], block: Block, left: Index, first_channel: Index) -> None:
         self._block, self._left, self._first_channel = block, left, first_channel
