@@ -12,13 +12,14 @@ import d4r
 import hip_stand_in
 from d4r.formats import package
 from d4r.formats.code_object import read_code_object
-from d4r.plan import Samples, make_plan
+from d4r.plan import LEAST_RATIOS, Samples, make_plan
 from d4r.runtime.device import Binding, Launch
 from d4r.runtime.selection import select
 from d4r.testing import BackendSuite
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
 from d4r.testing.suite import assert_same_picture
+from d4r.testing.temporal_suite import without_layers
 from d4r_hip import HipBackend, compilers
 from d4r_hip.recording import HipRecording
 from d4r_shaders.hip import emit_hip, entry_point
@@ -87,6 +88,15 @@ def test_f16_convolutions_take_wmma_from_rdna3_on(architecture):
     kernel = make_plan(MODEL.graph, target, "f16", Samples("uint8")).stages[1].schedule.kernel
     assert (kernel.matrix is not None) == (architecture >= "gfx1100")
     CheckedHip().compile(kernel, target)
+
+
+@pytest.mark.parametrize("ratio", LEAST_RATIOS, ids=str)
+def test_workgroup_memory_is_counted_with_its_padding(ratio):
+    target = AMD["gfx1201"]
+    plan = make_plan(without_layers().graph, target, "f16", Samples("float32", least_ratio=ratio))
+    (kernel,) = (stage.schedule.kernel for stage in plan.stages if stage.name == "reconstruction")
+    CheckedHip().compile(kernel, target)
+    assert len(repr(kernel)) < 1 << 20
 
 
 @pytest.mark.parametrize("architecture", ["gfx1030", "gfx1100", "gfx1201"])

@@ -73,7 +73,8 @@ class TileAccess:
 class Instruction:
     op: str
     type: Type | TileType | None
-    operands: tuple["Instruction", ...] = ()
+    operands: tuple["Instruction", ...] = field(default=(), repr=False)
+    """Printing them would repeat each value for every path to it, and fill the memory."""
     detail: Any = None
     body: list["Instruction"] = field(default_factory=list)
 
@@ -99,7 +100,9 @@ class Kernel:
 
     @property
     def workgroup_memory(self) -> int:
-        return sum((array.length or 0) * array.element.bytes for array in self.shared)
+        """Each array takes a multiple of 16 bytes: HIP's are aligned so, and WebGPU counts them so."""
+        sizes = ((array.length or 0) * array.element.bytes for array in self.shared)
+        return sum(size + -size % 16 for size in sizes)
 
     @cached_property
     def key(self) -> str:
