@@ -21,12 +21,12 @@ import av
 import numpy as np
 
 import d4r
+from d4r.engine.frames import Planes
 from d4r.media import Encoding
 from d4r.media.pictures import Picture, write_picture
 from d4r.media.video.encoding import choose_encoder
 from d4r.media.video.formats import planes_of
 from d4r.media.video.source import Source
-from d4r.runtime.frames import Planes
 from d4r.tools.probes import natural_picture
 from reporting import report
 

@@ -8,8 +8,8 @@ The targets are for 1280×720 → 2560×1440 on an H100. The peer needs `torch` 
 import argparse
 
 import torch_layers
-from d4r.networks.random_presets import random_preset
 from d4r.networks.temporal import LAYERS
+from d4r.testing.random_presets import random_preset
 from d4r.tools.timing import Timing
 from reporting import report, report_peer, time_d4r
 

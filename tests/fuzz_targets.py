@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 import d4r
+from d4r.compiler import Samples, make_plan
 from d4r.files import write_folder
 from d4r.formats import package, presets
 from d4r.formats.captures import Capture
@@ -22,7 +23,6 @@ from d4r.formats.captures.survey import Survey
 from d4r.formats.plugin import d4r_load_model
 from d4r.media.pictures import Picture, write_picture
 from d4r.media.sequence import read_sequence
-from d4r.plan import Samples, make_plan
 from d4r.testing.temporal_suite import without_layers
 from d4r.tools.probes import companions
 from d4r_shaders.known_targets import WEBGPU

@@ -11,8 +11,8 @@ from d4r import reference
 from d4r.formats import raw_weights
 from d4r.graph import FrameValues, Sizes, TokenExpand, TokenMerge
 from d4r.graph.shapes import GRIDS
-from d4r.networks.random_presets import random_preset
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS
+from d4r.testing.random_presets import random_preset
 
 _TENSORS = {
     "far": "features.far",

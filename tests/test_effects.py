@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.compiler import Samples, make_plan
 from d4r.networks.effects import with_effects
-from d4r.plan import Samples, make_plan
 from d4r_kernels.effects.library import EFFECTS
 from d4r_kernels.frame import frame_bytes
 from d4r_shaders import Target

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import d4r
-from d4r.runtime import gpu, opened, selection
-from d4r.runtime.device import Backend, DeviceInfo, UnavailableError
+from d4r.device import selection
+from d4r.device.contract import Backend, DeviceInfo, UnavailableError
+from d4r.runtime import gpu, opened
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
 from d4r_shaders import Target

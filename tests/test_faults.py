@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.discovery import plugins
 from d4r.graph import Conv, GraphBuilder
 from d4r.media.pictures import Picture, read_picture, write_picture
-from d4r.runtime.plugins import plugins
 from d4r.testing.graphs import compact
 from d4r.testing.guard import GuardedBackend
 from d4r.testing.temporal_suite import without_layers

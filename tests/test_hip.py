@@ -10,11 +10,11 @@ import pytest
 
 import d4r
 import hip_stand_in
+from d4r.compiler import LEAST_RATIOS, Samples, make_plan
+from d4r.device.code_object import read_code_object
+from d4r.device.contract import Binding, Launch
+from d4r.device.selection import select
 from d4r.formats import package
-from d4r.formats.code_object import read_code_object
-from d4r.plan import LEAST_RATIOS, Samples, make_plan
-from d4r.runtime.device import Binding, Launch
-from d4r.runtime.selection import select
 from d4r.testing import BackendSuite
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend

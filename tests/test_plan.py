@@ -9,13 +9,13 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import d4r
+from d4r.compiler import Samples, make_plan
+from d4r.compiler.tiling import cut
 from d4r.graph import Channels, Concat, Conv, Sizes
-from d4r.networks.random_presets import random_preset
-from d4r.plan import Samples, make_plan
-from d4r.plan.tiling import cut
 from d4r.reference import from_unit, to_unit
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
+from d4r.testing.random_presets import random_preset
 from d4r_kernels.fields import Apply
 from d4r_shaders import MatrixUnits, Target
 

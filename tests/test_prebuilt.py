@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import d4r
+from d4r.compiler import Samples
+from d4r.device.code_object import read_code_object
+from d4r.device.selection import select
 from d4r.formats import package
-from d4r.formats.code_object import read_code_object
 from d4r.media.pictures import Picture, read_picture, write_picture
-from d4r.plan import Samples
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.runner import Work
-from d4r.runtime.selection import select
 from d4r.testing.graphs import picture
 from d4r.testing.suite import assert_same_picture
 from d4r.tools.prebuild import prebuild

@@ -11,9 +11,9 @@ from d4r.graph import Downsample, Exposure, FrameValues, Heads, Reconstruct, Siz
 from d4r.graph.shapes import CODE_LIMITS
 from d4r.graph.temporal import IMAGES
 from d4r.metrics import psnr
-from d4r.networks.random_presets import random_preset
 from d4r.reference import bands
 from d4r.reference.features import dithered_fp8
+from d4r.testing.random_presets import random_preset
 
 ODD = FrameValues(Sizes((63, 61), (70, 66)), jitter=(0.25, -0.5), previous_jitter=(-0.125, 0.375))
 """It reconstructs at 105×99."""

@@ -10,11 +10,11 @@ import goldens
 from d4r import reference
 from d4r.formats.raw_weights import read_layer
 from d4r.graph import FrameValues, Graph, Input, Node, Sizes, TokenExpand, TokenMerge
-from d4r.networks.random_presets import random_fp8, random_layer
 from d4r.networks.temporal import KINDS, LAYERS
 from d4r.reference import bands
 from d4r.reference.primitives import blend_gate, sigmoid
 from d4r.reference.tokens import attention_shares
+from d4r.testing.random_presets import random_fp8, random_layer
 
 EVERY_F16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 FRAME = FrameValues(Sizes((64, 64), (64, 64)))

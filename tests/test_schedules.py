@@ -28,7 +28,7 @@ def force(monkeypatch, silent_validation):
             fitted.append(usual.with_settings(settings).fits)
             yield usual.with_settings(settings) if fitted[-1] else usual
 
-        monkeypatch.setattr("d4r.plan.fused_stage.candidates", only_one)
+        monkeypatch.setattr("d4r.compiler.fused_stage.candidates", only_one)
         # So few multiprocessors make each workgroup's share span several strips.
         with d4r.Engine(model, GuardedBackend(VulkanBackend(), compute_units=1)) as engine:
             assert_same_picture(engine, picture(model.graph, 75, 43, "uint8"))

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 import d4r
 from d4r.cli import main
 from d4r.formats import package
-from d4r.media.overlap import overlapped
 from d4r.media.pictures import Picture, read_picture, write_picture
 from d4r.media.results import result_paths, write_result
 from d4r.media.sequence import read_sequence
-from d4r.networks.random_presets import random_preset
+from d4r.media.threads import overlapped
+from d4r.testing.random_presets import random_preset
 from helpers import ROOT, damaged
 
 RANDOM = np.random.default_rng(0)

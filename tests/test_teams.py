@@ -8,8 +8,8 @@ import pytest
 
 import clips
 import d4r
-from d4r.runtime import selection
-from d4r.runtime.plugins import plugins
+from d4r.device import selection
+from d4r.discovery import plugins
 from d4r.testing.graphs import compact
 from d4r.testing.temporal_suite import without_layers
 from faulty_backend import FaultyBackend

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.compiler import LEAST_RATIOS, least_ratio
 from d4r.formats import package
 from d4r.graph import Graph, Node, Previous, Sizes
-from d4r.networks.random_presets import random_preset
-from d4r.plan import LEAST_RATIOS, least_ratio
+from d4r.testing.random_presets import random_preset
 from d4r.testing.temporal_suite import assert_all_agree, lone_layer, without_layers
 from d4r.tools.probes import rendered_frame
 from d4r.tools.verify_temporal import judge_frames

@@ -9,12 +9,12 @@ import pytest
 import d4r
 import goldens
 from d4r import reference
-from d4r.networks.random_presets import random_preset
-from d4r.plan import Samples, make_plan
+from d4r.compiler import Samples, make_plan
+from d4r.device.contract import Binding, Download, Launch, Upload
+from d4r.device.selection import select
 from d4r.reference.features import dithered_fp8
-from d4r.runtime.device import Binding, Download, Launch, Upload
 from d4r.runtime.loaded import run_now
-from d4r.runtime.selection import select
+from d4r.testing.random_presets import random_preset
 from d4r_kernels.rounding import nearest_f16, to_fp8
 from d4r_kernels.temporal.features import _dithered
 from d4r_kernels.temporal.stage import quotient

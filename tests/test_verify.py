@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.compiler.fusion import fuse
 from d4r.formats import package
 from d4r.graph import Conv
 from d4r.media.pictures import Picture, read_picture, write_picture
-from d4r.plan.fusion import fuse
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import Sketch, compact, picture
 from d4r.tools import verify

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from d4r.formats.code_object import read_code_object
-from d4r.runtime.device import Backend, Device, DeviceInfo, UnavailableError
-from d4r.runtime.hooks import hookimpl
+from d4r.device.code_object import read_code_object
+from d4r.device.contract import Backend, Device, DeviceInfo, UnavailableError
+from d4r.hooks import hookimpl
 from d4r_shaders import Kernel, Target
 
 

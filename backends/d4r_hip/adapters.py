@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hip import hip
 
-from d4r.runtime.device import DeviceInfo, UnavailableError
+from d4r.device.contract import DeviceInfo, UnavailableError
 from d4r_hip.native import call
 from d4r_shaders.known_targets import AMD, AMD_SUMMARY
 

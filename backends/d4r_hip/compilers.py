@@ -12,9 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from d4r.device.cache import CacheEntry
+from d4r.device.contract import UnavailableError
 from d4r.errors import DeviceError
-from d4r.runtime.cache import CacheEntry
-from d4r.runtime.device import UnavailableError
 from d4r_shaders import Kernel
 from d4r_shaders.hip import emit_hip
 

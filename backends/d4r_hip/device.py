@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hip import hip
 
-from d4r.runtime.device import Buffer, Command, Device, Direction, Program, Recording, Staging
+from d4r.device.contract import Buffer, Command, Device, Direction, Program, Recording, Staging
 from d4r_hip.native import Owner
 from d4r_hip.recording import HipRecording
 from d4r_hip.resources import HipBuffer, HipProgram, HipStaging

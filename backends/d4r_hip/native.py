@@ -6,8 +6,8 @@ from typing import Any
 
 from hip import hip
 
+from d4r.device.contract import Resource
 from d4r.errors import DeviceError
-from d4r.runtime.device import Resource
 
 Handle = Any
 

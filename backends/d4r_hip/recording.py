@@ -8,7 +8,7 @@ from typing import cast
 
 from hip import hip
 
-from d4r.runtime.device import Command, Download, Launch, Recording, Upload
+from d4r.device.contract import Command, Download, Launch, Recording, Upload
 from d4r_hip.native import Handle, Owner, call
 from d4r_hip.resources import HipBuffer, HipProgram, HipStaging
 

@@ -3,8 +3,8 @@
 import ctypes
 from contextlib import AbstractContextManager, nullcontext
 
-from d4r.formats.code_object import read_code_object
-from d4r.runtime.device import Buffer, Program, Staging
+from d4r.device.code_object import read_code_object
+from d4r.device.contract import Buffer, Program, Staging
 from d4r_hip.native import Owner, call
 from d4r_shaders import Kernel
 from d4r_shaders.hip import entry_point

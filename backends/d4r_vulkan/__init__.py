@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from d4r.runtime.device import Backend, Device, DeviceInfo, UnavailableError
-from d4r.runtime.hooks import hookimpl
-from d4r.runtime.selection import DRIVER_ADVICE
+from d4r.device.contract import Backend, Device, DeviceInfo, UnavailableError
+from d4r.device.selection import DRIVER_ADVICE
+from d4r.hooks import hookimpl
 from d4r_shaders import Kernel, Target
 from d4r_shaders.spirv import emit_spirv
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import vulkan as vk
 
-from d4r.runtime.device import DeviceInfo, DeviceKind, UnavailableError
-from d4r.runtime.selection import DRIVER_ADVICE
+from d4r.device.contract import DeviceInfo, DeviceKind, UnavailableError
+from d4r.device.selection import DRIVER_ADVICE
 from d4r_shaders import MatrixUnits, Target
 from d4r_vulkan.native import Handle
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import vulkan as vk
 
-from d4r.runtime.device import Buffer, Command, Device, Direction, Program, Recording, Staging
+from d4r.device.contract import Buffer, Command, Device, Direction, Program, Recording, Staging
 from d4r_shaders import Kernel
 from d4r_vulkan.adapters import ROBUSTNESS, Adapter
 from d4r_vulkan.memory import VulkanBuffer, VulkanStaging

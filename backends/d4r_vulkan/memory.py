@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import vulkan as vk
 
+from d4r.device.contract import Buffer, Direction, Staging
 from d4r.errors import DeviceError
-from d4r.runtime.device import Buffer, Direction, Staging
 from d4r_vulkan.native import Handle, Owner
 
 _COPY = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT

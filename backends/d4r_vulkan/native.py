@@ -6,8 +6,8 @@ from typing import Any
 
 import vulkan as vk
 
+from d4r.device.contract import Resource
 from d4r.errors import DeviceError
-from d4r.runtime.device import Resource
 
 Handle = Any
 

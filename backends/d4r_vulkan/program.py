@@ -2,8 +2,8 @@
 
 import vulkan as vk
 
-from d4r.runtime.cache import CacheEntry
-from d4r.runtime.device import Program
+from d4r.device.cache import CacheEntry
+from d4r.device.contract import Program
 from d4r_shaders import Kernel
 from d4r_vulkan.adapters import Adapter
 from d4r_vulkan.native import Handle, Owner

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import vulkan as vk
 
+from d4r.device.contract import Command, Download, Launch, Recording, Upload
 from d4r.errors import DeviceError
-from d4r.runtime.device import Command, Download, Launch, Recording, Upload
 from d4r_vulkan.adapters import Adapter
 from d4r_vulkan.memory import VulkanBuffer, VulkanStaging
 from d4r_vulkan.native import Handle, Owner, checked

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from d4r.runtime.device import Backend, Device, DeviceInfo
-from d4r.runtime.hooks import hookimpl
+from d4r.device.contract import Backend, Device, DeviceInfo
+from d4r.hooks import hookimpl
 from d4r_shaders import Kernel, Target
 from d4r_shaders.wgsl import emit_wgsl
 

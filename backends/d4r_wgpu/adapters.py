@@ -7,8 +7,8 @@ from typing import Any
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from d4r.runtime.device import DeviceInfo, DeviceKind, UnavailableError
-from d4r.runtime.selection import DRIVER_ADVICE
+from d4r.device.contract import DeviceInfo, DeviceKind, UnavailableError
+from d4r.device.selection import DRIVER_ADVICE
 from d4r_shaders import Target
 
 _KINDS: dict[str, DeviceKind] = {"DiscreteGPU": "discrete", "CPU": "software"}

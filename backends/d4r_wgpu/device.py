@@ -8,8 +8,7 @@ from typing import Any
 import wgpu
 from wgpu.backends.wgpu_native import lib
 
-from d4r.errors import DeviceError
-from d4r.runtime.device import (
+from d4r.device.contract import (
     Buffer,
     Command,
     Device,
@@ -21,6 +20,7 @@ from d4r.runtime.device import (
     Staging,
     Upload,
 )
+from d4r.errors import DeviceError
 from d4r_shaders import Kernel, Target
 
 

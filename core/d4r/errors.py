@@ -21,7 +21,7 @@ class AccuracyWarning(RuntimeWarning):
 
 
 @contextmanager
-def blaming(source: object) -> Iterator[None]:
+def error_context(source: object) -> Iterator[None]:
     """Errors in the block begin with the name of what is being read."""
     try:
         yield

@@ -1,8 +1,6 @@
 """All that a plugin may import, besides `d4r` and `d4r.testing`. docs/plugins.md describes the contract."""
 
-from d4r.formats.checkpoint import model_from_weights
-from d4r.networks.layers import Layers
-from d4r.runtime.device import (
+from d4r.device.contract import (
     Backend,
     Binding,
     Buffer,
@@ -18,7 +16,9 @@ from d4r.runtime.device import (
     UnavailableError,
     Upload,
 )
-from d4r.runtime.hooks import CONTRACT, hookimpl
+from d4r.formats.checkpoint import model_from_weights
+from d4r.hooks import CONTRACT, hookimpl
+from d4r.networks.layers import Layers
 from d4r_shaders import Kernel, MatrixUnits, Target
 from d4r_shaders.hip import emit_hip, entry_point
 from d4r_shaders.spirv import emit_spirv

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from d4r.cli import common, model_options
+from d4r.engine.engine import Engine
 from d4r.formats import load
-from d4r.runtime.engine import Engine
 from d4r.tools.timing import measure
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from d4r.compiler import Precision
+from d4r.engine.engine import Engine
 from d4r.errors import InputError
-from d4r.plan import Precision
-from d4r.runtime.engine import Engine
+from d4r.graph.output_size import check_output_size
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.sizing import check_output_size
 
 if TYPE_CHECKING:
     from d4r.media.pictures import Picture

@@ -3,9 +3,9 @@
 from typing import Any
 
 from d4r.cli import common
+from d4r.device.selection import Choice, backends, devices_of
+from d4r.discovery import plugins
 from d4r.errors import Error
-from d4r.runtime.plugins import plugins
-from d4r.runtime.selection import Choice, backends, devices_of
 
 _CPU = {
     "backend": "cpu",

@@ -8,7 +8,7 @@ import typer
 
 from d4r.cli import common
 from d4r.cli.captures import FrameOption, LdrOption
-from d4r.errors import InputError, blaming
+from d4r.errors import InputError, error_context
 from d4r.files import check_destination, check_folder, replacing, write_folder
 from d4r.formats import cnn2, load, presets
 from d4r.model import Model
@@ -40,7 +40,7 @@ def _export_preset(model: Model, source: str, output: Path, overwrite: bool) -> 
     if output.exists() and Path(source).exists() and output.samefile(source):
         raise InputError(f"{output} is also the input; choose another folder for the output")
     check_folder(output, overwrite=overwrite)
-    with blaming(f"cannot export {source} as a preset"):
+    with error_context(f"cannot export {source} as a preset"):
         files = presets.write(model)
     write_folder(output, files)
     if presets.LDR not in files:  # One left from an earlier export would make this an LDR model.
@@ -50,7 +50,7 @@ def _export_preset(model: Model, source: str, output: Path, overwrite: bool) -> 
 
 def _export_cnn2(model: Model, source: str, output: Path, overwrite: bool) -> None:
     check_destination(output, overwrite=overwrite, sources=(Path(source),))
-    with blaming(f"cannot export {source} as a CNN2 file"):
+    with error_context(f"cannot export {source} as a CNN2 file"):
         network, effects = take_apart(model)
         content = cnn2.write(network)
     with replacing(output) as temporary:

@@ -15,7 +15,7 @@ from d4r.media import CONTAINERS, PICTURE_SUFFIXES, SIGNATURE_BYTES, starts_a_pi
 from d4r.pipelines import Settings
 
 if TYPE_CHECKING:
-    from d4r.pipelines.picture import Studio
+    from d4r.pipelines.picture import RunContext
 
 Kind = Literal["a picture", "a video", "a folder", "a frames.json"]
 
@@ -101,25 +101,25 @@ def _suffix(output: Path, settings: Settings, default: str) -> str:
     return output.suffix
 
 
-def run_picture(given: Given, output: Path | None, label: str, studio: "Studio") -> Result:
+def run_picture(given: Given, output: Path | None, label: str, context: "RunContext") -> Result:
     from d4r.media.pictures import read_header
     from d4r.pipelines import picture
 
-    settings = studio.settings
+    settings = context.settings
     default = settings.suffix or (".exr" if read_header(given.path).sample.startswith("float") else ".png")
     output = _output(given, output, label, default)
     remove_unfinished([output])
-    width, height = picture.run_picture(studio, given.path, output, _suffix(output, settings, default))
+    width, height = picture.run_picture(context, given.path, output, _suffix(output, settings, default))
     return Result(f"wrote {output}: {width}×{height}")
 
 
-def run_video(given: Given, output: Path | None, label: str, studio: "Studio") -> Result:
+def run_video(given: Given, output: Path | None, label: str, context: "RunContext") -> Result:
     from d4r.pipelines import video
     from d4r.pipelines.tree import video_suffix
 
-    settings = studio.settings
+    settings = context.settings
     output = _output(given, output, label, settings.suffix or video_suffix(given.name))
-    summary = video.run_video(studio, given.path, output, _suffix(output, settings, ".mkv"), given.content)
+    summary = video.run_video(context, given.path, output, _suffix(output, settings, ".mkv"), given.content)
     if summary.frames:
         stages = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in summary.in_order())
         say(f"time per stage: {stages}; {summary.rate:.1f} frames a second")
@@ -127,14 +127,14 @@ def run_video(given: Given, output: Path | None, label: str, studio: "Studio") -
     return Result(f"{done} {summary.frames} frames of {summary.size[0]}×{summary.size[1]}")
 
 
-def run_folder(given: Given, output: Path | None, label: str, studio: "Studio") -> Result:
+def run_folder(given: Given, output: Path | None, label: str, context: "RunContext") -> Result:
     from d4r.pipelines import folder
 
     if output and is_pipe(output):
         raise InputError("a folder cannot go into a pipe; give a folder's name with -o")
     source = given.path.resolve() if given.path.name in ("", "..") else given.path
     output = output or source.with_name(f"{source.name}_{label}")
-    outcome = folder.run_folder(studio, given.path, output)
+    outcome = folder.run_folder(context, given.path, output)
     for path, reason in sorted(outcome.failures):
         say(f"failed: {reason if str(path) in reason else f'{path}: {reason}'}")
     counts = {
@@ -146,7 +146,7 @@ def run_folder(given: Given, output: Path | None, label: str, studio: "Studio") 
     return Result(f"wrote {outcome.written} to {output}{others}", bool(outcome.failures))
 
 
-RUNS: Mapping[Kind, Callable[[Given, Path | None, str, "Studio"], Result]] = {
+RUNS: Mapping[Kind, Callable[[Given, Path | None, str, "RunContext"], Result]] = {
     "a picture": run_picture,
     "a video": run_video,
     "a folder": run_folder,

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from d4r.cli import common
+from d4r.engine.engine import Engine
 from d4r.errors import InputError
 from d4r.formats.captures import Capture
 from d4r.model import Model
-from d4r.runtime.engine import Engine
 from d4r.tools import replay as replaying
 
 _COLUMNS = ("frame", "stage", "output", "identical", "largest difference", "PSNR", "ms", "result")

@@ -14,15 +14,15 @@ from d4r.cli.inputs import RUNS, Kind, Result, lists_frames, recognised
 from d4r.cli.model_options import ModelOptions
 from d4r.cli.sequence import run_sequence
 from d4r.cli.terminal import Terminal
+from d4r.device.selection import DRIVER_ADVICE
+from d4r.engine.engine import Engine
+from d4r.engine.values import NamedValues
 from d4r.errors import InputError
 from d4r.formats import DEFAULT_TEMPORAL_MODEL
 from d4r.media import CONTAINERS, FrameFormat
 from d4r.model import Model
 from d4r.pipelines import Settings
 from d4r.runtime.dispatch import PrecisionChoice
-from d4r.runtime.engine import Engine
-from d4r.runtime.selection import DRIVER_ADVICE
-from d4r.runtime.values import NamedValues
 
 if TYPE_CHECKING:
     from d4r.pipelines.cluster import Cluster
@@ -95,7 +95,7 @@ def run(
     NamedValues(model, ()).read(values)
     settings = files.settings(
         values=values,
-        further={name: path for name, path in (("other", other), ("depth", depth)) if path},
+        extra_inputs={name: path for name, path in (("other", other), ("depth", depth)) if path},
         overwrite=overwrite,
         protected=common.existing(model_name, shaping.fx),
     )
@@ -132,13 +132,13 @@ def run(
             engine, written = run_sequence(source, folder, frames, open_engine, settings, report)
             result = Result(f"wrote {written}")
         else:
-            from d4r.pipelines.picture import Studio
+            from d4r.pipelines.picture import RunContext
 
             with (
                 open_engine(**{"backend": "cpu", "device": None} if cluster else {}) as engine,
                 _connected(cluster, model, engine_options, settings, report) as workers,
             ):
-                result = RUNS[given.kind](given, output, label, Studio(engine, settings, report, workers))
+                result = RUNS[given.kind](given, output, label, RunContext(engine, settings, report, workers))
     if prebuilt:
         common.report_unbuilt(engine)
     where = f"{engine.backend} ({engine.device_name})"

@@ -7,11 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from d4r.engine.engine import Engine
 from d4r.graph import Exposure
 from d4r.media import FrameFormat
-from d4r.media.overlap import overlapped
+from d4r.media.threads import overlapped
 from d4r.pipelines import Report, Settings
-from d4r.runtime.engine import Engine
 
 _PIXEL_BYTES = 4 * 4 + 2 * 4 * 2
 """A result in f32, and two copies in f16 on their way to the file."""

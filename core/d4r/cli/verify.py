@@ -10,16 +10,16 @@ import numpy as np
 import typer
 
 from d4r.cli import common, model_options
+from d4r.device.selection import DRIVER_ADVICE, Choice, every_match
+from d4r.engine.engine import Engine
+from d4r.engine.frames import Framer
 from d4r.errors import Error, InputError
 from d4r.files import check_destination
 from d4r.formats import load
 from d4r.graph.ops import Floats
+from d4r.graph.output_size import Sizing
 from d4r.model import Model
 from d4r.reference import to_unit
-from d4r.runtime.engine import Engine
-from d4r.runtime.frames import Framer
-from d4r.runtime.selection import DRIVER_ADVICE, Choice, every_match
-from d4r.runtime.sizing import Sizing
 from d4r.tools.probes import companions, natural_picture, rendered_frame
 from d4r.tools.verify import Expected, Verdict, judge
 from d4r.tools.verify_temporal import judge_temporal

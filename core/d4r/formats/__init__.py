@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from d4r.discovery import plugins
 from d4r.errors import InputError
 from d4r.formats import hub
 from d4r.model import Model
@@ -14,7 +15,6 @@ from d4r.networks.adapters import for_colour, with_range
 from d4r.networks.bicubic import bicubic
 from d4r.networks.cnn2 import configure
 from d4r.networks.effects import with_effects
-from d4r.runtime.plugins import plugins
 
 DEFAULT_MODEL, DEFAULT_TEMPORAL_MODEL = "picture", "temporal"
 

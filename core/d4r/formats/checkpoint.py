@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.discovery import plugins
 from d4r.errors import InputError
 from d4r.formats.cnn2 import CONFIG_KEYS, from_checkpoint
 from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.networks import cnn2, compact, dncnn, rlfn, rrdb, span
-from d4r.runtime.plugins import plugins
 
 ARCHITECTURES = (compact, span, rlfn, dncnn, rrdb)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from d4r.errors import InputError, blaming
+from d4r.errors import InputError, error_context
 from d4r.formats.archive import DAMAGED
 from d4r.graph.cnn2 import MAX_KERNEL_SIZE
 from d4r.graph.ops import Floats
@@ -40,7 +40,7 @@ def read(name: str, content: bytes) -> Model:
     halves = np.frombuffer(content, _HALF, offset=start)
     weights = []
     for at, (size, inputs, outputs, first, count) in enumerate(_RECORD.iter_unpack(content[table:start])):
-        with blaming(f"layer {at}"):
+        with error_context(f"layer {at}"):
             _check_record(size, inputs, outputs, count)
             if first + count > total:
                 raise InputError(f"its weights end at {first + count}, and the file has {total}: {DAMAGED}")

@@ -10,8 +10,8 @@ from d4r.formats import cnn2, graphs, package, pytorch, safetensors
 from d4r.formats.archive import ZIP_MAGIC, Folder, Zip, read_file
 from d4r.formats.checkpoint import ARCHITECTURES, model_from_weights
 from d4r.graph.ops import Floats
+from d4r.hooks import hookimpl
 from d4r.model import Model
-from d4r.runtime.hooks import hookimpl
 
 
 @hookimpl(trylast=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from d4r.errors import InputError, blaming
+from d4r.errors import InputError, error_context
 from d4r.graph.axes import MAX_LENGTH_TERM
 from d4r.graph.cnn2 import Cnn2Inputs
 from d4r.graph.ops import MAX_SCALE, Input, Op, Previous
@@ -33,7 +33,7 @@ class Graph:
     in this frame or a later one, are dropped.
     """
 
-    def __init__(self, nodes: Iterable[Node], further_outputs: tuple[str, ...] = ()) -> None:
+    def __init__(self, nodes: Iterable[Node], extra_outputs: tuple[str, ...] = ()) -> None:
         listed = list(nodes)
         if not 2 <= len(listed) <= MAX_NODES:
             raise InputError(f"a graph has 2 to {MAX_NODES} nodes, not {len(listed)}")
@@ -47,9 +47,9 @@ class Graph:
         if self.is_temporal and len(listed) > _MAX_TEMPORAL_NODES:
             raise InputError(f"a temporal graph has up to {_MAX_TEMPORAL_NODES} nodes, not {len(listed)}")
         for node in listed:
-            with blaming(f"layer {node.name!r:.80}"):
+            with error_context(f"layer {node.name!r:.80}"):
                 self._check_state(node, listed)
-        self.outputs = (listed[-1].name, *further_outputs)
+        self.outputs = (listed[-1].name, *extra_outputs)
         self.nodes = _needed(listed, self.results, self.outputs)
         self.state = {node.name: node.op.source for node in self.nodes if isinstance(node.op, Previous)}
         """What each tensor of the previous frame is called in its own."""
@@ -138,7 +138,7 @@ class Graph:
 
 def infer(node: Node, earlier: Mapping[str, Shape]) -> dict[str, Shape]:
     """The shapes of a node's tensors, by their names."""
-    with blaming(f"layer {node.name!r:.80}"):
+    with error_context(f"layer {node.name!r:.80}"):
         if len(node.inputs) != node.op.arity:
             raise InputError(f"it takes {node.op.arity} inputs, not {len(node.inputs)}")
         for name in node.inputs:

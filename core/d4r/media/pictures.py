@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from d4r.errors import Error, InputError
 from d4r.files import CAN_RELAY, relayed, replacing
+from d4r.graph.output_size import MAX_OUTPUT_PIXELS
 from d4r.media.amending import amend
 from d4r.media.metadata import Metadata, describe, read_metadata, through_pillow
-from d4r.runtime.sizing import MAX_OUTPUT_PIXELS
 
 
 class Format(NamedTuple):

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from d4r.errors import InputError, blaming
+from d4r.engine.history import LARGEST_OUTPUT, SMALLEST_RENDER
+from d4r.errors import InputError, error_context
 from d4r.graph.frame import Pair
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
 from d4r.media.exr import ExrImage, find_image
-from d4r.media.overlap import overlapped
 from d4r.media.raw import RawImage
-from d4r.runtime.timeline import LARGEST_OUTPUT, SMALLEST_RENDER
+from d4r.media.threads import overlapped
 
 _MAX_JSON_BYTES = 64 << 20
 _LARGEST_NUMBER = 1e9
@@ -90,7 +90,7 @@ def read_sequence(path: Path) -> Sequence:
 
 @contextmanager
 def _blaming(place: str) -> Iterator[None]:
-    with blaming(place):
+    with error_context(place):
         try:
             yield
         except OSError as error:

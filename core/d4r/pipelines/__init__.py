@@ -13,7 +13,7 @@ class Settings:
     """All of a run's options that the engine does not have."""
 
     values: Mapping[str, float] = field(default_factory=dict)
-    further: Mapping[str, Path] = field(default_factory=dict)
+    extra_inputs: Mapping[str, Path] = field(default_factory=dict)
     """The model's other input pictures."""
     suffix: str | None = None
     """The results' format, where their names do not give it."""
@@ -25,7 +25,7 @@ class Settings:
     deinterlace: bool = True
     overwrite: bool = False
     protected: tuple[Path, ...] = ()
-    """Inputs besides the source and `further`."""
+    """Inputs besides the source and `extra_inputs`."""
 
 
 class Report:

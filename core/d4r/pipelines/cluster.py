@@ -18,16 +18,16 @@ import dask.config
 from distributed import Client, KilledWorker, LocalCluster
 from distributed.client import ClosedClientError
 
+from d4r.device.selection import select_several
 from d4r.errors import DeviceError, Error, InputError
 from d4r.files import remove_unfinished
 from d4r.media.video.pieces import Piece
 from d4r.model import Model
-from d4r.pipelines import Report, Settings, commission
-from d4r.pipelines.commission import Commission
+from d4r.pipelines import Report, Settings, config
 from d4r.pipelines.folder import Outcome
 from d4r.pipelines.tree import Entry
 from d4r.pipelines.video import Advance
-from d4r.runtime.selection import select_several
+from d4r.pipelines.worker import WorkerConfig
 
 CONNECT_SECONDS, PATIENCE_SECONDS = 10, 120
 """For the scheduler to answer; and for a cluster without workers to get one."""
@@ -41,9 +41,9 @@ def connected(
     address: str, model: Model, options: Mapping[str, Any], settings: Settings, report: Report
 ) -> Iterator["Cluster"]:
     """`options` are those of the workers' engines."""
-    further = {name: path.absolute() for name, path in settings.further.items()}
+    further = {name: path.absolute() for name, path in settings.extra_inputs.items()}
     protected = tuple(path.absolute() for path in settings.protected)
-    given = Commission(model, options, replace(settings, further=further, protected=protected))
+    given = WorkerConfig(model, options, replace(settings, extra_inputs=further, protected=protected))
     with ExitStack() as held:
         # What matters of Dask's own reports comes to us as results.
         held.enter_context(warnings.catch_warnings())
@@ -93,7 +93,7 @@ def _asking_the_scheduler() -> Iterator[None]:
         raise DeviceError(_SCHEDULER_GONE) from None
 
 
-def _held(value: Commission) -> Commission:
+def _held(value: WorkerConfig) -> WorkerConfig:
     return value
 
 
@@ -108,10 +108,10 @@ class _SuspectError(Exception):
 class Cluster:
     """Paths go to the workers as absolute ones."""
 
-    def __init__(self, client: Client, given: Commission, report: Report) -> None:
+    def __init__(self, client: Client, given: WorkerConfig, report: Report) -> None:
         self._client, self._report = client, report
         # As a task's result it is sent once, and made again if every worker that holds it dies.
-        self._commission = client.submit(_held, given, key=f"commission-{uuid.uuid4().hex}")
+        self._config = client.submit(_held, given, key=f"config-{uuid.uuid4().hex}")
         self._unfit: set[str] = set()
         self._said: set[str] = set()
         self._is_stopping = self._has_several_videos = False
@@ -130,7 +130,7 @@ class Cluster:
         suspects: list[Entry] = []
 
         def run(batches: Iterable[list[Entry]], *, alone: bool) -> None:
-            for (batch,), result in self._results(commission.pictures, [(each,) for each in batches]):
+            for (batch,), result in self._results(config.pictures, [(each,) for each in batches]):
                 if isinstance(result, Outcome):
                     outcome.written += result.written
                     outcome.failures += result.failures
@@ -152,7 +152,7 @@ class Cluster:
         """Returns the seconds of each stage, over all workers."""
         seconds: Counter[str] = Counter()
         tasks = [(name.absolute(), output.absolute(), container, *each) for each in paths.items()]
-        for (*_, piece, _), result in self._results(commission.piece, tasks):
+        for (*_, piece, _), result in self._results(config.piece, tasks):
             if isinstance(result, _DeadlyError) and self._has_several_videos:
                 raise _SuspectError
             if isinstance(result, Error):
@@ -193,7 +193,7 @@ class Cluster:
             key = f"{task.__name__}-{uuid.uuid4().hex}"
             with _asking_the_scheduler():
                 future = self._client.submit(
-                    commission.attempt, self._commission, task, *arguments, key=key, **places
+                    config.attempt, self._config, task, *arguments, key=key, **places
                 )
             pending[future] = arguments
             future.add_done_callback(ended.put)
@@ -243,11 +243,11 @@ class Cluster:
             self._report.note(message)
 
 
-def _answer(future: Any) -> commission.Answer:
+def _answer(future: Any) -> config.Answer:
     try:
-        answer: commission.Answer = future.result()
+        answer: config.Answer = future.result()
     except KilledWorker:
-        return commission.Answer("", _DeadlyError("every worker that tried it died"), [])
+        return config.Answer("", _DeadlyError("every worker that tried it died"), [])
     except CancelledError:
         raise DeviceError(_SCHEDULER_GONE) from None
     except Exception as error:

@@ -5,13 +5,13 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from d4r.engine.frames import Frame
 from d4r.errors import DeviceError, Error, InputError
 from d4r.files import remove_unfinished
-from d4r.media.overlap import overlapped
+from d4r.media.threads import overlapped
 from d4r.pipelines import Settings
-from d4r.pipelines.picture import PictureTask, Studio
+from d4r.pipelines.picture import PictureTask, RunContext
 from d4r.pipelines.tree import Entry, mirror
-from d4r.runtime.frames import Frame
 
 
 @dataclass
@@ -58,14 +58,14 @@ def still_to_do(source: Path, output: Path, settings: Settings) -> tuple[list[En
 
 
 def run_pictures(
-    studio: Studio, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
+    context: RunContext, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
 ) -> None:
     def checked() -> Iterator[PictureTask]:
         for source, output in entries:
             task = None
             with outcome.attempting(source):
                 output.parent.mkdir(parents=True, exist_ok=True)
-                task = PictureTask(studio, source, output, output.suffix)
+                task = PictureTask(context, source, output, output.suffix)
             if task:
                 yield task
             else:
@@ -82,7 +82,7 @@ def run_pictures(
 
     def check_fit(task: PictureTask) -> None:
         for frame in task.frames.values():
-            studio.engine._dispatcher.check(frame)
+            context.engine._dispatcher.check(frame)
 
     def frames(read: Iterable[PictureTask | None]) -> Iterator[tuple[Frame, PictureTask | None]]:
         for task in read:
@@ -94,32 +94,32 @@ def run_pictures(
                 advance(1)
 
     with closing(overlapped(trying(PictureTask.read), checked(), lambda task: task.bytes)) as read:
-        done = filter(None, studio.engine._pipeline(frames(read)))
+        done = filter(None, context.engine._pipeline(frames(read)))
         for written in overlapped(trying(PictureTask.write), done, lambda task: task.bytes):
             outcome.written += written is not None
             advance(1)
 
 
-def run_folder(studio: Studio, source: Path, output: Path) -> Outcome:
-    entries, outcome = still_to_do(source, output, studio.settings)
+def run_folder(context: RunContext, source: Path, output: Path) -> Outcome:
+    entries, outcome = still_to_do(source, output, context.settings)
     pictures = [each for each in entries if not each.is_video]
     videos = [each for each in entries if each.is_video]
-    with studio.report.progress("files", len(entries)) as advance:
+    with context.report.progress("files", len(entries)) as advance:
 
         def run_one(entry: Entry) -> None:
             from d4r.pipelines.video import run_video
 
             with outcome.attempting(entry.source):
                 entry.output.parent.mkdir(parents=True, exist_ok=True)
-                run_video(studio, *entry, entry.output.suffix)
+                run_video(context, *entry, entry.output.suffix)
                 outcome.written += 1
             advance(1)
 
-        if studio.cluster:
-            studio.cluster.pictures(pictures, outcome, advance)
-            studio.cluster.side_by_side(run_one, videos)
+        if context.cluster:
+            context.cluster.pictures(pictures, outcome, advance)
+            context.cluster.side_by_side(run_one, videos)
         else:
-            run_pictures(studio, pictures, outcome, advance)
+            run_pictures(context, pictures, outcome, advance)
             for entry in videos:
                 run_one(entry)
     return outcome

@@ -6,13 +6,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from d4r.media.overlap import ahead
+from d4r.engine.frames import Frame, Planes
+from d4r.media.threads import ahead
 from d4r.media.video.encoding import Encoder
 from d4r.media.video.formats import planes_of, storage_of
 from d4r.media.video.pieces import Piece
 from d4r.media.video.source import Source, Timed, deinterlaced
-from d4r.pipelines.picture import Studio
-from d4r.runtime.frames import Frame, Planes
+from d4r.pipelines.picture import RunContext
 
 Item = TypeVar("Item")
 _DECODED_AHEAD, _FINISHED_AHEAD = 4, 6
@@ -72,14 +72,14 @@ def _within(
 
 
 def converted(
-    studio: Studio,
+    context: RunContext,
     source: Source,
     pieces: Sequence[Piece],
     conversion: Conversion,
     clocks: Clocks,
     other: Callable[[Any], object] | None = None,
 ) -> Generator[tuple[Piece, Timed], None, None]:
-    encoder, engine, (width, height) = conversion.encoder, studio.engine, conversion.size
+    encoder, engine, (width, height) = conversion.encoder, context.engine, conversion.size
     yuv = encoder.clip.storage.yuv(encoder.clip.tags)
     decoded = ahead(clocks.timed("decoding", _within(source, pieces, conversion, other)), _DECODED_AHEAD)
 
@@ -89,9 +89,9 @@ def converted(
             result = encoder.new_frame()
             luma, *chroma = planes_of(result)
             seconds = float(each.time * source.clip.tick)
-            values = engine._named.read({"frame_num": number, **studio.settings.values, "t": seconds})
-            frame = studio.framer.of_planes(
-                given, Planes([luma[:height, :width], *chroma], yuv), studio.further, values
+            values = engine._named.read({"frame_num": number, **context.settings.values, "t": seconds})
+            frame = context.framer.of_planes(
+                given, Planes([luma[:height, :width], *chroma], yuv), context.extra_inputs, values
             )
             yield frame, (piece, each._replace(frame=result))
 

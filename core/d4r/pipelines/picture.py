@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.engine.engine import Engine
+from d4r.engine.frames import Frame, Framer
 from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.graph import Cnn2Layer, Effects
@@ -17,8 +19,6 @@ from d4r.media.amending import LONGEST_JPEG_XMP
 from d4r.media.pictures import Picture, bands, read_header, read_picture, writable_format, write_picture
 from d4r.networks.effects import for_alpha
 from d4r.pipelines import Report, Settings
-from d4r.runtime.engine import Engine
-from d4r.runtime.frames import Frame, Framer
 
 if TYPE_CHECKING:
     from d4r.pipelines.cluster import Cluster
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _BITS = {"uint8": "8 bits", "uint16": "16 bits, from 0 to 1"}
 
 
-class Studio:
+class RunContext:
     """What all the files of a run share. With a cluster, the engine only checks them."""
 
     def __init__(
@@ -36,14 +36,14 @@ class Studio:
         framer, graph = engine._framer, engine.model.graph
         self.framer = framer
         self.alpha_framer = cache(lambda: Framer(for_alpha(graph), framer.sizing, framer.wraps))
-        self.further = _further_pictures(engine, settings.further)
+        self.extra_inputs = _further_pictures(engine, settings.extra_inputs)
         self.values = engine._named.read(settings.values)
         self.may_tint = graph.input_channels > 1 and any(
             isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes
         )
 
     def check_destination(self, source: Path, output: Path) -> None:
-        inputs = (source, *self.settings.protected, *self.settings.further.values())
+        inputs = (source, *self.settings.protected, *self.settings.extra_inputs.values())
         check_destination(output, overwrite=self.settings.overwrite, sources=inputs)
 
 
@@ -66,12 +66,12 @@ def _is_grey(colour: NDArray[Any]) -> bool:
 class PictureTask:
     """Making one checks all that the header shows. `read` and `write` may be called in any thread."""
 
-    def __init__(self, studio: Studio, source: Path, output: Path, suffix: str) -> None:
-        self._studio, self.source, self.output = studio, source, output
+    def __init__(self, context: RunContext, source: Path, output: Path, suffix: str) -> None:
+        self._context, self.source, self.output = context, source, output
         self._header = read_header(source)
-        self.size = studio.framer.sizing.of(*self._header.size)
+        self.size = context.framer.sizing.of(*self._header.size)
         self._form = writable_format(suffix, self.size, output)
-        studio.check_destination(source, output)
+        context.check_destination(source, output)
         self.frames: dict[str, Frame] = {}
 
     @property
@@ -82,11 +82,11 @@ class PictureTask:
         )
 
     def read(self) -> None:
-        studio, model = self._studio, self._studio.engine.model
+        context, model = self._context, self._context.engine.model
         picture = read_picture(self.source)
         colour, alpha, self._is_premultiplied, self._metadata = picture
         for note in self._notes(picture):
-            studio.report.note(f"{self.source}: {note}")
+            context.report.note(f"{self.source}: {note}")
         if alpha is not None:
             glow = unpremultiply(colour, alpha) if picture.is_premultiplied else None
             if model.input_channels == 4:
@@ -94,17 +94,17 @@ class PictureTask:
             else:
                 replace_hidden(colour, alpha)
             if model.output_channels != 4:
-                self.frames["alpha"] = studio.alpha_framer().of_array(alpha, values=studio.values)
+                self.frames["alpha"] = context.alpha_framer().of_array(alpha, values=context.values)
             if glow is not None:
                 glows = (
-                    studio.alpha_framer().of_array(each, values=studio.values)
+                    context.alpha_framer().of_array(each, values=context.values)
                     for each in np.moveaxis(glow, 2, 0)
                 )
                 self.frames |= {f"glow {channel}": frame for channel, frame in enumerate(glows)}
         self._was_grey = colour.shape[2] == 1
-        if self._was_grey and studio.may_tint:
+        if self._was_grey and context.may_tint:
             colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
-        frame = self.frames["colour"] = studio.framer.of_array(colour, studio.further, studio.values)
+        frame = self.frames["colour"] = context.framer.of_array(colour, context.extra_inputs, context.values)
         frame.is_deep |= self._header.sample == "float32"
 
     def _notes(self, picture: Picture) -> Iterator[str]:
@@ -112,7 +112,7 @@ class PictureTask:
         if self._header.is_animated:
             yield "only its first frame or page is used"
         if picture.alpha is not None and not form.has_alpha:
-            code = "".join(f"{round(each * 255):02x}" for each in self._studio.settings.background)
+            code = "".join(f"{round(each * 255):02x}" for each in self._context.settings.background)
             shown = "white" if code == "ffffff" else f"#{code}"
             yield f"JPEG has no transparency, so it is flattened on {shown}; see --background"
         if sample not in ("uint8", *form.samples) and form.samples[-1] in _BITS:
@@ -140,7 +140,7 @@ class PictureTask:
             for channel in range(colour.shape[2] if "glow 0" in results else 0):
                 colour[..., channel] += results.get(f"glow {channel}", results["glow 0"]).clip(0)
         if alpha is not None and not form.has_alpha:
-            background = self._studio.settings.background
+            background = self._context.settings.background
             if colour.shape[2] == 1:
                 colour, background = (
                     (colour.repeat(3, axis=2), background)
@@ -157,16 +157,16 @@ class PictureTask:
             self.output,
             picture,
             form,
-            quality=self._studio.settings.quality,
+            quality=self._context.settings.quality,
             sample="float16" * bool(fits_half),
         )
 
 
-def run_picture(studio: Studio, source: Path, output: Path, suffix: str) -> tuple[int, int]:
+def run_picture(context: RunContext, source: Path, output: Path, suffix: str) -> tuple[int, int]:
     """Returns the result's size."""
-    task = PictureTask(studio, source, output, suffix)
+    task = PictureTask(context, source, output, suffix)
     task.read()
-    with studio.report.progress("picture", None):
-        list(studio.engine._pipeline((frame, None) for frame in task.frames.values()))
+    with context.report.progress("picture", None):
+        list(context.engine._pipeline((frame, None) for frame in task.frames.values()))
     task.write()
     return task.size

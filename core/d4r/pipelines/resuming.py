@@ -26,7 +26,7 @@ def fingerprint(graph: Graph, files: list[Path], *settings: object) -> str:
 
 
 @contextmanager
-def workshop(output: Path, key: str) -> Iterator[Path]:
+def resume_folder(output: Path, key: str) -> Iterator[Path]:
     """It outlives a failure if it holds any work. Work under another key is thrown away."""
     home = companion(output, ".pieces")
     folder = home / key

@@ -24,8 +24,8 @@ from d4r.media.video.pieces import Piece, cut_into_pieces, read_piece, write_pie
 from d4r.media.video.source import Source, Timed, is_cover
 from d4r.media.video.tracks import Stretch, choose_ways
 from d4r.pipelines.frames import Clocks, Conversion, converted
-from d4r.pipelines.picture import Studio
-from d4r.pipelines.resuming import fingerprint, workshop
+from d4r.pipelines.picture import RunContext
+from d4r.pipelines.resuming import fingerprint, resume_folder
 
 _STAGES = ("decoding", "device", "encoding", "joining")
 _LARGEST_ASPECT_TERM = 30_000
@@ -52,18 +52,18 @@ class Summary(NamedTuple):
 
 
 def run_video(
-    studio: Studio, name: Path, output: Path, suffix: str, content: BinaryIO | None = None
+    context: RunContext, name: Path, output: Path, suffix: str, content: BinaryIO | None = None
 ) -> Summary:
     """A pipe's bytes come as `content`."""
     if suffix.lower() not in CONTAINERS:
         raise InputError(f"cannot write {output}: a video's name must end in one of {', '.join(CONTAINERS)}")
-    if studio.cluster and (content or is_pipe(output) or studio.settings.encoding.codec == "none"):
+    if context.cluster and (content or is_pipe(output) or context.settings.encoding.codec == "none"):
         raise InputError("a cluster reads and writes files; leave out --cluster for a pipe or --codec none")
-    if studio.settings.encoding.codec != "none":
-        studio.check_destination(name, output)
+    if context.settings.encoding.codec != "none":
+        context.check_destination(name, output)
     with Source(name, content) as source:
-        task = VideoTask(studio, source, output, CONTAINERS[suffix.lower()])
-        if studio.settings.encoding.codec == "none":
+        task = VideoTask(context, source, output, CONTAINERS[suffix.lower()])
+        if context.settings.encoding.codec == "none":
             task.discard()
         elif content or is_pipe(output):
             task.stream()
@@ -75,10 +75,10 @@ def run_video(
 class VideoTask:
     """Making one checks what can be checked before the run, and announces what will be changed or lost."""
 
-    def __init__(self, studio: Studio, source: Source, output: Path, container: str) -> None:
-        self._studio, self._source, self._output = studio, source, output
+    def __init__(self, context: RunContext, source: Source, output: Path, container: str) -> None:
+        self._context, self._source, self._output = context, source, output
         self.clocks, self.frames, self.seconds = Clocks(), 0, 0.0
-        settings, clip = studio.settings, source.clip
+        settings, clip = context.settings, source.clip
         self._stretch = Stretch(
             source.start_seconds + settings.start if settings.start else -math.inf,
             math.inf if settings.end is None else source.start_seconds + settings.end,
@@ -86,13 +86,13 @@ class VideoTask:
         self._start, self._stop = (
             round(each / clip.tick) if math.isfinite(each) else each for each in self._stretch
         )
-        size, aspect = _result_size(studio, clip)
+        size, aspect = _result_size(context, clip)
         encoder = choose_encoder(settings.encoding, container, replace(clip, pixel_aspect=aspect), size)
         self.conversion = Conversion(encoder, size, clip.is_interlaced and settings.deinterlace)
         self._ways, notes = choose_ways(source, container)
         if settings.encoding.codec != "none":
             for note in [*rehearse(encoder), *_changes(clip, self.conversion), *notes]:
-                studio.report.note(f"{source.name}: {note}")
+                context.report.note(f"{source.name}: {note}")
 
     def _made(self, frames: Iterable[tuple[Piece, Timed]], advance: Advance) -> Iterator[tuple[Piece, Timed]]:
         started = None
@@ -109,8 +109,8 @@ class VideoTask:
     def discard(self) -> None:
         whole = [Piece(self._start, self._stop, 0, None)]
         with (
-            self._studio.report.progress("frames", None) as advance,
-            closing(converted(self._studio, self._source, whole, self.conversion, self.clocks)) as frames,
+            self._context.report.progress("frames", None) as advance,
+            closing(converted(self._context, self._source, whole, self.conversion, self.clocks)) as frames,
         ):
             deque(self._made(frames, advance), 0)
         del self.clocks.seconds["encoding"]
@@ -126,9 +126,9 @@ class VideoTask:
 
         def write(file: Path | BinaryIO) -> None:
             with (
-                self._studio.report.progress("frames", None) as advance,
+                self._context.report.progress("frames", None) as advance,
                 closing(
-                    converted(self._studio, self._source, whole, self.conversion, self.clocks, passed.append)
+                    converted(self._context, self._source, whole, self.conversion, self.clocks, passed.append)
                 ) as frames,
             ):
                 coded = self._encoded(self._made(frames, advance))
@@ -146,14 +146,14 @@ class VideoTask:
             raise Error(f"cannot write {self._output}: {error.strerror}") from None
 
     def in_pieces(self) -> None:
-        studio, source, report = self._studio, self._source, self._studio.report
+        context, source, report = self._context, self._source, self._context.report
         pieces = cut_into_pieces(source, self._start, self._stop, math.prod(self.conversion.size))
-        engine, settings = studio.engine, replace(studio.settings, overwrite=False, protected=())
-        inputs = [source.name, *settings.further.values()]
+        engine, settings = context.engine, replace(context.settings, overwrite=False, protected=())
+        inputs = [source.name, *settings.extra_inputs.values()]
         key = fingerprint(
             engine.model.graph, inputs, av.library_versions, self.conversion, pieces, settings, engine._recipe
         )
-        with workshop(self._output, key) as folder:
+        with resume_folder(self._output, key) as folder:
             paths = {piece: folder / f"{at:06}" for at, piece in enumerate(pieces)}
             remove_unfinished([self._output, *paths.values()])
             missing = {piece: path for piece, path in paths.items() if not path.exists()}
@@ -161,14 +161,14 @@ class VideoTask:
             if left < total:
                 report.note(f"{source.name}: resuming, with {total - left} of {total} frames done")
             with report.progress("frames", total, total - left) as advance:
-                if studio.cluster:
+                if context.cluster:
                     started, container = time.perf_counter(), self.conversion.encoder.container
                     self.clocks.seconds.update(
-                        studio.cluster.pieces(source.name, self._output, container, missing, advance)
+                        context.cluster.pieces(source.name, self._output, container, missing, advance)
                     )
                     self.frames, self.seconds = left, time.perf_counter() - started
                 for is_missing, run in groupby(pieces, lambda piece: not paths[piece].exists()):
-                    if is_missing and studio.cluster:
+                    if is_missing and context.cluster:
                         raise Error(f"the workers' pieces are not beside {self._output}; share that folder")
                     if is_missing:
                         self.encode_pieces({piece: paths[piece] for piece in run}, advance)
@@ -180,7 +180,7 @@ class VideoTask:
         """They follow one another."""
         with (
             Source(self._source.name) as source,
-            closing(converted(self._studio, source, list(paths), self.conversion, self.clocks)) as frames,
+            closing(converted(self._context, source, list(paths), self.conversion, self.clocks)) as frames,
         ):
             # Waits for frames are taken off the encoder's time, and the first is made in here.
             runs = self.clocks.timed("encoding", groupby(self._made(frames, advance), lambda each: each[0]))
@@ -215,9 +215,9 @@ def _seconds(packet: Any) -> float:
     return -math.inf if packet.dts is None else float(packet.dts * packet.time_base)
 
 
-def _result_size(studio: Studio, clip: Clip) -> tuple[tuple[int, int], Fraction]:
+def _result_size(context: RunContext, clip: Clip) -> tuple[tuple[int, int], Fraction]:
     """And its pixels' aspect, with which a video that was stretched to a size still shows as it did."""
-    sizing = studio.framer.sizing
+    sizing = context.framer.sizing
     width, height = sizing.of(*clip.size[::-1])[::-1] if clip.is_transposed else sizing.of(*clip.size)
     if not (sizing.size and all(sizing.size)):
         return (width, height), clip.pixel_aspect

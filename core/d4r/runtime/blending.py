@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.compiler.tiling import Tiling
 from d4r.errors import AccuracyWarning
-from d4r.plan.tiling import Tiling
 from d4r.runtime.passes import Pass
 from d4r.runtime.runner import Runner
 

@@ -6,13 +6,13 @@ from functools import lru_cache
 from itertools import dropwhile
 from typing import Literal
 
+from d4r.compiler import Precision
+from d4r.engine.frames import Frame
+from d4r.engine.history import TemporalFrame
 from d4r.errors import AccuracyWarning, DeviceError, InputError
-from d4r.plan import Precision
 from d4r.runtime.blending import run_blended
-from d4r.runtime.frames import Frame
 from d4r.runtime.passes import Pass, Route
-from d4r.runtime.runner import HalfOverflowError, RefusalError, Runner
-from d4r.runtime.timeline import TemporalFrame
+from d4r.runtime.runner import HalfOverflowError, OutOfMemoryError, Runner
 
 AnyFrame = Frame | TemporalFrame
 PrecisionChoice = Literal["auto", "f16", "f32"]
@@ -66,7 +66,7 @@ class Dispatcher:
                     return self._advance(until)
                 except HalfOverflowError:
                     self._go_on_in_f32()
-                except RefusalError as error:
+                except OutOfMemoryError as error:
                     if not refusal:
                         message = f"the device is short of memory ({error}), so the tiles get smaller"
                         warnings.warn(message, AccuracyWarning, stacklevel=1)

@@ -11,16 +11,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.compiler import Plan, make_plan
+from d4r.compiler.code import CodeSource
+from d4r.compiler.tuned import read_tuned
+from d4r.device.contract import DeviceInfo
+from d4r.device.selection import Choice
 from d4r.errors import AccuracyWarning, DeviceError
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
-from d4r.plan import Plan, make_plan
-from d4r.runtime.code import CodeSource
-from d4r.runtime.device import DeviceInfo
 from d4r.runtime.opened import OpenedDevice
-from d4r.runtime.runner import Job, RefusalError, Runner, Step, Work, over_budget
-from d4r.runtime.selection import Choice
-from d4r.runtime.tuned import read_tuned
+from d4r.runtime.runner import Job, OutOfMemoryError, Runner, Step, Work, over_budget
 
 PAUSES = (0.0, 2.0)
 """Seconds before each attempt to reopen a device. A desktop takes a while to reset its driver."""
@@ -110,13 +110,13 @@ class GpuRunner(Runner):
     def _recover(self, error: DeviceError, job: Job) -> None:
         """Returns if there is to be another attempt."""
         self._is_history_lost = job.work.graph.is_temporal
-        if isinstance(error, RefusalError) and not job.work.graph.is_temporal:
+        if isinstance(error, OutOfMemoryError) and not job.work.graph.is_temporal:
             self._failures = 0
             self._granted = sum(self.plan(job.work).layout(job.frame.sizes).buffer_bytes) / 2
             raise error
         if self._failures > len(PAUSES):
             self._failures = 0
-            remedy = "free some of its memory" if isinstance(error, RefusalError) else "check its driver"
+            remedy = "free some of its memory" if isinstance(error, OutOfMemoryError) else "check its driver"
             raise DeviceError(
                 f"{self.name} failed, and reopening it did not help ({error}); "
                 f"{remedy}, or choose another device or backend"

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from d4r.compiler import Plan
+from d4r.compiler.plan import BINDING_ALIGNMENT
+from d4r.device.contract import Binding, Command, Device, Launch, Program, Upload
 from d4r.errors import DeviceError
-from d4r.plan import Plan
-from d4r.plan.plan import BINDING_ALIGNMENT
-from d4r.runtime.device import Binding, Command, Device, Launch, Program, Upload
-from d4r.runtime.runner import RefusalError
+from d4r.runtime.runner import OutOfMemoryError
 from d4r_kernels.index import round_up
 
 Held = TypeVar("Held")
@@ -21,7 +21,7 @@ def allocated(allocate: Callable[..., Held], *arguments: object) -> Held:
     try:
         return allocate(*arguments)
     except (DeviceError, MemoryError) as error:
-        raise RefusalError(str(error) or "out of memory") from error
+        raise OutOfMemoryError(str(error) or "out of memory") from error
 
 
 def run_now(device: Device, *commands: Command) -> None:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.compiler import Plan
+from d4r.compiler.code import CodeSource
+from d4r.device.selection import Choice
 from d4r.errors import DeviceError
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
-from d4r.plan import Plan
-from d4r.runtime.code import CodeSource
 from d4r.runtime.loaded import LoadedPlan
 from d4r.runtime.runner import HalfOverflowError, Job, Step
-from d4r.runtime.selection import Choice
 from d4r.runtime.sized import Lane, SizedPlan
 
 WARM_UP_SECONDS = 0.3

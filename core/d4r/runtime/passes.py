@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from d4r.compiler.ends import Ends
+from d4r.compiler.tiling import Demands, Span, Tiling, rescaled_spans, rescaling_reach, tile_graph
 from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Sizes
-from d4r.networks.ends import Ends
-from d4r.plan.tiling import Demands, Span, Tiling, rescaled_spans, rescaling_reach, tile_graph
 from d4r.runtime.runner import Destination, Job, Runner, Work
 
 _MOST_TILE_PIXELS = 1 << 24

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from d4r.compiler import Precision, Samples
 from d4r.errors import DeviceError, Error
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.ops import Floats
-from d4r.plan import Precision, Samples
 
 WHOLE = (slice(None), slice(None))
 
@@ -52,7 +52,7 @@ class HalfOverflowError(Error):
         super().__init__("this network's values went beyond the range of f16; use precision f32")
 
 
-class RefusalError(DeviceError):
+class OutOfMemoryError(DeviceError):
     """A device refused an allocation. Its runner has dropped its jobs, and objects to ones of that size."""
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.compiler.plan import Stored
+from d4r.device.contract import Binding, Command, Direction, Download, Launch, Recording, Staging, Upload
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
-from d4r.plan.plan import Stored
-from d4r.runtime.device import Binding, Command, Direction, Download, Launch, Recording, Staging, Upload
 from d4r.runtime.loaded import LoadedPlan, allocated, run_now, upload_together
 from d4r.runtime.runner import Step
 from d4r_kernels.frame import frame_bytes, pack_frame

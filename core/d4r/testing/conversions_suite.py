@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
+from d4r.engine.engine import Engine
+from d4r.engine.frames import Planes
 from d4r.graph.conversions import Layout, Yuv
-from d4r.runtime.engine import Engine
-from d4r.runtime.frames import Planes
 from d4r.testing.engines import Engines
 from d4r.testing.graphs import alone, picture
 

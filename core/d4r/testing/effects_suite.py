@@ -7,13 +7,13 @@ import pytest
 from numpy.typing import NDArray
 
 from d4r import reference
+from d4r.compiler import Precision
+from d4r.engine.engine import Engine
 from d4r.errors import AccuracyWarning
 from d4r.formats.chains import read_chain
 from d4r.model import Model
 from d4r.networks import cnn2
 from d4r.networks.effects import with_effects
-from d4r.plan import Precision
-from d4r.runtime.engine import Engine
 from d4r.testing.engines import Engines
 from d4r.testing.graphs import compact, picture
 from d4r.testing.temporal_suite import without_layers

@@ -2,11 +2,11 @@
 
 from typing import Any, ClassVar
 
+from d4r.compiler import Precision
+from d4r.device.contract import Backend
+from d4r.device.selection import select
+from d4r.engine.engine import Engine
 from d4r.model import Model
-from d4r.plan import Precision
-from d4r.runtime.device import Backend
-from d4r.runtime.engine import Engine
-from d4r.runtime.selection import select
 from d4r.testing.guard import GuardedBackend
 
 

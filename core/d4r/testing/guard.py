@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from d4r.plan.plan import BINDING_ALIGNMENT
-from d4r.runtime.device import (
+from d4r.compiler.plan import BINDING_ALIGNMENT
+from d4r.device.contract import (
     Backend,
     Binding,
     Buffer,

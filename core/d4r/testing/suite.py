@@ -7,10 +7,10 @@ import pytest
 from numpy.typing import NDArray
 
 from d4r import reference
+from d4r.compiler import Precision
+from d4r.engine.engine import Engine
 from d4r.errors import AccuracyWarning
 from d4r.graph import Conv, Pool
-from d4r.plan import Precision
-from d4r.runtime.engine import Engine
 from d4r.testing.cases import CASES
 from d4r.testing.conversions_suite import ConversionsSuite
 from d4r.testing.effects_suite import EffectsSuite

@@ -8,9 +8,9 @@ import pytest
 
 from d4r.graph import FrameValues, Graph, Input, Node, Sizes
 from d4r.model import Model
-from d4r.networks.random_presets import random_fp8, random_layer, random_preset
 from d4r.networks.temporal import KINDS, LAYERS
 from d4r.testing.engines import Engines
+from d4r.testing.random_presets import random_fp8, random_layer, random_preset
 from d4r.tools.probes import rendered_frame
 from d4r.tools.verify_temporal import Judged, judge_frame, judge_frames
 

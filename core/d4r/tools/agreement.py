@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.compiler import Precision
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import CODE_LIMITS, Storage
 from d4r.metrics import pixel_errors, psnr
-from d4r.plan import Precision
 from d4r.reference import from_unit, to_unit
 
 _LARGEST_ERROR = {"f32": 1e-3, "f16": 2 / 255}

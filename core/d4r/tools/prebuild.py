@@ -7,11 +7,11 @@ from itertools import product
 from os import cpu_count
 from typing import get_args
 
+from d4r.compiler import LEAST_RATIOS, Precision, Samples, make_plan
+from d4r.compiler.code import CodeSource
+from d4r.device.selection import named
 from d4r.errors import InputError
 from d4r.graph import Graph
-from d4r.plan import LEAST_RATIOS, Precision, Samples, make_plan
-from d4r.runtime.code import CodeSource
-from d4r.runtime.selection import named
 from d4r_kernels.tensors import Sample
 from d4r_shaders import Kernel, Target
 from d4r_shaders.hip import emit_hip

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from d4r import reference
+from d4r.compiler.fusion import fuse
 from d4r.graph import Conv, Graph
 from d4r.graph.ops import Floats
 from d4r.metrics import psnr
-from d4r.plan.fusion import fuse
 
 _SIZE = 48
 _BEST_PSNR = 100.0

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from d4r.compiler import Samples, least_ratio
+from d4r.engine.engine import Engine
 from d4r.errors import InputError
 from d4r.graph import FrameValues
 from d4r.graph.ops import Floats
-from d4r.plan import Samples, least_ratio
-from d4r.runtime.engine import Engine
 from d4r.runtime.runner import Step, Work
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from d4r.engine.engine import Engine
+from d4r.engine.frames import Frame
 from d4r.errors import InputError
-from d4r.runtime.engine import Engine
-from d4r.runtime.frames import Frame
+from d4r.graph.output_size import check_output_size
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.opened import WARM_UP_SECONDS
-from d4r.runtime.sizing import check_output_size
 from d4r.tools.probes import companions, rendered_frame
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from d4r.compiler.tuned import Tuned, problem_of, read_tuned, write_tuned
+from d4r.engine.engine import Engine
 from d4r.errors import DeviceError, Error, InputError
 from d4r.graph.shapes import Size
 from d4r.reference import from_unit, to_unit
-from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.tuned import Tuned, problem_of, read_tuned, write_tuned
 from d4r.tools.agreement import agreement
 from d4r.tools.probes import companions, natural_picture, rendered_frame
 from d4r.tools.timing import measure

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from d4r import reference
+from d4r.compiler import Precision
+from d4r.engine.engine import Engine
 from d4r.graph import Effects, FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors, psnr
 from d4r.model import Model
-from d4r.plan import Precision
-from d4r.runtime.engine import Engine
 from d4r.runtime.gpu import GpuRunner
 from d4r.tools.agreement import Agreement, agreement
 from d4r.tools.probes import companions, probes

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from d4r import reference
+from d4r.engine.engine import Engine
+from d4r.engine.history import History, TemporalFrame
 from d4r.graph import FrameValues, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors
-from d4r.runtime.engine import Engine
-from d4r.runtime.timeline import TemporalFrame, Timeline
 from d4r.tools.agreement import Agreement, StageAgreement, stage_agreement
 from d4r.tools.stages import step_through
 from d4r.tools.verify import StageDifference, Verdict
@@ -49,7 +49,7 @@ def judge_frame(
 
 def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterator[Judged]:
     """Each frame stage by stage, and then all in one go, which must give the same values."""
-    graph, timeline = engine.model.graph, Timeline(engine._timeline.output)
+    graph, timeline = engine.model.graph, History(engine._timeline.output)
     state: dict[str, Floats] = {}
     outputs = []
     widened = [_widened(each) for each in frames]

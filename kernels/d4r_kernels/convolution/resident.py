@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar, NamedTuple
 
+from d4r_kernels.convolution.prefetch import Prefetch
 from d4r_kernels.convolution.tile_writers import (
     BiasedWriter,
     Corner,
@@ -16,7 +17,6 @@ from d4r_kernels.convolution.tile_writers import (
     operands_of,
 )
 from d4r_kernels.convolution.tiled import WEIGHTS, Piece, Tiled
-from d4r_kernels.convolution.warming import Warming
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP, SIZES
@@ -172,7 +172,7 @@ class Resident(Tiled):
             for left, top, bottom in self._my_strips():
                 stop = bottom + (kernel_height - 1)
                 ahead = [Variable(value) for value in self._fetch_step(pieces, left, top, stop)]
-                warming = Warming(warmed, self.block, left, first_channel)
+                prefetch = Prefetch(warmed, self.block, left, first_channel)
                 carried = [
                     {each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)
                 ]
@@ -184,9 +184,9 @@ class Resident(Tiled):
                             staged[self.staged_at(first_staged + piece.row, piece.x, piece.group)] = (
                                 held.value
                             )
-                    warming.finish(staged)
+                    prefetch.finish(staged)
                     barrier()
-                    warming.start(first + self.rows - (kernel_height - 1))
+                    prefetch.start(first + self.rows - (kernel_height - 1))
                     for held, value in zip(
                         ahead, self._fetch_step(pieces, left, first + self.rows, stop), strict=True
                     ):

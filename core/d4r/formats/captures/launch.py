@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from d4r.errors import InputError, blaming
+from d4r.errors import InputError, error_context
 from d4r.formats.archive import check_size
 from d4r.formats.captures.dumps import BufferDump, Dump, ImageDump, check_length
 from d4r.formats.captures.kernels import HANDLE, recognise
@@ -25,7 +25,7 @@ def _read_part(path: Path, start: int, size: int, what: str) -> bytes:
     length = path.stat().st_size
     if start + size > length:
         raise InputError(f"{path} has {length} bytes, too few for {what}: {size} bytes from byte {start}")
-    with blaming(path):
+    with error_context(path):
         check_size(size)
     with path.open("rb") as file:
         file.seek(start)
@@ -65,7 +65,7 @@ class Launch:
         path = self.manifest_path
         if not path.is_file():
             raise InputError(f"{path} is missing; copy the capture again")
-        with blaming(path):
+        with error_context(path):
             if path.stat().st_size > MAX_MANIFEST_BYTES:
                 raise InputError("it is too large for a manifest")
             manifest = parse_manifest(path.read_bytes())

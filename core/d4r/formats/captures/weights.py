@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from d4r.errors import InputError, blaming
+from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
 from d4r.formats.captures.capture import Capture
 from d4r.formats.captures.launch import Launch
@@ -21,7 +21,7 @@ LAYER_KINDS = {layer.name: layer.kind for layer in LAYERS}
 def _weights(launch: Launch) -> Iterator[bytes]:
     """Errors in the block name the allocation's file."""
     raw = launch.before("weights")
-    with blaming(launch.allocation_path(launch.pointer(launch.offset("weights")).allocation)):
+    with error_context(launch.allocation_path(launch.pointer(launch.offset("weights")).allocation)):
         yield raw
 
 

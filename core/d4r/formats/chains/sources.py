@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from d4r.errors import InputError, blaming
+from d4r.errors import InputError, error_context
 from d4r.formats.chains.dicts import read_dicts, read_json
 from d4r.formats.chains.forms import MAX_BYTES, TOO_LARGE
 from d4r.formats.chains.sexpressions import read_forms
@@ -23,13 +23,13 @@ def read_chain(source: ChainSource) -> Chain:
     if isinstance(source, str) and len(source) > MAX_BYTES:
         raise InputError(TOO_LARGE)
     if isinstance(source, str) and _CHAIN_START.match(source):
-        with blaming("the effect chain"):
+        with error_context("the effect chain"):
             return _parse(source.encode(errors="replace"))
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        with blaming(f"{path!s:.300}"):
+        with error_context(f"{path!s:.300}"):
             return _parse(_read(path))
-    with blaming("the effect chain"):
+    with error_context("the effect chain"):
         return build_chain(read_dicts(source))
 
 

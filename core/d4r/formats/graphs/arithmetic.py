@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from d4r.errors import InputError
+from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.layouts import Layouts
-from d4r.formats.graphs.sizing import Trial
-from d4r.formats.graphs.spellings import Spellings
+from d4r.formats.graphs.recognise_activations import Spellings
 from d4r.formats.graphs.views import (
     Array,
     Operand,

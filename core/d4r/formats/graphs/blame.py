@@ -8,7 +8,7 @@ from d4r.errors import InputError
 
 
 @contextmanager
-def blaming_node(node: str) -> Iterator[None]:
+def node_context(node: str) -> Iterator[None]:
     """Errors begin with the file's own name for the node. Its numbers may be anything at all."""
     try:
         yield

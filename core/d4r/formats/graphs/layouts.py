@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.formats.graphs.sizing import Sizing, Trial
+from d4r.formats.graphs.infer_lengths import Sizing, Trial
 from d4r.formats.graphs.views import (
     MAX_RANK,
     Array,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from d4r.errors import InputError, blaming
+from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
 from d4r.formats.archive import Folder
 from d4r.formats.package import MANIFEST, parse_json
@@ -86,7 +86,7 @@ def read(path: Path) -> Model:
     if (path / _HIPNET).exists():
         # Its layers are the ones to keep: they have the shifts, and their zeros have signs.
         content = folder.read(_HIPNET)
-        with blaming(_HIPNET):
+        with error_context(_HIPNET):
             layers, extras = hipnet.read(content)
         for layer, raw, packed in zip(LAYERS, layers, preset.layers, strict=True):
             if not all(np.array_equal(raw.arrays[name], each) for name, each in packed.arrays.items()):

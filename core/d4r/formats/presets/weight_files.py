@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from d4r.errors import InputError, blaming
+from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
 from d4r.formats.presets.packed_layer import (
     BIAS_ROWS,
@@ -94,7 +94,7 @@ def _product(matrix: bytes, bias: bytes, rows: int, columns: int) -> tuple[Float
 
 
 def _blaming_layer(layer: Layer) -> AbstractContextManager[None]:
-    return blaming(f"layer {layer.name}, where {OFFSETS} puts it in {MATRICES} and {VECTORS}")
+    return error_context(f"layer {layer.name}, where {OFFSETS} puts it in {MATRICES} and {VECTORS}")
 
 
 def read(files: Mapping[str, bytes], *, hdr: bool) -> Preset:
@@ -119,7 +119,7 @@ def read(files: Mapping[str, bytes], *, hdr: bool) -> Preset:
         with _blaming_layer(layer):
             packed = PackedLayer(strings[0], strings[1], record[2:])
             ops.append(unpack_layer(packed, layer.kind, layer.shift, layer.shift))
-    with blaming(f"the dither table in {VECTORS}"):
+    with error_context(f"the dither table in {VECTORS}"):
         dither = raw_weights.read_dither(vectors[-1])
     if letter == "L":
         constants = Constants(*header[1:])

@@ -12,8 +12,8 @@ import av
 from av.stream import Disposition
 
 from d4r.errors import InputError
+from d4r.graph.output_size import check_output_size
 from d4r.media.video.clip import clip_of, graph_of
-from d4r.runtime.sizing import check_output_size
 
 ANY_TEXT: dict[str, Any] = {"metadata_errors": "surrogateescape"} if av.__version__ < "19" else {}
 """Lets tags through that are not UTF-8, as PyAV does unasked from version 19."""

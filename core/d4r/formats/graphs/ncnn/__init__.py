@@ -7,7 +7,7 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.formats.archive import read_file
 from d4r.formats.graphs.arithmetic import Views
-from d4r.formats.graphs.blame import blaming_node
+from d4r.formats.graphs.blame import node_context
 from d4r.formats.graphs.ncnn import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
 from d4r.formats.graphs.ncnn.call import CONVERTERS, Call
 from d4r.formats.graphs.ncnn.param import Layer, parse
@@ -47,7 +47,7 @@ def _convert(listed: list[Layer], weights: Weights, views: Views) -> tuple[Views
     for layer in listed:
         views.net.label = layer.name
         with (
-            blaming_node(f"layer {layer.name!r:.80} ({layer.kind}, line {layer.line})"),
+            node_context(f"layer {layer.name!r:.80} ({layer.kind}, line {layer.line})"),
             np.errstate(all="ignore"),
         ):
             for name in layer.inputs:

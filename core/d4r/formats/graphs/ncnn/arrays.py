@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from d4r.errors import InputError
+from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.ncnn.call import UNSET, Call, converts
 from d4r.formats.graphs.ncnn.expressions import measures
-from d4r.formats.graphs.sizing import Trial
 from d4r.formats.graphs.views import Operand, View
 from d4r.graph import Canvas
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from d4r.errors import InputError
 from d4r.formats.graphs.arithmetic import Views
+from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.ncnn.expressions import evaluate
 from d4r.formats.graphs.ncnn.param import Layer
 from d4r.formats.graphs.ncnn.weights import Weights
-from d4r.formats.graphs.sizing import Trial
 from d4r.formats.graphs.views import Operand, View
 
 Converter = Callable[["Call"], Operand | list[Any]]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from d4r.errors import InputError
+from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.onnx.importer import Call, converts
-from d4r.formats.graphs.sizing import Trial
 from d4r.formats.graphs.views import View, counted
 from d4r.graph import Canvas, Length
 from d4r.graph.ops import MAX_CHANNELS

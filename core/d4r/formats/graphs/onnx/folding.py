@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from d4r.errors import InputError
-from d4r.formats.graphs.sizing import Trial
+from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.views import Array
 
 FOLDED = frozenset(

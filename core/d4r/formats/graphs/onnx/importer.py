@@ -10,10 +10,10 @@ from onnx import helper
 from d4r.errors import InputError
 from d4r.formats.checkpoint import as_floats
 from d4r.formats.graphs.arithmetic import Views
-from d4r.formats.graphs.blame import blaming_node
+from d4r.formats.graphs.blame import node_context
+from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.onnx.folding import FOLDED, Folder, Sized, at_size
 from d4r.formats.graphs.onnx.tensors import TensorReader
-from d4r.formats.graphs.sizing import Trial
 from d4r.formats.graphs.views import Array, Operand, View
 from d4r.graph.graph import MAX_NODES
 from d4r.graph.ops import Floats
@@ -151,7 +151,7 @@ class Importer:
         _check_supported(nodes, set(values))
         for node in nodes:
             self._views.net.label = label = _label(node)
-            with blaming_node(f"node {label!r:.80} ({node.op_type!s:.40})"):
+            with node_context(f"node {label!r:.80} ({node.op_type!s:.40})"):
                 for name in filter(None, node.input):
                     if name not in values:
                         if name not in stored:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.compiler import Precision, Samples, least_ratio
+from d4r.engine.frames import checked_array, checked_out
 from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.frame import Pair
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
-from d4r.plan import Precision, Samples, least_ratio
 from d4r.reference import from_unit, to_unit
-from d4r.runtime.frames import checked_array, checked_out
 from d4r.runtime.runner import Destination, Job, Work
 
 SMALLEST_RENDER, LARGEST_OUTPUT = 64, 16384
@@ -61,7 +61,7 @@ class State:
     """Empty if the next frame resets anyway."""
 
 
-class Timeline:
+class History:
     def __init__(self, output: Size | None) -> None:
         self.output = output
         self.last: FrameValues | None = None
@@ -105,7 +105,7 @@ class TemporalFrame:
     def __init__(
         self,
         graph: Graph,
-        timeline: Timeline,
+        timeline: History,
         color: object,
         values: Mapping[str, Any],
         out: object,

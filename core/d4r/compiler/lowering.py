@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+from d4r.compiler.plan import Stage, Stored
 from d4r.errors import InputError
 from d4r.graph.shapes import Grid
-from d4r.plan.plan import Stage, Stored
 from d4r_kernels.schedule import AnySchedule, Schedule
 from d4r_kernels.tensors import Extent, Tensor
 from d4r_kernels.texels import Texels

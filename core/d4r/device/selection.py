@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from d4r.device.contract import Backend, DeviceInfo, UnavailableError
+from d4r.discovery import plugins
 from d4r.errors import Error, InputError
-from d4r.runtime.device import Backend, DeviceInfo, UnavailableError
-from d4r.runtime.plugins import plugins
 
 DRIVER_ADVICE = (
     "install your GPU's Vulkan driver (on Debian and Ubuntu: libvulkan1 with mesa-vulkan-drivers or "

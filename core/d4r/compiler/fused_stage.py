@@ -6,6 +6,9 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import ArrayLike
 
+from d4r.compiler.fusion import Part, spread_axes
+from d4r.compiler.lowering import Picker, Slots, picked
+from d4r.compiler.plan import Stage, Stored
 from d4r.errors import InputError
 from d4r.graph import (
     Canvas,
@@ -24,9 +27,6 @@ from d4r.graph import (
 from d4r.graph.conversions import FromPlanes, Rescale, ToPlane
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Grid
-from d4r.plan.fusion import Part, spread_axes
-from d4r.plan.lowering import Picker, Slots, picked
-from d4r.plan.plan import Stage, Stored
 from d4r_kernels import fields
 from d4r_kernels.borders import Window
 from d4r_kernels.conversions import Joined, Plane, Rescaling

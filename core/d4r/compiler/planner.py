@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from d4r.compiler import pictures
+from d4r.compiler.buffers import place
+from d4r.compiler.lowering import Picker, first
+from d4r.compiler.plan import Plan, Precision, Samples
 from d4r.graph import Graph
-from d4r.plan import pictures
-from d4r.plan.buffers import place
-from d4r.plan.lowering import Picker, first
-from d4r.plan.plan import Plan, Precision, Samples
 from d4r_shaders import Target
 
 
@@ -16,7 +16,7 @@ def make_plan(
     if precision == "f32":
         target = replace(target, matrix=None)
     if graph.is_temporal:
-        from d4r.plan import temporal  # Its kernels are slow to import, and pictures need none of them.
+        from d4r.compiler import temporal  # Its kernels are slow to import, and pictures need none of them.
 
         stages, stored = temporal.lower(graph, target, samples, pick)
     else:

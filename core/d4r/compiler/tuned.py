@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from d4r.runtime.cache import CacheEntry
-from d4r.runtime.selection import Choice
+from d4r.device.cache import CacheEntry
+from d4r.device.selection import Choice
 from d4r_kernels.schedule import AnySchedule, Schedule
 
 

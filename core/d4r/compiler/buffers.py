@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from d4r.compiler.plan import Placement, Stage, Stored
 from d4r.graph import Sizes
-from d4r.plan.plan import Placement, Stage, Stored
 from d4r_kernels.texels import Texels
 
 _TYPICAL = Sizes((1024, 1024), (2048, 2048))

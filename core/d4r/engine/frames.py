@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.compiler import Precision, Samples
+from d4r.compiler.ends import PLANES_IN, PLANES_OUT, Ends, with_ends
 from d4r.errors import InputError
 from d4r.graph import Cnn2Layer, Graph, Sizes
 from d4r.graph.conversions import Yuv
+from d4r.graph.output_size import Sizing
 from d4r.model import Model
 from d4r.networks.adapters import for_colour, is_grey
 from d4r.networks.effects import split_at_effects
-from d4r.networks.ends import PLANES_IN, PLANES_OUT, Ends, with_ends
-from d4r.plan import Precision, Samples
 from d4r.reference import to_unit
 from d4r.runtime.passes import Pass, Route
 from d4r.runtime.runner import Work
-from d4r.runtime.sizing import Sizing
 
 _SAMPLES = {
     "uint8": "uint8",

@@ -12,7 +12,7 @@ _SECTOR_CHANNELS = 16
 """Caches fetch 32 bytes at a time."""
 
 
-class Warming:
+class Prefetch:
     """The kernel language has no prefetch, so each thread loads a word that it does not need."""
 
     def __init__(self, operands: Sequence[Features], block: Block, left: Index, first_channel: Index) -> None:

@@ -13,16 +13,16 @@ import av
 import dask.config
 from distributed import get_worker
 
+from d4r.engine.engine import Engine
 from d4r.errors import AccuracyWarning, DeviceError, Error
 from d4r.media.video.pieces import Piece
 from d4r.media.video.source import Source
 from d4r.model import Model
 from d4r.pipelines import Report, Settings
 from d4r.pipelines.folder import Outcome, run_pictures
-from d4r.pipelines.picture import Studio
+from d4r.pipelines.picture import RunContext
 from d4r.pipelines.tree import Entry
 from d4r.pipelines.video import VideoTask
-from d4r.runtime.engine import Engine
 
 _opening = threading.Lock()
 
@@ -33,7 +33,7 @@ def _versions() -> str:
 
 
 @dataclass
-class Commission:
+class WorkerConfig:
     """The engine lives as long as the worker holds this, which Dask sees to even if the client is killed."""
 
     model: Model
@@ -43,26 +43,28 @@ class Commission:
     devices: Sequence[str] = ()
     """For the workers of a local cluster, in turn."""
     versions: str = field(default_factory=_versions)
-    _opened: Studio | DeviceError | None = None
+    _opened: RunContext | DeviceError | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": None}
 
-    def studio(self) -> Studio:
+    def context(self) -> RunContext:
         with _opening:
             self._opened = self._opened or self._open()
         if isinstance(self._opened, DeviceError):
             raise DeviceError(str(self._opened))
         return self._opened
 
-    def _open(self) -> Studio | DeviceError:
+    def _open(self) -> RunContext | DeviceError:
         if self.versions != _versions():
             return DeviceError(f"it has {_versions()}, and needs {self.versions}")
         device = dask.config.get("d4r.device", self.options["device"] or "all")
         if self.devices:
             device = self.devices[get_worker().name % len(self.devices)]
         try:
-            return Studio(Engine(self.model, **{**self.options, "device": device}), self.settings, Report())
+            return RunContext(
+                Engine(self.model, **{**self.options, "device": device}), self.settings, Report()
+            )
         except Error as error:
             return DeviceError(str(error))
 
@@ -75,18 +77,18 @@ class Answer(NamedTuple):
     device: str = ""
 
 
-def attempt(commission: Commission, task: Callable[..., object], *arguments: Any) -> Answer:
+def attempt(config: WorkerConfig, task: Callable[..., object], *arguments: Any) -> Answer:
     address, report = get_worker().address, Report()
     try:
-        studio = copy.copy(commission.studio())  # A worker with several threads has several tasks.
-        studio.report = report
+        context = copy.copy(config.context())  # A worker with several threads has several tasks.
+        context.report = report
         with warnings.catch_warnings(record=True, action="default", category=AccuracyWarning) as caught:
-            result = task(studio, *arguments)
+            result = task(context, *arguments)
     except Error as error:
         return Answer(address, error.with_traceback(None), report.notes)
     said = [str(each.message) for each in caught or () if each.category is AccuracyWarning]
     return Answer(
-        address, result, report.notes + said, f"{studio.engine.backend} ({studio.engine.device_name})"
+        address, result, report.notes + said, f"{context.engine.backend} ({context.engine.device_name})"
     )
 
 
@@ -96,24 +98,24 @@ def _check_shared(made: Path, shown: Path) -> None:
         raise DeviceError(f"it does not see {shown}, which must be on a shared file system")
 
 
-def pictures(studio: Studio, entries: Sequence[Entry]) -> Outcome:
+def pictures(context: RunContext, entries: Sequence[Entry]) -> Outcome:
     """A worker that died may have finished some."""
     for each in entries:
         _check_shared(each.output.parent, each.output.parent)
-    left = [each for each in entries if studio.settings.overwrite or not each.output.is_file()]
+    left = [each for each in entries if context.settings.overwrite or not each.output.is_file()]
     outcome = Outcome(written=len(entries) - len(left))
-    run_pictures(studio, left, outcome, lambda count: None)
+    run_pictures(context, left, outcome, lambda count: None)
     return outcome
 
 
 def piece(
-    studio: Studio, name: Path, output: Path, container: str, which: Piece, path: Path
+    context: RunContext, name: Path, output: Path, container: str, which: Piece, path: Path
 ) -> dict[str, float]:
     """Returns the seconds of each stage."""
     _check_shared(path.parent, output.parent)
     with Source(name) as source:
-        task = VideoTask(studio, source, output, container)
-        studio.report.notes.clear()  # The client has announced the same.
+        task = VideoTask(context, source, output, container)
+        context.report.notes.clear()  # The client has announced the same.
         if not path.exists():
             task.encode_pieces({which: path}, lambda count: None)
     return dict(task.clocks.seconds)

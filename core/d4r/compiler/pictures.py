@@ -4,13 +4,13 @@ from dataclasses import replace
 from math import lcm
 from typing import cast
 
+from d4r.compiler.fused_stage import FusedStage
+from d4r.compiler.fusion import fuse
+from d4r.compiler.lowering import Picker
+from d4r.compiler.plan import Precision, Samples, Stage, Stored
+from d4r.compiler.whole_kernels import whole_kernel_stage
 from d4r.graph import Graph
 from d4r.graph.conversions import ChromaInput
-from d4r.plan.fused_stage import FusedStage
-from d4r.plan.fusion import fuse
-from d4r.plan.lowering import Picker
-from d4r.plan.plan import Precision, Samples, Stage, Stored
-from d4r.plan.whole_kernels import whole_kernel_stage
 from d4r_kernels.index import round_up
 from d4r_kernels.tensors import GROUP, RUN, Features, Picture, Sample, Tensor
 from d4r_kernels.texels import Texels

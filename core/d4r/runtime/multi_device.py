@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from d4r.errors import AccuracyWarning, DeviceError, InputError
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
-from d4r.runtime.runner import Job, RefusalError, Runner, Step, Work
+from d4r.runtime.runner import Job, OutOfMemoryError, Runner, Step, Work
 
 _JOBS_FOR_EACH = 4
 """So many in flight let a fast device work on while a slow one holds up the oldest."""
@@ -16,7 +16,7 @@ _MOST_REFUSALS = 3
 """Beyond that, a device's tiles would be too small for the others."""
 
 
-class Team(Runner):
+class MultiDevice(Runner):
     """It is for jobs without state. `abandon` and `close` wait for the devices."""
 
     def __init__(self, members: Sequence[Runner]) -> None:
@@ -121,7 +121,7 @@ class Team(Runner):
             member.abandon()
         finally:
             with self._changed:
-                taken, is_refusal = self._taken[member], isinstance(error, RefusalError)
+                taken, is_refusal = self._taken[member], isinstance(error, OutOfMemoryError)
                 self._refusals[member] += is_refusal
                 can_shrink = self._refusals[member] <= _MOST_REFUSALS and taken[-1][1].work.graph.is_local
                 is_hopeless = isinstance(error, DeviceError) and not (is_refusal and can_shrink)

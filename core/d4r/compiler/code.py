@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+from d4r.compiler.tuned import Tuned, problem_of
+from d4r.device.contract import Backend
 from d4r.formats.package import KERNELS
-from d4r.runtime.device import Backend
-from d4r.runtime.tuned import Tuned, problem_of
 from d4r_kernels.schedule import AnySchedule, Schedule
 from d4r_shaders import Kernel, Target
 

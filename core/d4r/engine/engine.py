@@ -10,20 +10,20 @@ from typing import Any, Literal, Self, TypeVar, get_args
 
 from numpy.typing import NDArray
 
+from d4r.compiler import Precision
+from d4r.device.contract import Backend
+from d4r.device.selection import Choice, Devices, select_several
+from d4r.engine.cpu import CpuRunner
+from d4r.engine.frames import Framer
+from d4r.engine.history import KEYWORDS, History, State, TemporalFrame, check_output_size
+from d4r.engine.values import NamedValues
 from d4r.errors import Error, InputError
+from d4r.graph.output_size import Sizing
 from d4r.model import Model
-from d4r.plan import Precision
-from d4r.runtime.cpu import CpuRunner
-from d4r.runtime.device import Backend
 from d4r.runtime.dispatch import AnyFrame, Dispatcher, PrecisionChoice
-from d4r.runtime.frames import Framer
 from d4r.runtime.gpu import GpuRunner
+from d4r.runtime.multi_device import MultiDevice
 from d4r.runtime.runner import Runner
-from d4r.runtime.selection import Choice, Devices, select_several
-from d4r.runtime.sizing import Sizing
-from d4r.runtime.team import Team
-from d4r.runtime.timeline import KEYWORDS, State, TemporalFrame, Timeline, check_output_size
-from d4r.runtime.values import NamedValues
 
 Tag = TypeVar("Tag")
 
@@ -83,7 +83,7 @@ class Engine:
         if exact and backend not in ("auto", "cpu"):
             raise InputError("exact arithmetic runs only on the cpu backend")
         is_sized = model.is_temporal and output_size is not None
-        self._timeline = Timeline(check_output_size(output_size) if is_sized else None)
+        self._timeline = History(check_output_size(output_size) if is_sized else None)
         self._framer = Framer(model, Sizing(model.scale, scale, output_size), wrap)
         self._packs_result = output_format is not None
         self._named = NamedValues(model, KEYWORDS if model.is_temporal else model.graph.inputs[1:])
@@ -100,7 +100,7 @@ class Engine:
             return GpuRunner(choice, memory, model.kernels if prebuilt else {})
 
         runners = [runner_for(each) for each in choices]
-        self._runner = Team(runners) if runners[1:] else runners[0]
+        self._runner = MultiDevice(runners) if runners[1:] else runners[0]
         self._dispatcher = Dispatcher(self._runner, precision if any(choices) else "f32", tile)
         self._recipe = (precision, tile, matrix_units, wrap, scale, output_size)
         """The options that bear on the result."""

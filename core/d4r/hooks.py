@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pluggy
 
+from d4r.device.contract import Backend
 from d4r.graph.ops import Floats
 from d4r.model import Model
-from d4r.runtime.device import Backend
 
 CONTRACT = 2
 """The contract's version. It rises when the contract gains something; plugins for earlier ones still work."""

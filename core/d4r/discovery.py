@@ -7,10 +7,10 @@ from itertools import chain
 
 import pluggy
 
+from d4r import hooks
+from d4r.device.contract import Backend
 from d4r.errors import Error
 from d4r.model import Model
-from d4r.runtime import hooks
-from d4r.runtime.device import Backend
 
 
 @dataclass

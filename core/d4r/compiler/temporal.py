@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
+from d4r.compiler.lowering import Picker, Slots, picked
+from d4r.compiler.plan import Samples, Stage, Stored
+from d4r.compiler.whole_kernels import whole_kernel_stage
 from d4r.graph import (
     Downsample,
     Effects,
@@ -19,9 +22,6 @@ from d4r.graph import (
 )
 from d4r.graph.shapes import GRIDS, Grid
 from d4r.graph.temporal import TemporalStage
-from d4r.plan.lowering import Picker, Slots, picked
-from d4r.plan.plan import Samples, Stage, Stored
-from d4r.plan.whole_kernels import whole_kernel_stage
 from d4r_kernels import tokens
 from d4r_kernels.index import round_up
 from d4r_kernels.schedule import Schedule
