@@ -16,6 +16,18 @@ class DeviceError(Error):
     """A driver failed while working. Commands exit with status 1."""
 
 
+class DeviceLostError(DeviceError):
+    """A device stopped working. Opening it again may help."""
+
+
+class OutOfMemoryError(DeviceError):
+    """A device refused an allocation. Smaller tiles may help."""
+
+
+class CompileError(DeviceError):
+    """A compiler or a driver refused a kernel. Trying again would not help."""
+
+
 class AccuracyWarning(RuntimeWarning):
     """The result is good, but was not got in the way that was asked for. Commands print it."""
 

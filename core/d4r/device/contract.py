@@ -1,6 +1,8 @@
 """The contract between d4r and a backend. A backend moves bytes and launches kernels, and knows no more.
 
-Failures are raised as `d4r.DeviceError`. A device is used by one thread at a time.
+The abstract methods are required. The others are optional abilities, and without them d4r gives the same
+results more slowly. Failures are raised as `d4r.DeviceError`, or as the subclass that names the cause.
+A device is used by one thread at a time.
 """
 
 from abc import ABC, abstractmethod
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from d4r.errors import InputError
+from d4r.executable import Shader
 from d4r_shaders import Kernel, Target
 
 DeviceKind = Literal["discrete", "integrated", "software"]
@@ -23,13 +26,13 @@ class UnavailableError(InputError):
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
     index: int
-    """Its place among the backend's devices."""
+    """This is its place among the backend's devices."""
     name: str
     kind: DeviceKind
     driver: str
     target: Target
     memory: int | None = None
-    """Bytes of device memory, where the driver tells."""
+    """The device has so many bytes of memory, where the driver tells."""
 
 
 class Resource(ABC):
@@ -58,13 +61,55 @@ class Staging(Resource):
 
     @abstractmethod
     def mapped(self) -> AbstractContextManager[memoryview]:
-        """Its bytes: to fill before an upload is submitted, or to read once a download has ended."""
+        """Give its bytes, to fill before an upload is submitted, or to read once a download has ended."""
+
+
+class Memory(Resource):
+    """Memory that others use too, and that the device copies from or to where it lies."""
+
+    @abstractmethod
+    def part(self, offset: int, size: int) -> Staging:
+        """Return any range of its bytes, for an `Upload` or a `Download`. It is never mapped or closed."""
+
+
+class SharedMemory(Memory):
+    """Device memory that CUDA or HIP reaches at `address`.
+
+    The address stays valid while this object lives, even after it and its device have been closed.
+    """
+
+    address: int
+
+
+class Interop(ABC):
+    """Exchanges frames with the CUDA or HIP libraries on a device's card. No method waits on the host.
+
+    Streams are given by the numbers that DLPack uses for them.
+    """
+
+    dlpack_device: tuple[int, int]
+    """DLPack gives this type and number for tensors on the card."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> SharedMemory: ...
+
+    @abstractmethod
+    def copy(self, destination: SharedMemory, address: int, size: int, stream: int) -> None:
+        """Add to a stream a copy of the card's memory to the start of `destination`."""
+
+    @abstractmethod
+    def wait_for(self, stream: int) -> None:
+        """Make all later submissions of the device's `record` wait for what is in a stream now."""
+
+    @abstractmethod
+    def hand_over(self, stream: int) -> None:
+        """Make a stream wait for all that has been submitted of the device's `record`."""
 
 
 class Binding(NamedTuple):
     buffer: Buffer
     offset: int
-    """A multiple of 256 bytes."""
+    """This is a multiple of 256 bytes."""
     size: int
 
 
@@ -85,7 +130,7 @@ class Download(NamedTuple):
 class Launch(NamedTuple):
     program: Program
     bindings: Sequence[Binding]
-    """In the order of the kernel's buffers."""
+    """They come in the order of the kernel's buffers."""
     grid: tuple[int, int, int]
 
 
@@ -99,13 +144,17 @@ class Recording(Resource):
     def submit(self) -> None:
         """Start it without waiting. It is waited for before it is submitted again."""
 
+    def submit_after(self, earlier: "Recording") -> None:
+        """Start it once the last submission of another recording has ended, on whichever queue that is."""
+        self.submit()
+
     @abstractmethod
     def wait(self) -> None:
         """Return when its last submission has ended; at once if there is none."""
 
     @abstractmethod
     def launch_seconds(self) -> list[float]:
-        """Device time from the end of one launch to the end of the next, after a timed recording has run."""
+        """Return the device's time from the end of each launch to the end of the next, once it has run."""
 
 
 class Device(Resource):
@@ -118,11 +167,33 @@ class Device(Resource):
     def allocate_staging(self, size: int, direction: Direction) -> Staging: ...
 
     @abstractmethod
-    def load(self, kernel: Kernel, code: bytes) -> Program:
+    def load(self, kernel: Shader, code: bytes) -> Program:
         """Make a program from what the backend's `compile` gave for this kernel."""
 
     @abstractmethod
     def record(self, commands: Sequence[Command], *, timed: bool = False) -> Recording: ...
+
+    def record_copies(self, commands: Sequence[Command], direction: Direction) -> Recording:
+        """Record uploads alone, or downloads alone, for a queue that runs beside the launches.
+
+        Only `submit_after` and `wait` order them with other recordings.
+        """
+        return self.record(commands)
+
+    def pin(self, address: int, size: int) -> Memory | None:
+        """Let the device copy from and to whole pages of the host's memory, or return None if it cannot."""
+        return None
+
+    def interop(self) -> Interop | None:
+        """Return the link to CUDA or HIP on this card, if there is one. It is asked for once."""
+        return None
+
+    def free_memory(self) -> int | None:
+        """Return how many more bytes can be allocated now, if the driver tells."""
+        return None
+
+    def synchronize(self) -> None:
+        """Wait for all work, even that of a `submit` which an exception such as Ctrl-C cut short."""
 
 
 class Backend(ABC):
@@ -132,15 +203,15 @@ class Backend(ABC):
 
     @abstractmethod
     def devices(self) -> Sequence[DeviceInfo]:
-        """At least one device, or else raise UnavailableError."""
+        """Return at least one device, or else raise UnavailableError."""
 
     @abstractmethod
     def open(self, info: DeviceInfo) -> Device: ...
 
     @abstractmethod
     def compile(self, kernel: Kernel, target: Target) -> bytes:
-        """The kernel's code for a target, which needs no device."""
+        """Return the kernel's code for a target. This needs no device."""
 
     def spills(self, code: bytes) -> bool:
-        """Whether compiled code ran out of registers, if that shows. d4r then tries a smaller schedule."""
+        """Say whether compiled code ran out of registers, if that shows. d4r then tries another schedule."""
         return False

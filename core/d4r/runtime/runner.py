@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from d4r.compiler import Precision, Samples
-from d4r.errors import DeviceError, Error
+from d4r.errors import Error
+from d4r.errors import OutOfMemoryError as OutOfMemoryError
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.ops import Floats
 
@@ -50,10 +51,6 @@ class HalfOverflowError(Error):
 
     def __init__(self) -> None:
         super().__init__("this network's values went beyond the range of f16; use precision f32")
-
-
-class OutOfMemoryError(DeviceError):
-    """A device refused an allocation. Its runner has dropped its jobs, and objects to ones of that size."""
 
 
 class Runner(ABC):
