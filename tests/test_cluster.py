@@ -22,7 +22,7 @@ from distributed import Client, WorkerPlugin
 import clips
 import d4r
 from d4r.media.pictures import Picture, write_picture
-from d4r.pipelines import cluster, config, video
+from d4r.pipelines import cluster, video, worker
 from d4r.pipelines.picture import PictureTask
 from d4r.pipelines.tree import Entry
 from helpers import d4r_command, d4r_process
@@ -197,12 +197,12 @@ def test_only_what_fails_alone_is_blamed(client, on_cluster, monkeypatch):
     """Which tasks share a deadly one's queue is a matter of timing. Here each is blamed once."""
     answer, tried = cluster._answer, []
 
-    def error_context(future):
+    def blaming(future):
         found = answer(future)
         tried.append(kind := future.key.split("-")[0])
         return found if tried.count(kind) > 2 else found._replace(result=cluster._DeadlyError("died"))
 
-    monkeypatch.setattr(cluster, "_answer", error_context)
+    monkeypatch.setattr(cluster, "_answer", blaming)
     make_folder(2)
     for each in ("a.mp4", "z.mp4"):
         clips.write_clip(f"in/{each}", 5)
@@ -276,5 +276,5 @@ def test_what_a_cluster_cannot_do_is_refused(on_cluster, monkeypatch):
 
 def test_a_worker_that_does_not_share_the_output_writes_nothing(tmp_path):
     with pytest.raises(d4r.DeviceError, match="shared file system"):
-        config.pictures(None, [Entry(tmp_path / "a.png", tmp_path / "elsewhere/a.png")])
+        worker.pictures(None, [Entry(tmp_path / "a.png", tmp_path / "elsewhere/a.png")])
     assert not list(tmp_path.iterdir())

@@ -20,7 +20,7 @@ def psnr(a: NDArray[Any], b: NDArray[Any], peak: float = 1.0) -> float:
 
 
 def luma(rgb: NDArray[Any]) -> NDArray[np.float64]:
-    """RunContext-range Y of RGB in 0..1, unrounded and on a 0..1 scale, as super-resolution papers take it."""
+    """Studio-range Y of RGB in 0..1, unrounded and on a 0..1 scale, as super-resolution papers take it."""
     weighted: NDArray[np.float64] = rgb @ np.array([65.481, 128.553, 24.966])
     return (weighted + 16) / 255
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import dask.config
+import dask.worker
 from distributed import Client, KilledWorker, LocalCluster
 from distributed.client import ClosedClientError
 
@@ -23,7 +23,7 @@ from d4r.errors import DeviceError, Error, InputError
 from d4r.files import remove_unfinished
 from d4r.media.video.pieces import Piece
 from d4r.model import Model
-from d4r.pipelines import Report, Settings, config
+from d4r.pipelines import Report, Settings, worker
 from d4r.pipelines.folder import Outcome
 from d4r.pipelines.tree import Entry
 from d4r.pipelines.video import Advance
@@ -41,9 +41,9 @@ def connected(
     address: str, model: Model, options: Mapping[str, Any], settings: Settings, report: Report
 ) -> Iterator["Cluster"]:
     """`options` are those of the workers' engines."""
-    further = {name: path.absolute() for name, path in settings.extra_inputs.items()}
+    extra_inputs = {name: path.absolute() for name, path in settings.extra_inputs.items()}
     protected = tuple(path.absolute() for path in settings.protected)
-    given = WorkerConfig(model, options, replace(settings, extra_inputs=further, protected=protected))
+    given = WorkerConfig(model, options, replace(settings, extra_inputs=extra_inputs, protected=protected))
     with ExitStack() as held:
         # What matters of Dask's own reports comes to us as results.
         held.enter_context(warnings.catch_warnings())
@@ -130,7 +130,7 @@ class Cluster:
         suspects: list[Entry] = []
 
         def run(batches: Iterable[list[Entry]], *, alone: bool) -> None:
-            for (batch,), result in self._results(config.pictures, [(each,) for each in batches]):
+            for (batch,), result in self._results(worker.pictures, [(each,) for each in batches]):
                 if isinstance(result, Outcome):
                     outcome.written += result.written
                     outcome.failures += result.failures
@@ -152,7 +152,7 @@ class Cluster:
         """Returns the seconds of each stage, over all workers."""
         seconds: Counter[str] = Counter()
         tasks = [(name.absolute(), output.absolute(), container, *each) for each in paths.items()]
-        for (*_, piece, _), result in self._results(config.piece, tasks):
+        for (*_, piece, _), result in self._results(worker.piece, tasks):
             if isinstance(result, _DeadlyError) and self._has_several_videos:
                 raise _SuspectError
             if isinstance(result, Error):
@@ -193,7 +193,7 @@ class Cluster:
             key = f"{task.__name__}-{uuid.uuid4().hex}"
             with _asking_the_scheduler():
                 future = self._client.submit(
-                    config.attempt, self._config, task, *arguments, key=key, **places
+                    worker.attempt, self._config, task, *arguments, key=key, **places
                 )
             pending[future] = arguments
             future.add_done_callback(ended.put)
@@ -243,11 +243,11 @@ class Cluster:
             self._report.note(message)
 
 
-def _answer(future: Any) -> config.Answer:
+def _answer(future: Any) -> worker.Answer:
     try:
-        answer: config.Answer = future.result()
+        answer: worker.Answer = future.result()
     except KilledWorker:
-        return config.Answer("", _DeadlyError("every worker that tried it died"), [])
+        return worker.Answer("", _DeadlyError("every worker that tried it died"), [])
     except CancelledError:
         raise DeviceError(_SCHEDULER_GONE) from None
     except Exception as error:
