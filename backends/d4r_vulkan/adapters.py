@@ -11,13 +11,15 @@ from d4r.device.selection import DRIVER_ADVICE
 from d4r_shaders import MatrixUnits, Target
 from d4r_vulkan.native import Handle
 
-_VULKAN_1_1, _VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 1, 0), vk.VK_MAKE_VERSION(1, 3, 0)
+_VULKAN_1_1, _VULKAN_1_2, _VULKAN_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
 _KINDS: dict[int, DeviceKind] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
 }
-_AMD = 0x1002
-ROBUSTNESS = "VK_EXT_pipeline_robustness"
+_AMD, _NVIDIA = 0x1002, 0x10DE
+ROBUSTNESS, HOST_MEMORY = "VK_EXT_pipeline_robustness", "VK_EXT_external_memory_host"
+BUDGET = "VK_EXT_memory_budget"
+EXPORTS = frozenset({"VK_KHR_external_memory_fd", "VK_KHR_external_semaphore_fd"})
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,23 @@ class Adapter:
     info: DeviceInfo
     extensions: frozenset[str]
     queue_family: int
+    copy_queues: tuple[tuple[int, int], ...]
+    """Uploads and downloads each have a family and an index, if there are queues that only copy."""
+    pin_alignment: int | None
+    """The host's memory can be imported in multiples of so many bytes."""
+    cuda_uuid: bytes | None
+    """CUDA knows the card by this, if memory and timelines can be shared with it."""
     tick_seconds: float
     timestamp_bits: int
     can_skip_bounds_checks: bool
     """NVIDIA's driver checks each access unless told not to, though robust access is never asked for."""
     cache_id: bytes
-    """Changes whenever the driver's compiled pipelines stop being valid."""
+    """This changes whenever the driver's compiled pipelines stop being valid."""
 
 
 @cache
 def _instance() -> Handle:
-    """One for the whole process."""
+    """The whole process has one."""
     portability = "VK_KHR_portability_enumeration"  # MoltenVK stays hidden without it.
     offered = {each.extensionName for each in vk.vkEnumerateInstanceExtensionProperties(None)}
     application = vk.VkApplicationInfo(pApplicationName="d4r", apiVersion=_VULKAN_1_3)
@@ -70,6 +78,21 @@ def _properties(handle: Handle, wanted: Any) -> Any:
 def _features(handle: Handle, wanted: Any) -> Any:
     vk.vkGetPhysicalDeviceFeatures2(handle, vk.VkPhysicalDeviceFeatures2(pNext=wanted))
     return wanted
+
+
+def free_memory(adapter: Adapter) -> int | None:
+    """Return what is left of this process's budget in the device's largest heap."""
+    if BUDGET not in adapter.extensions:
+        return None
+    budgets = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+    found = vk.VkPhysicalDeviceMemoryProperties2(pNext=budgets)
+    vk.vkGetPhysicalDeviceMemoryProperties2(adapter.handle, found)
+    heaps = found.memoryProperties.memoryHeaps
+    heap = max(
+        range(len(heaps)),
+        key=lambda at: heaps[at].size * (heaps[at].flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+    )
+    return int(max(budgets.heapBudget[heap] - budgets.heapUsage[heap], 0))
 
 
 def _describe(handle: Handle, index: int) -> Adapter | None:
@@ -110,11 +133,29 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
         target=target,
         memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
     )
+    has_timelines = properties.apiVersion >= _VULKAN_1_2
+    working = vk.VK_QUEUE_GRAPHICS_BIT | vk.VK_QUEUE_COMPUTE_BIT
+    copying = [
+        ((at, 0), (at, min(1, each.queueCount - 1)))
+        for at, each in enumerate(families)
+        if has_timelines
+        and each.queueFlags & (working | vk.VK_QUEUE_TRANSFER_BIT) == vk.VK_QUEUE_TRANSFER_BIT
+    ]
+    pin_alignment = cuda_uuid = None
+    if HOST_MEMORY in extensions:
+        host = _properties(handle, vk.VkPhysicalDeviceExternalMemoryHostPropertiesEXT())
+        pin_alignment = host.minImportedHostPointerAlignment
+    if has_timelines and properties.vendorID == _NVIDIA and extensions >= EXPORTS:
+        identity = _properties(handle, vk.VkPhysicalDeviceIDProperties())
+        cuda_uuid = bytes(identity.deviceUUID)
     return Adapter(
         handle,
         info,
         extensions,
         queue_family=family,
+        copy_queues=copying[0] if copying else (),
+        pin_alignment=pin_alignment,
+        cuda_uuid=cuda_uuid,
         tick_seconds=limits.timestampPeriod * 1e-9,
         timestamp_bits=families[family].timestampValidBits,
         can_skip_bounds_checks=ROBUSTNESS in extensions
@@ -139,7 +180,7 @@ def _compute_units(handle: Handle, extensions: frozenset[str]) -> int | None:
 
 
 def _matrix_shapes(handle: Handle) -> list[tuple[int, int, int]]:
-    """The m, n and k of subgroup matrices that multiply f16, with sums that can be f32 and f16."""
+    """Return the m, n and k of subgroup matrices that multiply f16, with sums that can be f32 and f16."""
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     # The package's wrapper leaves sType unset, so the function is called bare.
     query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(_instance(), name.encode()))

@@ -1,30 +1,51 @@
-"""An open Vulkan device with one compute queue."""
+"""An open Vulkan device with a queue for launches, and two for copies where it has them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import vulkan as vk
 
-from d4r.device.contract import Buffer, Command, Device, Direction, Program, Recording, Staging
-from d4r_shaders import Kernel
-from d4r_vulkan.adapters import ROBUSTNESS, Adapter
-from d4r_vulkan.memory import VulkanBuffer, VulkanStaging
-from d4r_vulkan.native import checked
+from d4r.device.contract import (
+    Buffer,
+    Command,
+    Device,
+    Direction,
+    Interop,
+    Memory,
+    Program,
+    Recording,
+    Staging,
+)
+from d4r.errors import DeviceError
+from d4r.executable import Shader
+from d4r_vulkan.adapters import BUDGET, EXPORTS, HOST_MEMORY, ROBUSTNESS, Adapter, free_memory
+from d4r_vulkan.cuda import CudaInterop, ordinal_of
+from d4r_vulkan.memory import Allocator, VulkanBuffer, VulkanStaging, pinned
+from d4r_vulkan.native import Owner, checked
 from d4r_vulkan.program import VulkanProgram
+from d4r_vulkan.queue import Queue, timeline
 from d4r_vulkan.recording import VulkanRecording
 
 
 def _wanted(adapter: Adapter) -> tuple[list[str], list[Any]]:
-    """Extensions, and a chain of features in which each points to the one before."""
+    """Return the extensions, and a chain of features in which each points to the one before."""
     target = adapter.info.target
-    extensions = list(adapter.extensions & {"VK_KHR_portability_subset"})
+    extensions = list(adapter.extensions & {"VK_KHR_portability_subset", HOST_MEMORY, BUDGET})
+    extensions += EXPORTS if adapter.cuda_uuid else ()
     features: list[Any] = [None]
 
     def enable(group: Any, **flags: bool) -> None:
         features.append(group(pNext=features[-1], **flags))
 
-    if target.has_f16:
-        enable(vk.VkPhysicalDeviceVulkan12Features, shaderFloat16=True, vulkanMemoryModel=bool(target.matrix))
+    needs_timelines = bool(adapter.copy_queues or adapter.cuda_uuid)
+    if target.has_f16 or needs_timelines:
+        enable(
+            vk.VkPhysicalDeviceVulkan12Features,
+            shaderFloat16=target.has_f16,
+            vulkanMemoryModel=bool(target.matrix),
+            timelineSemaphore=needs_timelines,
+        )
     if target.matrix:
         extensions.append("VK_KHR_cooperative_matrix")
         enable(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, cooperativeMatrix=True)
@@ -35,33 +56,68 @@ def _wanted(adapter: Adapter) -> tuple[list[str], list[Any]]:
     return extensions, features
 
 
-class VulkanDevice(Device):
+class VulkanDevice(Owner, Device):
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         extensions, features = _wanted(adapter)
-        queue = vk.VkDeviceQueueCreateInfo(
-            queueFamilyIndex=adapter.queue_family, pQueuePriorities=[1.0], queueCount=1
-        )
+        places = [(adapter.queue_family, 0), *adapter.copy_queues]
+        counts = {family: index + 1 for family, index in sorted(places)}
+        queues = [
+            vk.VkDeviceQueueCreateInfo(
+                queueFamilyIndex=family, pQueuePriorities=[1.0] * count, queueCount=count
+            )
+            for family, count in counts.items()
+        ]
         info = vk.VkDeviceCreateInfo(
-            pNext=features[-1], pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions
+            pNext=features[-1], pQueueCreateInfos=queues, ppEnabledExtensionNames=extensions
         )
         with checked(f"open {adapter.info.name}"):
-            self._handle = vk.vkCreateDevice(adapter.handle, info, None)
-        self._queue = vk.vkGetDeviceQueue(self._handle, adapter.queue_family, 0)
+            super().__init__(vk.vkCreateDevice(adapter.handle, info, None))
+        self.own(self.device, lambda device, *_: vk.vkDestroyDevice(device, None))
+        with self.making("make queues"):
+            self._queue, *copying = (
+                Queue(self.device, *each, timeline(self) if places[1:] else None) for each in places
+            )
+        self._copy_queues = dict(zip(("upload", "download"), copying, strict=False))
         memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
-        self._memory_types = [memory.memoryTypes[at].propertyFlags for at in range(memory.memoryTypeCount)]
+        memory_types = [memory.memoryTypes[at].propertyFlags for at in range(memory.memoryTypeCount)]
+        self._allocator = Allocator(self.device, memory_types, list(counts))
+        self._interop: Interop | None = None
 
     def allocate(self, size: int) -> Buffer:
-        return VulkanBuffer(self._handle, self._memory_types, size)
+        return VulkanBuffer(self._allocator, size)
 
     def allocate_staging(self, size: int, direction: Direction) -> Staging:
-        return VulkanStaging(self._handle, self._memory_types, size, direction)
+        return VulkanStaging(self._allocator, size, direction)
 
-    def load(self, kernel: Kernel, code: bytes) -> Program:
-        return VulkanProgram(self._handle, self._adapter, kernel, code)
+    def load(self, kernel: Shader, code: bytes) -> Program:
+        return VulkanProgram(self.device, self._adapter, kernel, code)
 
     def record(self, commands: Sequence[Command], *, timed: bool = False) -> Recording:
-        return VulkanRecording(self._handle, self._queue, self._adapter, commands, timed)
+        return VulkanRecording(self.device, self._queue, self._adapter, commands, timed)
 
-    def close(self) -> None:
-        vk.vkDestroyDevice(self._handle, None)
+    def record_copies(self, commands: Sequence[Command], direction: Direction) -> Recording:
+        return VulkanRecording(
+            self.device, self._copy_queues.get(direction, self._queue), self._adapter, commands, False
+        )
+
+    def pin(self, address: int, size: int) -> Memory | None:
+        alignment = self._adapter.pin_alignment
+        if alignment and not (address % alignment or size % alignment):
+            with suppress(DeviceError):  # A system may limit how much is pinned.
+                return pinned(self._allocator, address, size)
+        return None
+
+    def interop(self) -> Interop | None:
+        uuid = self._adapter.cuda_uuid
+        if not self._interop and uuid and (ordinal := ordinal_of(uuid)) is not None:
+            self._interop = interop = CudaInterop(self._allocator, self._queue, ordinal)
+            self.own(interop, lambda *_: interop.close())
+        return self._interop
+
+    def free_memory(self) -> int | None:
+        return free_memory(self._adapter)
+
+    def synchronize(self) -> None:
+        with checked("finish its work"):
+            vk.vkDeviceWaitIdle(self.device)

@@ -7,17 +7,38 @@ from typing import Any
 import vulkan as vk
 
 from d4r.device.contract import Resource
-from d4r.errors import DeviceError
+from d4r.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
 Handle = Any
 
 
+_CAUSES = {
+    vk.VkErrorDeviceLost: DeviceLostError,
+    vk.VkErrorOutOfDeviceMemory: OutOfMemoryError,
+    vk.VkErrorOutOfHostMemory: OutOfMemoryError,
+}
+
+
 @contextmanager
-def checked(action: str) -> Iterator[None]:
+def checked(action: str, otherwise: type[DeviceError] = DeviceError) -> Iterator[None]:
     try:
         yield
     except (vk.VkError, vk.VkException) as error:
-        raise DeviceError(f"Vulkan could not {action}: {type(error).__name__}") from error
+        raise _CAUSES.get(type(error), otherwise)(
+            f"Vulkan could not {action}: {type(error).__name__}"
+        ) from error
+
+
+def check(status: int, action: str) -> None:
+    """Check the status of a function that was called bare, as those are that run for each frame."""
+    if status != vk.VK_SUCCESS:
+        with checked(action):
+            raise vk.exception_codes.get(status, vk.VkErrorUnknown)
+
+
+def function(device: Handle, name: str) -> Any:
+    """Return an extension's function, bare."""
+    return vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetDeviceProcAddr(device, name.encode()))
 
 
 class Owner(Resource):
@@ -28,9 +49,9 @@ class Owner(Resource):
         self._handles = ExitStack()
 
     @contextmanager
-    def making(self, what: str) -> Iterator[None]:
+    def making(self, what: str, otherwise: type[DeviceError] = DeviceError) -> Iterator[None]:
         try:
-            with checked(what):
+            with checked(what, otherwise):
                 yield
         except BaseException:
             self.close()
@@ -41,7 +62,7 @@ class Owner(Resource):
         return handle
 
     def create(self, kind: str, **settings: Any) -> Handle:
-        """vkCreateKIND with a VkKINDCreateInfo of these settings."""
+        """Call vkCreateKIND with a VkKINDCreateInfo of these settings."""
         info = getattr(vk, f"Vk{kind}CreateInfo")(**settings)
         return self.own(
             getattr(vk, f"vkCreate{kind}")(self.device, info, None), getattr(vk, f"vkDestroy{kind}")

@@ -4,7 +4,8 @@ import vulkan as vk
 
 from d4r.device.cache import CacheEntry
 from d4r.device.contract import Program
-from d4r_shaders import Kernel
+from d4r.errors import CompileError
+from d4r.executable import Shader
 from d4r_vulkan.adapters import Adapter
 from d4r_vulkan.native import Handle, Owner
 
@@ -16,10 +17,10 @@ _NO_BOUNDS_CHECKS = vk.VkPipelineRobustnessCreateInfoEXT(storageBuffers=_UNCHECK
 
 
 class VulkanProgram(Owner, Program):
-    def __init__(self, device: Handle, adapter: Adapter, kernel: Kernel, code: bytes) -> None:
+    def __init__(self, device: Handle, adapter: Adapter, kernel: Shader, code: bytes) -> None:
         super().__init__(device)
         self.descriptor_types = [_UNIFORM if each.uniform else _STORAGE for each in kernel.buffers]
-        with self.making(f"compile {kernel.name}"), Owner(device) as scaffold:
+        with self.making(f"compile {kernel.name}", CompileError), Owner(device) as scaffold:
             bindings = [
                 vk.VkDescriptorSetLayoutBinding(
                     binding=binding, descriptorType=type, descriptorCount=1, stageFlags=_COMPUTE
@@ -61,7 +62,7 @@ class VulkanProgram(Owner, Program):
 
 
 def _cache_data(device: Handle, cache: Handle) -> bytes:
-    """Empty if the driver gives none. The package has no wrapper for this call."""
+    """Return nothing if the driver gives none. The package has no wrapper for this call."""
     size = vk.ffi.new("size_t*")
     if vk.lib.vkGetPipelineCacheData(device, cache, size, vk.ffi.NULL) != vk.VK_SUCCESS:
         return b""

@@ -9,9 +9,10 @@ import vulkan as vk
 from d4r.device.contract import Command, Download, Launch, Recording, Upload
 from d4r.errors import DeviceError
 from d4r_vulkan.adapters import Adapter
-from d4r_vulkan.memory import VulkanBuffer, VulkanStaging
-from d4r_vulkan.native import Handle, Owner, checked
+from d4r_vulkan.memory import Part, VulkanBuffer, VulkanStaging
+from d4r_vulkan.native import Handle, Owner, check, checked
 from d4r_vulkan.program import VulkanProgram
+from d4r_vulkan.queue import Point, Queue
 
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _WAIT_NANOSECONDS = 200_000_000
@@ -34,21 +35,22 @@ def _program(launch: Launch) -> VulkanProgram:
 
 class VulkanRecording(Owner, Recording):
     def __init__(
-        self, device: Handle, queue: Handle, adapter: Adapter, commands: Sequence[Command], timed: bool
+        self, device: Handle, queue: Queue, adapter: Adapter, commands: Sequence[Command], timed: bool
     ) -> None:
         super().__init__(device)
         self._queue, self._adapter = queue, adapter
         self._is_running = False
+        self._end: Point | None = None
         launches = [command for command in commands if isinstance(command, Launch)]
         self._timestamps = len(launches) + 1 if timed and launches else 0
         if self._timestamps and not adapter.timestamp_bits:
             raise DeviceError(f"{adapter.info.name} has no timestamps")
         with self.making("record commands"):
-            pool = self.create("CommandPool", queueFamilyIndex=adapter.queue_family)
+            pool = self.create("CommandPool", queueFamilyIndex=queue.family)
             info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
             self._buffer = vk.vkAllocateCommandBuffers(device, info)[0]
-            self._fences = [self.create("Fence")]
-            self._submission = vk.VkSubmitInfo(pCommandBuffers=[self._buffer])
+            self._buffers = vk.ffi.new("VkCommandBuffer[]", [self._buffer])
+            self._fences = vk.ffi.new("VkFence[]", [self.create("Fence")])
             if launches:
                 counts = Counter(type for launch in launches for type in _program(launch).descriptor_types)
                 sizes = [vk.VkDescriptorPoolSize(type=type, descriptorCount=n) for type, n in counts.items()]
@@ -62,16 +64,16 @@ class VulkanRecording(Owner, Recording):
                 "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._timestamps
             )
             vk.vkCmdResetQueryPool(self._buffer, self._queries, 0, self._timestamps)
-        earlier, launched = _EITHER, 0
+        earlier, launched = _EITHER if self._queue.family == self._adapter.queue_family else _COPY, 0
         for command in commands:
             now = _SHADER if isinstance(command, Launch) else _COPY
             self._barrier(earlier, now)
             earlier = now
             match command:
-                case Upload(staging=VulkanStaging() as staging, buffer=VulkanBuffer() as buffer):
-                    self._copy(staging.handle, buffer.handle, staging.size)
-                case Download(buffer=VulkanBuffer() as buffer, staging=VulkanStaging() as staging):
-                    self._copy(buffer.handle, staging.handle, staging.size)
+                case Upload(staging=VulkanStaging() | Part() as staging, buffer=VulkanBuffer() as buffer):
+                    self._copy(staging, staging.handle, buffer.handle, srcOffset=staging.offset)
+                case Download(buffer=VulkanBuffer() as buffer, staging=VulkanStaging() | Part() as staging):
+                    self._copy(staging, buffer.handle, staging.handle, dstOffset=staging.offset)
                     self._barrier(_COPY, _HOST)
                 case Launch():
                     if not launched:
@@ -85,8 +87,30 @@ class VulkanRecording(Owner, Recording):
         barrier = vk.VkMemoryBarrier(srcAccessMask=earlier[1], dstAccessMask=later[1])
         vk.vkCmdPipelineBarrier(self._buffer, earlier[0], later[0], 0, 1, [barrier], 0, None, 0, None)
 
-    def _copy(self, source: Handle, destination: Handle, size: int) -> None:
-        vk.vkCmdCopyBuffer(self._buffer, source, destination, 1, [vk.VkBufferCopy(size=size)])
+    def _copy(
+        self, staging: VulkanStaging | Part, source: Handle, destination: Handle, **offset: int
+    ) -> None:
+        """Memory that CUDA uses too is taken over from it for the copy, and then given back."""
+        # A buffer that several families share changes hands without naming one.
+        own = vk.VK_QUEUE_FAMILY_IGNORED if self._adapter.copy_queues else self._queue.family
+
+        def change_hands(giver: int, taker: int) -> None:
+            if staging.is_external:
+                barrier = vk.VkBufferMemoryBarrier(
+                    srcAccessMask=_COPY[1],
+                    dstAccessMask=_COPY[1],
+                    srcQueueFamilyIndex=giver & 0xFFFFFFFF,
+                    dstQueueFamilyIndex=taker & 0xFFFFFFFF,
+                    buffer=staging.handle,
+                    size=staging.size,
+                )
+                vk.vkCmdPipelineBarrier(self._buffer, _COPY[0], _COPY[0], 0, 0, None, 1, [barrier], 0, None)
+
+        change_hands(vk.VK_QUEUE_FAMILY_EXTERNAL, own)
+        vk.vkCmdCopyBuffer(
+            self._buffer, source, destination, 1, [vk.VkBufferCopy(size=staging.size, **offset)]
+        )
+        change_hands(own, vk.VK_QUEUE_FAMILY_EXTERNAL)
 
     def _timestamp(self, query: int) -> None:
         if self._timestamps:
@@ -117,20 +141,21 @@ class VulkanRecording(Owner, Recording):
         vk.vkCmdBindDescriptorSets(self._buffer, _COMPUTE, program.layout, 0, 1, sets, 0, None)
         vk.vkCmdDispatch(self._buffer, *launch.grid)
 
-    def submit(self) -> None:
-        with checked("submit work"):
-            vk.vkResetFences(self.device, 1, self._fences)
-            vk.vkQueueSubmit(self._queue, 1, self._submission, self._fences[0])
-            self._is_running = True
+    def submit(self, after: Point | None = None) -> None:
+        check(vk.lib.vkResetFences(self.device, 1, self._fences), "submit work")
+        self._end = self._queue.submit(self._buffers, self._fences[0], after)
+        self._is_running = True
+
+    def submit_after(self, earlier: Recording) -> None:
+        assert isinstance(earlier, VulkanRecording)
+        self.submit(None if earlier._queue is self._queue else earlier._end)
 
     def wait(self) -> None:
-        with checked("finish its work"):
-            while self._is_running:
-                try:
-                    vk.vkWaitForFences(self.device, 1, self._fences, True, _WAIT_NANOSECONDS)
-                except vk.VkTimeout:
-                    continue
+        while self._is_running:
+            status = vk.lib.vkWaitForFences(self.device, 1, self._fences, True, _WAIT_NANOSECONDS)
+            if status != vk.VK_TIMEOUT:
                 self._is_running = False
+                check(status, "finish its work")
 
     def launch_seconds(self) -> list[float]:
         if not self._timestamps:

@@ -9,7 +9,7 @@ from d4r.device.contract import Backend
 from d4r.graph.ops import Floats
 from d4r.model import Model
 
-CONTRACT = 2
+CONTRACT = 3
 """The contract's version. It rises when the contract gains something; plugins for earlier ones still work."""
 
 hookspec = pluggy.HookspecMarker("d4r")

@@ -7,6 +7,8 @@ from d4r.errors import InputError
 from d4r.graph import Graph
 from d4r.graph.fitting import is_fitted
 
+KERNELS = "kernels/"
+"""The names of prebuilt kernels begin with this."""
 _LOWEST_SAFE_PSNR = 50.0
 
 
@@ -19,13 +21,13 @@ class Model:
     graph: Graph
     licence: str | None = None
     f16_psnr: float | None = None
-    """The worst agreement of f16 with f32 on generated probes, in dB. Packages record it."""
+    """This is the worst agreement of f16 with f32 on generated probes, in dB. Packages record it."""
     kernels: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    """Prebuilt code, by its name in the package."""
+    """This holds prebuilt code, by its name in the package."""
     value_places: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Where each named value first stands in the text of its effects, for messages."""
+    """This says where each named value first stands in the text of its effects, for messages."""
     extras: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    """What an exact export needs besides the graph, by file name."""
+    """An exact export needs these files besides the graph."""
 
     def __post_init__(self) -> None:
         if not is_fitted(self.graph):
@@ -33,17 +35,17 @@ class Model:
 
     @property
     def is_temporal(self) -> bool:
-        """Whether it takes motion and depth, and carries a history from frame to frame."""
+        """A temporal model takes motion and depth, and carries a history from frame to frame."""
         return self.graph.is_temporal
 
     @property
     def scale(self) -> int:
-        """Output size over input size; for a temporal model, where no other size is asked for."""
+        """The output is so many times as large as the input, unless another size is asked for."""
         return self.graph.scale
 
     @property
     def reach(self) -> int:
-        """How many input pixels away a change can still show."""
+        """A change can still show so many input pixels away."""
         return self.graph.reach
 
     @property
@@ -56,7 +58,7 @@ class Model:
 
     @property
     def safe_precision(self) -> str | None:
-        """The lower precision that still gives the right picture, if probes have been run."""
+        """This is the lower precision that still gives the right picture, if probes have been run."""
         if self.f16_psnr is None:
             return None
         return "f16" if self.f16_psnr >= _LOWEST_SAFE_PSNR else "f32"

@@ -46,7 +46,8 @@ class Worker:
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Call[Any] | None] = SimpleQueue()
-        threading.Thread(target=_serve, args=[self._calls], daemon=True).start()
+        self.thread = threading.Thread(target=_serve, args=[self._calls], daemon=True)
+        self.thread.start()
 
     def submit(self, function: Callable[[], Result]) -> Call[Result]:
         self._calls.put(call := Call(function))

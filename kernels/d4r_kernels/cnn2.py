@@ -6,10 +6,9 @@ from itertools import product
 from typing import NamedTuple
 
 from d4r_kernels.elementwise import FUNCTIONS
-from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.schedule import Grid, Schedule
-from d4r_kernels.tensors import RUN, Picture, Tensor, mix
+from d4r_kernels.tensors import RUN, Anchor, Picture, Tensor, mix
 from d4r_kernels.texels import Texels
 from d4r_kernels.trigonometry import sine_and_cosine
 from d4r_shaders import (
@@ -39,7 +38,7 @@ from d4r_shaders import (
 )
 
 WEIGHTS = Buffer("weights", f32x4)
-"""[x][y][input], a vector of the four outputs each; then one of the blend amount.
+"""Each [x][y][input] has a vector of the four outputs. A vector of the blend amount follows.
 
 The inputs are the images' channels, and then u, v, the wave and 1.
 """
@@ -58,6 +57,7 @@ class _InColumns(Schedule):
     """A thread takes a short column of pixels, so that neighbouring threads read and write side by side."""
 
     result: Picture | Texels
+    anchor: Anchor
     rows: int
 
     def grid(self, width: int, height: int) -> Grid:
@@ -67,7 +67,7 @@ class _InColumns(Schedule):
         return vector(workgroup_id()[0] * _ACROSS, workgroup_id()[1] * (_DOWN * self.rows))
 
     def top(self) -> Value:
-        """The thread's first pixel. It may lie outside."""
+        """Return the thread's first pixel. It may lie outside."""
         return self.corner() + vector(local_index() % _ACROSS, local_index() // _ACROSS * self.rows)
 
     def store(self, column: list[Value]) -> None:
@@ -107,7 +107,7 @@ class GatherCnn2Inputs(_InColumns):
         def gather_cnn2_inputs() -> None:
             last = vector(*self.result.extent()[:2]) - 1
             blocks = (
-                _Blocks(self.color, self.corner(), _DOWN * self.rows, 1 << self.mip_level)
+                _Blocks(self.color, self.anchor, self.corner(), _DOWN * self.rows, 1 << self.mip_level)
                 if self.mip_level
                 else None
             )
@@ -124,25 +124,26 @@ class GatherCnn2Inputs(_InColumns):
 class _Blocks:
     """The means of the whole picture's blocks round a workgroup's pixels, in workgroup memory."""
 
-    def __init__(self, color: Tensor, corner: Value, height: int, side: int) -> None:
+    def __init__(self, color: Tensor, anchor: Anchor, corner: Value, height: int, side: int) -> None:
         self._side, self._across, down = side, _ACROSS // side + 2, height // side + 2
+        self._anchor = anchor
         self._means = Shared("means", f32x4, self._across * down)
         self._first = floor(self._in_blocks(corner)).to(i32)
-        last_block, last_pixel = (FRAME.whole - 1) // side, vector(*color.extent()[:2]).to(i32) - 1
+        last_block, last_pixel = (anchor.whole - 1) // side, vector(*color.extent()[:2]).to(i32) - 1
         for item in loop(self._across * down, start=local_index(), step=_THREADS):
             block = clamp(
                 self._first + vector(item % self._across, item // self._across).to(i32), 0, last_block.to(i32)
             )
             total = Variable(vector(0.0, 0.0, 0.0))
             for step in loop(side * side):
-                place = block * side + vector(step % side, step // side).to(i32) - FRAME.origin.to(i32)
+                place = block * side + vector(step % side, step // side).to(i32) - anchor.origin.to(i32)
                 total.value += vector(*color.channels_at(*map(Index, clamp(place, 0, last_pixel).to(u32))))
             self._means[item] = vector(*(total.value * (1 / side**2)), 0.0)
         barrier()
 
     def _in_blocks(self, place: Value) -> Value:
         """Blocks have their centres at whole numbers."""
-        return fma((place + FRAME.origin).to(f32) + 0.5, 1 / self._side, -0.5)
+        return fma((place + self._anchor.origin).to(f32) + 0.5, 1 / self._side, -0.5)
 
     def enlarged(self, x: Index, y: Index) -> list[Value]:
         position = self._in_blocks(vector(x.value, y.value))
@@ -159,9 +160,9 @@ class _Line(NamedTuple):
     """A column or a row under the kernel."""
 
     place: Index
-    """The nearest one that exists."""
+    """This is the nearest one that exists."""
     presence: Value
-    """0 in a zero border, and else 1."""
+    """It is 0 in a zero border, and else 1."""
     features: dict[int, Value]
     """The static features that depend on it alone, by their place after the images' channels."""
 
@@ -225,7 +226,7 @@ class ConvolveCnn2(_InColumns):
     def _line(self, shifted: Value, axis: int) -> _Line:
         length, margin = self.result.extent()[axis], self.size // 2
         place = minimum(maximum(shifted, margin) - margin, length - 1)
-        features = {axis: (place + FRAME.origin[axis]).to(f32) / FRAME.whole[axis].to(f32)}
+        features = {axis: (place + self.anchor.origin[axis]).to(f32) / self.anchor.whole[axis].to(f32)}
         if self.wave == "uv"[axis]:
             features[2] = sine_and_cosine(features[axis] * (10.0, 20.0)[axis])[0]
         presence = select(shifted - margin < length, 1.0, 0.0) if self.border == "zero" else typed(1.0, f32)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from d4r_kernels.fields import Field, Site
-from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index
 from d4r_kernels.output import Output
 from d4r_kernels.pointwise import Gather
-from d4r_kernels.tensors import Tensor, mix
+from d4r_kernels.tensors import Anchor, Tensor, mix
 from d4r_shaders import (
     Value,
     Variable,
@@ -101,19 +100,20 @@ class Rescaling(Gather):
 
     source: Tensor
     axis: int
-    scale: int
+    source_anchor: Anchor
+    anchor: Anchor
 
     def sums(self, output: Output, x: Index, y: Index, group: Index) -> Sequence[Value]:
         side = 1 - self.axis
-        old, new = FRAME.whole[side] * self.scale, FRAME.whole_output[side]
-        pixel = (x, y)[side].value + FRAME.output_origin[side]
+        old, new = self.source_anchor.whole[side], self.anchor.whole[side]
+        pixel = (x, y)[side].value + self.anchor.origin[side]
         step = old.to(f32) / new.to(f32)
         # The numerator may wrap, but what is left of it after a guess in floats is small, and so is right.
         whole = floor(fma(pixel.to(f32) + 0.5, step, -0.5)).to(i32)
         rest = ((2 * pixel + 1) * old - new - whole.to(u32) * 2 * new).to(i32)
         fraction, width = rest.to(f32) / (2 * new).to(f32), maximum(step, 1.0)
         radius = maximum((2 * old + new - 1) // new, 2)
-        start = whole - (FRAME.origin[side] * self.scale).to(i32)
+        start = whole - self.source_anchor.origin[side].to(i32)
         last = self.source.extent()[side].to(i32) - 1
         channels = output.channels(group)
         *totals, weights = (Variable(typed(0.0, f32)) for _ in range(len(channels) + 1))

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
+from itertools import accumulate
 
 from d4r_kernels.index import round_up
 from d4r_shaders import Uniforms, Value, f32, i32, vector
@@ -11,7 +12,20 @@ Size = tuple[int, int]
 Pair = tuple[float, float]
 
 _BUFFER = Uniforms("frame")
-_LAYOUT = struct.Struct("<4I 4I 4f 4f 4f 4i 2f I 4x 2i 2I 4I")
+_FIELDS = {
+    **{"render": "2I", "output": "2I", "reconstruction": "2I", "number": "I", "reset": "I"},
+    **dict.fromkeys(("jitter", "previous_jitter", "motion_scale", "motion_offset"), "2f"),
+    **{"ratio": "2f", "inverse_ratio": "2f", "reconstruction_steps": "2i", "output_steps": "2i"},
+    **{"reconstruction_rest": "2f", "depth_inverted": "I4x"},
+}
+_LAYOUT = struct.Struct("<" + "".join(_FIELDS.values()))
+
+
+def frame_fields(names: Sequence[str]) -> list[tuple[str, int, str]]:
+    """List each field's name, offset and `struct` format. Named values come last, each after a `$`."""
+    formats = _FIELDS | {f"${name}": "f" for name in names}
+    offsets = accumulate((struct.calcsize(f"<{each}") for each in formats.values()), initial=0)
+    return [(name, offset, form) for (name, form), offset in zip(formats.items(), offsets, strict=False)]
 
 
 def frame_bytes(values: int) -> int:
@@ -29,10 +43,6 @@ def pack_frame(
     previous_jitter: Pair,
     motion_scale: Pair,
     motion_offset: Pair,
-    origin: Size,
-    whole: Size | None,
-    output_origin: Size,
-    whole_output: Size | None,
     values: Sequence[float],
 ) -> bytes:
     large = [3 * length // 2 for length in output]
@@ -46,8 +56,6 @@ def pack_frame(
         *(*ratio, 1 / ratio[0], 1 / ratio[1]),
         *map(math.floor, steps),
         *(steps[0] % 1, steps[1] % 1, depth_inverted),
-        *(*origin, *(whole or render)),
-        *(*output_origin, *(whole_output or output)),
     )
     return (fixed + struct.pack(f"<{len(values)}f", *values)).ljust(frame_bytes(len(values)), b"\0")
 
@@ -62,13 +70,13 @@ class _Frame:
     render = property(lambda _: _pair(0, 0))
     output = property(lambda _: _pair(0, 2))
     reconstruction = property(lambda _: _pair(1, 0))
-    number = property(lambda _: _BUFFER[1][2], doc="Modulo 8.")
+    number = property(lambda _: _BUFFER[1][2], doc="It counts modulo 8.")
     has_history = property(lambda _: _BUFFER[1][3].equals(0))
     jitter = property(lambda _: _pair(2, 0).bits_as(f32))
     previous_jitter = property(lambda _: _pair(2, 2).bits_as(f32))
-    motion_scale = property(lambda _: _pair(3, 0).bits_as(f32), doc="To reconstruction pixels.")
+    motion_scale = property(lambda _: _pair(3, 0).bits_as(f32), doc="It gives reconstruction pixels.")
     motion_offset = property(lambda _: _pair(3, 2).bits_as(f32))
-    ratio = property(lambda _: _pair(4, 0).bits_as(f32), doc="Reconstruction size over render size.")
+    ratio = property(lambda _: _pair(4, 0).bits_as(f32), doc="It is reconstruction over render size.")
     inverse_ratio = property(lambda _: _pair(4, 2).bits_as(f32))
     # Which texel a pixel falls into must not depend on a driver's rounding, so it is found in integers,
     # in steps of a texel over twice the size. The jitter is given in whole steps and the rest of one.
@@ -76,19 +84,13 @@ class _Frame:
     output_steps = property(lambda _: _pair(5, 2).bits_as(i32))
     reconstruction_rest = property(lambda _: _pair(6, 0).bits_as(f32))
     depth_inverted = property(lambda _: _BUFFER[6][2].equals(1))
-    origin = property(
-        lambda _: _pair(7, 0), doc="Of this tile in the whole picture, in input pixels. It may wrap below 0."
-    )
-    whole = property(lambda _: _pair(7, 2), doc="The whole picture's size.")
-    output_origin = property(lambda _: _pair(8, 0))
-    whole_output = property(lambda _: _pair(8, 2))
 
     def value(self, place: int) -> Value:
-        """One of the graph's named values."""
+        """Read one of the graph's named values."""
         return _BUFFER[_LAYOUT.size // 16 + place // 4][place % 4].bits_as(f32)
 
     def is_usable(self, position: Value) -> Value:
-        """Whether the history has a value at a position in reconstruction pixels."""
+        """Say whether the history has a value at a position in reconstruction pixels."""
         (x, y), (width, height) = position, self.reconstruction.to(f32)
         usable: Value = self.has_history & (x >= 0.0) & (x <= width) & (y >= 0.0) & (y <= height)
         return usable

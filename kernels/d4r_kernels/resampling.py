@@ -7,7 +7,7 @@ from functools import reduce
 from d4r_kernels.borders import bordered, moved
 from d4r_kernels.fields import Field, Site
 from d4r_kernels.index import Index
-from d4r_kernels.tensors import Extent, Tensor
+from d4r_kernels.tensors import Anchor, Tensor
 from d4r_shaders import Value, clamp, f32, floor, fma, i32, maximum, minimum, select, typed, u32
 
 
@@ -23,7 +23,7 @@ class _OfTensor(Field):
 @dataclass(frozen=True)
 class Padded(_OfTensor):
     origin: tuple[int, ...]
-    """y, x."""
+    """The origin is y and then x."""
     border: str
     value: Field
 
@@ -41,9 +41,10 @@ class Padded(_OfTensor):
 class Resampled(_OfTensor):
     """The settings are those of the graph's `Resize`."""
 
-    size: Extent
+    anchors: tuple[Anchor, ...]
+    """Where a step follows the whole picture's size, these place the source and the result in it."""
     steps: tuple[Fraction | None, ...]
-    """For y and x. None leaves it to the two sizes."""
+    """The step for y comes first. None leaves one to the two sizes."""
     mode: str
     alignment: str
     rounding: str
@@ -62,7 +63,7 @@ class Resampled(_OfTensor):
         return mixed([mixed(line, columns) for line in lines], rows)
 
     def _place(self, pixel: Index, axis: int) -> tuple[Value, Value, Value]:
-        """A signed whole part, a numerator and a denominator. Integers make every device break ties alike."""
+        """Return a signed whole part, a numerator and a denominator. Integers break all ties alike."""
         centres = int(self.alignment == "centres")
         if step := self.steps[axis]:
             # One pixel more keeps it unsigned, and taking out whole periods keeps it small.
@@ -70,7 +71,8 @@ class Resampled(_OfTensor):
             top = pixel % new * (2 * old) + (centres * (old - new) + 2 * new)
             whole = pixel // new * old + top // (2 * new)
             return whole.value.to(i32) - 1, (top % (2 * new)).value, typed(2 * new, u32)
-        own, its = self.size.extent()[1 - axis], self.source.extent()[1 - axis]
+        its, own = (each.whole[1 - axis] for each in self.anchors)
+        pixel += self.anchors[1].origin[1 - axis]
         if self.alignment == "corners":
             own, its = maximum(own - 1, 1), its - 1
         # The numerator may wrap, but what is left of it after a guess in floats is small, and so is right.
@@ -81,7 +83,7 @@ class Resampled(_OfTensor):
         return guess + change, rest.to(u32) - change.to(u32) * bottom, bottom
 
     def _taps(self, pixel: Index, axis: int) -> list[tuple[Index, Value]]:
-        """The source's places along one axis, with their weights."""
+        """Return the source's places along one axis, with their weights."""
         whole, top, bottom = self._place(pixel, axis)
         t, a = top.to(f32) * (1.0 / bottom.to(f32)), self.cubic
         if self.mode == "nearest":
@@ -98,7 +100,9 @@ class Resampled(_OfTensor):
             near = [fma(fma(each, a + 2.0, -a - 3.0), each * each, 1.0) for each in (t, 1.0 - t)]
             far = [each * (1.0 - each) * (1.0 - each) * a for each in (t, 1.0 - t)]
             places, weights = [whole + tap for tap in range(-1, 3)], [far[0], *near, far[1]]
-        last = self.source.extent()[1 - axis].to(i32) - 1
+        last = last_held = self.source.extent()[1 - axis].to(i32) - 1
+        if not self.steps[axis]:
+            last = self.anchors[0].whole[1 - axis].to(i32) - 1
         if self.border == "skip":
             weights = [
                 select((at >= 0) & (at <= last), each, 0.0) for at, each in zip(places, weights, strict=True)
@@ -106,4 +110,8 @@ class Resampled(_OfTensor):
             weights = [each / reduce(Value.__add__, weights) for each in weights]
         elif self.border == "mirror" and self.mode != "nearest":
             places = [minimum(maximum(at, -1 - at), 2 * last + 1 - at) for at in places]
-        return [(Index(clamp(at, 0, last).to(u32)), each) for at, each in zip(places, weights, strict=True)]
+        if not self.steps[axis]:
+            places = [at - self.anchors[0].origin[1 - axis].to(i32) for at in places]
+        return [
+            (Index(clamp(at, 0, last_held).to(u32)), each) for at, each in zip(places, weights, strict=True)
+        ]

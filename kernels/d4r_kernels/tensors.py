@@ -58,13 +58,29 @@ class Extent:
         return SIZES[self.slot][0], SIZES[self.slot][1]
 
 
+@dataclass(frozen=True)
+class Anchor:
+    """Where the part of a tensor that a launch covers lies in the whole tensor. Pairs are x, y."""
+
+    slot: int
+
+    @property
+    def origin(self) -> Value:
+        """The origin wraps below 0 where the picture does."""
+        return vector(SIZES[self.slot][0], SIZES[self.slot][1])
+
+    @property
+    def whole(self) -> Value:
+        return vector(SIZES[self.slot][2], SIZES[self.slot][3])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tensor(Field, ABC):
     channels: int
     row_multiple: int = 1
     """Rows are padded to a multiple of this many pixels."""
     slot: int = 0
-    """Its number within one kernel, from 1."""
+    """This is its number within one kernel, from 1."""
 
     @property
     @abstractmethod
@@ -73,7 +89,7 @@ class Tensor(Field, ABC):
     @property
     @abstractmethod
     def element(self) -> str:
-        """NumPy's name for the type of its values."""
+        """This is NumPy's name for the type of its values."""
 
     @property
     def pixel_elements(self) -> int:
@@ -90,7 +106,7 @@ class Tensor(Field, ABC):
         return round_up(self.pitch(width) * height * self.pixel_bytes, 16)
 
     def decode(self, stored: NDArray[Any]) -> NDArray[np.float32]:
-        """H×W×N elements, padding included → its H×W×C values."""
+        """Turn H×W×N elements, padding included, into its H×W×C values."""
         return stored[..., : self.channels].astype(np.float32)
 
     def encode(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -113,7 +129,7 @@ class Tensor(Field, ABC):
         return [self.at(Site(x, y, Index.of(channel))) for channel in range(self.channels)]
 
     def between(self, corner: Value, fraction: Value, is_wanted: Value) -> list[Value]:
-        """A pixel mixed bilinearly with those right of it and below, or zeros. An edge has no fraction."""
+        """Mix a pixel bilinearly with those right of it and below, or give 0. An edge has no fraction."""
         x, y = map(Index, corner)
         rows = [
             (self.channels_at(x, row), self.channels_at(x + 1, row))
@@ -123,12 +139,12 @@ class Tensor(Field, ABC):
         return [select(is_wanted, mix(a, b, fraction[1]), 0.0) for a, b in zip(upper, lower, strict=True)]
 
     def group(self, x: Index, y: Index, group: Index) -> list[Value]:
-        """Channels `GROUP · group` onward of a pixel that exists, with zeros past the last one."""
+        """Read channels `GROUP · group` onward of a pixel that exists, with zeros past the last one."""
         channels = [group * GROUP + lane for lane in range(GROUP)]
         return [zero_past_end(self, Site(x, y, channel), self.channels) for channel in channels]
 
     def packed_group(self, x: Index, y: Index, group: Index) -> Value:
-        """The same as one vector of f16."""
+        """Read a group as one vector of f16."""
         return _pack_halves(self.group(x, y, group))
 
 
@@ -137,7 +153,7 @@ def mix(a: Value, b: Value, share: Value) -> Value:
 
 
 def zero_past_end(field: Field, site: Site, channels: int) -> Value:
-    """The value at a site whose channel lies in a group that exists, or zero if the channel does not."""
+    """Read a site whose channel lies in a group that exists, or zero if the channel does not."""
     value = field.at(site)
     if site.channel.offset % GROUP < (channels % GROUP or GROUP):
         return value
@@ -217,7 +233,7 @@ class Picture(Tensor):
 
     sample: Sample
     slack: int = 0
-    """Bytes after the last pixel, which `between` may read and not use."""
+    """So many bytes follow the last pixel. `between` may read them, and does not use them."""
 
     def bytes(self, width: int, height: int) -> int:
         return super().bytes(width, height) + self.slack
@@ -243,7 +259,7 @@ class Picture(Tensor):
         return ((word >> (at % per_word * self.bits).value) & largest).to(f32) * (1 / largest)
 
     def _sample(self, words: Sequence[Value], at: int) -> tuple[Value, float]:
-        """A sample of some words, and the factor that brings it to 0..1. It stays in place, unshifted."""
+        """Return a sample of some words, and the factor that brings it to 0..1. It is not shifted."""
         word, place = divmod(at * self.bits, 32)
         largest = (1 << self.bits) - 1
         if place + self.bits == 32:
@@ -302,7 +318,9 @@ class Picture(Tensor):
             Buffer(self.binding, u32, writable=True)[(first + step).value] = word
 
     def _code(self, value: Value) -> Value:
-        if self.sample == "float32":
-            return value.bits_as(u32)
-        largest = (1 << self.bits) - 1
-        return fma(clamp(value, 0.0, 1.0), float(largest), _WHOLE).bits_as(u32)
+        return value.bits_as(u32) if self.sample == "float32" else rounded_code(value, self.bits)
+
+
+def rounded_code(value: Value, bits: int) -> Value:
+    """Clamp and round a value on the 0..1 scale. The low bits hold the code, and the rest `_WHOLE_BITS`."""
+    return fma(clamp(value, 0.0, 1.0), float((1 << bits) - 1), _WHOLE).bits_as(u32)

@@ -1,6 +1,6 @@
 """Kernel → HIP source that needs no header and no device library, so that a bare clang can build it."""
 
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from d4r_shaders.ir import Instruction, Kernel
 from d4r_shaders.text import COMMON_TEMPLATES, TextEmitter
@@ -174,7 +174,15 @@ class _HipEmitter(TextEmitter):
         return super().template(instruction)
 
 
-def entry_point(kernel: Kernel) -> str:
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def key(self) -> str: ...
+
+
+def entry_point(kernel: Named) -> str:
     """It holds the key, so a code object cannot be launched as another kernel."""
     return f"{kernel.name}_{kernel.key}"
 

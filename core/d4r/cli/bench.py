@@ -26,7 +26,7 @@ def bench(
     prebuilt: common.PrebuiltOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Time a model: each stage and the frame on the GPU, and the frame from host to host."""
+    """Time a model: the whole frame by the clock on the wall, and then each stage on the GPU."""
     width, height = common.lengths_of("--size", size)
     model = load(model_name, fx=fx)
     with Engine(
@@ -53,18 +53,18 @@ def bench(
         return
     facts = [
         *setting.items(),
-        ("tiles", timing.tiles),
         ("host to host", f"{timing.host_milliseconds:.3f} ms"),
+        ("streamed", f"{timing.stream_milliseconds:.3f} ms"),
     ]
     if timing.gpu_milliseconds is not None and timing.device_bytes is not None:
-        rows = [
-            (each.name, each.kernel, f"{each.milliseconds:.3f}", f"{each.tflops:.3g}")
-            for each in timing.stages
-        ]
-        common.print_table(("stage", "kernel", "ms", "TFLOP/s"), rows)
-        print()
         facts += [
             ("GPU time", f"{timing.gpu_milliseconds:.3f} ms"),
             ("device memory", f"{timing.device_bytes / 1e6:.1f} MB"),
+            ("tiles", timing.tiles),
         ]
     common.print_table(None, facts)
+    if rows := [
+        (each.name, each.kernel, f"{each.milliseconds:.3f}", f"{each.tflops:.3g}") for each in timing.stages
+    ]:
+        print()
+        common.print_table(("stage", "kernel", "ms", "TFLOP/s"), rows)

@@ -13,9 +13,9 @@ import typer
 
 from d4r.compiler import Precision
 from d4r.engine.engine import Engine
+from d4r.engine.gpu import GpuExecutor
 from d4r.errors import InputError
 from d4r.graph.output_size import check_output_size
-from d4r.runtime.gpu import GpuRunner
 
 if TYPE_CHECKING:
     from d4r.media.pictures import Picture
@@ -71,7 +71,7 @@ def memory_bytes(text: str | None) -> int | None:
 
 
 def existing(*names: str | None) -> tuple[Path, ...]:
-    """Those that are paths. A chain may be too long for a name, which only os.path takes quietly."""
+    """Return those that are paths. A chain may be too long for a name, which only os.path takes quietly."""
     return tuple(Path(name) for name in names if name and os.path.exists(name))  # noqa: PTH110
 
 
@@ -99,7 +99,7 @@ def native_messages_hidden() -> Iterator[None]:
 
 
 def report_unbuilt(engine: Engine) -> None:
-    used = engine._runner.code.used if isinstance(engine._runner, GpuRunner) else {}
+    used = engine.executor.compiler.code.used if isinstance(engine.executor, GpuExecutor) else {}
     if missing := used.keys() - engine.model.kernels.keys():
         say(f"{len(missing)} of {len(used)} kernels were not prebuilt for this device, and were compiled")
 

@@ -66,7 +66,7 @@ def _describe_kernel(name: str, code: bytes) -> dict[str, Any]:
 def _grid_name(grid: Grid) -> str:
     """Only the tokens' coarser grids have no name of their own."""
     names = {each: name for name, each in GRIDS.items()}
-    return names.get(grid) or f"{'render' if grid.multiple == 1 else 'padded'}/{1 / grid.ratio}"
+    return names.get(grid) or f"{'render' if grid.across.multiple == 1 else 'padded'}/{1 / grid.across.ratio}"
 
 
 def _stages(graph: Graph) -> list[dict[str, Any]]:
@@ -103,7 +103,7 @@ def _describe(model: Model) -> dict[str, Any]:
         "input_channels": model.input_channels,
         "output_channels": model.output_channels,
         "reach": model.reach,
-        "tiles_exactly": graph.tiles_exactly,
+        "tiles_exactly": graph.can_tile,
         "minimum_size": rules.minimum,
         "size_multiple": rules.multiple,
         "edge_padding": rules.padding,

@@ -16,13 +16,13 @@ from d4r.cli.sequence import run_sequence
 from d4r.cli.terminal import Terminal
 from d4r.device.selection import DRIVER_ADVICE
 from d4r.engine.engine import Engine
+from d4r.engine.scheduler import PrecisionChoice
 from d4r.engine.values import NamedValues
 from d4r.errors import InputError
 from d4r.formats import DEFAULT_TEMPORAL_MODEL
 from d4r.media import CONTAINERS, FrameFormat
 from d4r.model import Model
 from d4r.pipelines import Settings
-from d4r.runtime.dispatch import PrecisionChoice
 
 if TYPE_CHECKING:
     from d4r.pipelines.cluster import Cluster

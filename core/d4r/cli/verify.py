@@ -12,12 +12,10 @@ import typer
 from d4r.cli import common, model_options
 from d4r.device.selection import DRIVER_ADVICE, Choice, every_match
 from d4r.engine.engine import Engine
-from d4r.engine.frames import Framer
 from d4r.errors import Error, InputError
 from d4r.files import check_destination
 from d4r.formats import load
 from d4r.graph.ops import Floats
-from d4r.graph.output_size import Sizing
 from d4r.model import Model
 from d4r.reference import to_unit
 from d4r.tools.probes import companions, natural_picture, rendered_frame
@@ -93,7 +91,7 @@ def verify(
 
 
 def _frames(source: Path | None) -> tuple[list[dict[str, Any]], tuple[int, int] | None]:
-    """A reset and a frame with history, and the output's size."""
+    """Return a reset and a frame with history, and the output's size."""
     if source is None:
         return [rendered_frame(96, 64, number) for number in range(2)], None
     from d4r.media.sequence import read_sequence
@@ -106,8 +104,10 @@ def _picture(model: Model, source: Path | None) -> Floats:
     if source is None:
         return natural_picture(model.input_channels)
     colour = to_unit(common.read_picture(source, model.scale).colour)
-    further = companions(model.graph, colour.shape[1], colour.shape[0])
-    (image,) = Framer(model, Sizing(model.scale)).of_array(colour, further).sources
+    with Engine(model, "cpu") as engine:
+        engine.prepare(colour, companions(model.graph, colour.shape[1], colour.shape[0]))
+    channels = 3 if colour.shape[2] == 3 else model.input_channels
+    image = np.broadcast_to(colour, (*colour.shape[:2], channels))
     if not np.isfinite(image).all():
         raise InputError(f"{source} has values that are not finite, so no result for it can be judged")
     return image

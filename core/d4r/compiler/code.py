@@ -1,25 +1,38 @@
 """Where a kernel's code comes from: a package that carries it, or else the backend's compiler."""
 
 from collections.abc import Iterable, Mapping
+from typing import Protocol
 
 from d4r.compiler.tuned import Tuned, problem_of
-from d4r.device.contract import Backend
-from d4r.formats.package import KERNELS
+from d4r.errors import CompileError, DeviceError
+from d4r.executable import Parameter, Shader
+from d4r.model import KERNELS
 from d4r_kernels.schedule import AnySchedule, Schedule
 from d4r_shaders import Kernel, Target
 
 SUFFIXES = {"vulkan": ".spv", "hip": ".hsaco", "wgpu": ".wgsl"}
-"""The backends whose code a package can carry."""
+"""A package can carry the code of these backends."""
+
+
+class Emitter(Protocol):
+    """The part of a backend that needs no device."""
+
+    @property
+    def name(self) -> str: ...
+
+    def compile(self, kernel: Kernel, target: Target) -> bytes: ...
+
+    def spills(self, code: bytes) -> bool: ...
 
 
 class CodeSource:
     """`prebuilt` and `used` are by the names that kernels have in a package."""
 
-    def __init__(self, backend: Backend, target: Target, prebuilt: Mapping[str, bytes]) -> None:
+    def __init__(self, backend: Emitter, target: Target, prebuilt: Mapping[str, bytes]) -> None:
         self.tuned: Mapping[str, Tuned] = {}
-        """By problem."""
+        """These are the schedules that tuning chose, by problem."""
         self.offers: dict[Schedule, list[Schedule]] = {}
-        """For each schedule that was picked, those that it was picked from."""
+        """Each schedule that was picked was picked from these."""
         self._backend, self._target, self._prebuilt = backend, target, prebuilt
         self._compiled: dict[str, bytes] = {}
         self.used: dict[str, bytes] = {}
@@ -30,13 +43,17 @@ class CodeSource:
 
     def _compile(self, kernel: Kernel) -> bytes:
         if kernel.key not in self._compiled:
-            self._compiled[kernel.key] = self._backend.compile(kernel, self._target)
+            try:
+                self._compiled[kernel.key] = self._backend.compile(kernel, self._target)
+            except DeviceError as error:
+                raise CompileError(str(error)) from error
         return self._compiled[kernel.key]
 
-    def code(self, kernel: Kernel) -> bytes:
+    def shader(self, kernel: Kernel) -> Shader:
         name = self._name(kernel)
         self.used[name] = self._prebuilt.get(name) or self._compile(kernel)
-        return self.used[name]
+        buffers = tuple(Parameter(each.name, each.writable, each.uniform) for each in kernel.buffers)
+        return Shader(kernel.name, kernel.key, kernel.workgroup_size, buffers, kernel.matrix, self.used[name])
 
     def pick(self, schedules: Iterable[AnySchedule]) -> AnySchedule | None:
         if not (listed := list(schedules)):
@@ -46,7 +63,7 @@ class CodeSource:
         return chosen
 
     def _best(self, listed: list[AnySchedule], tuned: Tuned | None) -> AnySchedule:
-        """The first that is prebuilt; the tuned one; the first whose code does not spill; or else the last.
+        """Take the first prebuilt one, or the tuned one, or the first that does not spill, or the last.
 
         Schedules only estimate their registers, and each compiler needs a different number.
         """

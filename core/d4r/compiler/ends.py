@@ -1,12 +1,12 @@
 """Puts a network between the conversions that a frame needs, so that they run on the device with it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from d4r.graph import Graph, Input, Node, Op
-from d4r.graph.conversions import ChromaInput, FromPlanes, Layout, Rescale, ToPlane, Yuv
-from d4r.networks.adapters import LUMA
+from d4r.graph import Channels, Effects, Graph, Input, Node, Op, Resize
+from d4r.graph.conversions import LUMA, ChromaInput, FromPlanes, Layout, Rescale, ToPlane, Yuv
 
 PLANES_IN, PLANES_OUT = (tuple(f"<{plane} {end}>" for plane in "YUV") for end in ("in", "out"))
 
@@ -16,9 +16,12 @@ class Ends(NamedTuple):
     rescales: bool = False
     result: Yuv | None = None
     gives_grey: bool = False
+    masks: int = 0
+    """So many planes, such as alpha, go round the network. They are enlarged and moved as the picture is."""
 
 
 def with_ends(network: Graph, ends: Ends) -> Graph:
+    """The masks are its last inputs, and its outputs are the picture or the planes, and then the masks."""
     if ends == Ends():
         return network
     nodes = list(network.nodes)
@@ -30,19 +33,26 @@ def with_ends(network: Graph, ends: Ends) -> Graph:
             Node(network.input, FromPlanes(matrix, source.chroma), PLANES_IN),
         ]
 
-    def follow(name: str, op: Op) -> None:
-        nodes.append(Node(name, op, (nodes[-1].name,)))
+    def follow(source: str, label: str, ops: Iterable[Op]) -> str:
+        for number, op in enumerate(ops):
+            nodes.append(Node(f"<{label} {number}>", op, (source,)))
+            source = nodes[-1].name
+        return source
 
-    if ends.rescales:
-        follow("<width>", Rescale(1, network.scale))
-        follow("<height>", Rescale(0, network.scale))
-    if ends.gives_grey:
-        follow("<grey>", ToPlane((*LUMA.tolist(), 0.0)))
+    rescaling = [Rescale(1, network.scale), Rescale(0, network.scale)] * ends.rescales
+    moves = [op.geometry for node in network.nodes if isinstance(op := node.op, Effects) and not op.is_local]
+    masks = []
+    for label in (f"mask {number}" for number in range(ends.masks)):
+        nodes.append(Node(f"<{label}>", Input(1)))
+        moved = [*moves, Channels((0,))] if moves else []
+        masks.append(follow(f"<{label}>", label, [Resize(network.scale, "bicubic"), *moved, *rescaling]))
+    greying = [ToPlane((*LUMA.tolist(), 0.0))] * ends.gives_grey
+    picture = follow(network.output, "result", [*rescaling, *greying])
     if not (result := ends.result):
-        return Graph(nodes)
+        return Graph(nodes, (picture, *masks))
     rows, layouts = result.from_rgb().tolist(), (Layout(), result.chroma, result.chroma)
     planes = [
-        Node(name, ToPlane(tuple(row), layout, result.largest), (nodes[-1].name,))
+        Node(name, ToPlane(tuple(row), layout, result.largest), (picture,))
         for name, row, layout in zip(PLANES_OUT, rows, layouts, strict=False)
     ]
-    return Graph([*nodes, *reversed(planes)], PLANES_OUT[1:])
+    return Graph([*nodes, *planes], (*PLANES_OUT, *masks))

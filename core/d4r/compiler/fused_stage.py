@@ -43,7 +43,7 @@ from d4r_kernels.tensors import GROUP, Tensor
 from d4r_shaders import Target
 
 _MAX_SPREAD_WEIGHTS = 1 << 27
-"""Of a convolution, once its groups are spelt out with zeros."""
+"""A convolution may have so many weights once its groups are spelt out with zeros."""
 
 
 class FusedStage:
@@ -66,7 +66,7 @@ class FusedStage:
         schedule = self._schedule(part.core, output, target, pick) if part.core else Pointwise(target, output)
         if self._constants:
             self._data["constants"] = b"".join(each.tobytes() for each in self._constants)
-        grid = Grid(lengths=tuple(length // part.shuffle for length in self._graph.shapes[part.root].lengths))
+        grid = Grid(*(length // part.shuffle for length in self._graph.shapes[part.root].lengths))
         flops = part.core.op.pixel_flops if part.core else 0
         return self._slots.stage(reversed(part.nodes), schedule, grid, self._data, flops)
 
@@ -86,7 +86,8 @@ class FusedStage:
                 output=output,
             )
         if isinstance(op, Rescale):
-            return Pointwise(target, output, Rescaling(self._tensor(name), op.axis, op.scale))
+            anchors = (self._slots.anchor(self._graph.shapes[each].grid) for each in (name, node.name))
+            return Pointwise(target, output, Rescaling(self._tensor(name), op.axis, *anchors))
         assert isinstance(op, Conv | Pool)
         window = Window(op.taps, op.stride, op.dilation, op.lead, getattr(op, "border", "constant"))
         unrolled = 0 if target.software else 9
@@ -113,7 +114,7 @@ class FusedStage:
         return chosen
 
     def _source(self) -> tuple[Source, list[int]]:
-        """What the convolution reads, and where each of its input channels lies in that."""
+        """Return what the convolution reads, and where each of its input channels lies in that."""
         wanted: dict[str, list[int]] = {}
         for name, channel in self._part.sources:
             wanted.setdefault(name, []).append(channel // GROUP)
@@ -181,9 +182,11 @@ class FusedStage:
             case Resize() if op.repeats:
                 return fields.Nearest(self._field(source), op.factor or 1)
             case Resize():
-                size, steps = self._slots.extent(shapes[node.name].grid), op.steps(shapes[source])
+                steps = op.steps(shapes[source])
+                placed = (source, node.name) if None in steps else ()
+                anchors = tuple(self._slots.anchor(shapes[each].grid, with_margin=True) for each in placed)
                 settings = (op.mode, op.alignment, op.rounding, float(op.cubic), op.border)
-                return Resampled(self._tensor(source), size, steps, *settings)
+                return Resampled(self._tensor(source), anchors, steps, *settings)
             case FromPlanes():
                 return Joined(tuple(map(self._tensor, node.inputs)), *op.layout, op.matrix)
             case ToPlane():
@@ -192,7 +195,7 @@ class FusedStage:
 
 
 def _passing_overflow(part: Part) -> set[str]:
-    """The values whose overflow reaches the part's result with no guard on its way."""
+    """Return the values whose overflow reaches the part's result with no guard on its way."""
     passing = {part.root}
     for name, node in part.nodes.items():  # Readers come before what they read.
         if name in passing and isinstance(node.op, Elementwise) and node.op.function in PASS_OVERFLOW:
@@ -201,7 +204,7 @@ def _passing_overflow(part: Part) -> set[str]:
 
 
 def _spread(name: str, op: Conv, places: Sequence[int], channels: int) -> Floats:
-    """The weights for a source of so many channels, with zeros for those that an output does not read."""
+    """Return weights for a source of so many channels, with zeros for those that an output does not read."""
     if op.groups == 1 and list(places) == list(range(channels)):
         return op.weight
     outputs, inputs = op.weight.shape[:2]

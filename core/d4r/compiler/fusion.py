@@ -26,15 +26,15 @@ _Core = Conv | Pool | Reduce | Rescale
 _MAX_NODES = 12
 """A part's expression is a tree, which doubles with each node that is used twice."""
 _OTHER_BINDINGS = 4
-"""Sizes, constants, weights and the result. A picture also has the flag for overflow."""
+"""These are the sizes, constants, weights and result. A picture also has the flag for overflow."""
 _MAX_FUSED_GROUP = 32
-"""Sums for one row of a picture's shuffled block. A thread must hold them all."""
+"""One row of a picture's shuffled block may have so many sums, since a thread holds them all."""
 _MAX_RESAMPLED_CHANNELS = 16
-"""Of a picture. A thread holds the taps of them all."""
+"""A resampled picture may have so many channels, since a thread holds the taps of them all."""
 _MAX_ROUTING_DEPTH = 32
 
 Channel = tuple[str, int]
-"""A tensor, and one of its channels."""
+"""This names a tensor, and one of its channels."""
 
 
 @dataclass(eq=False)
@@ -44,23 +44,23 @@ class Part:
     root: str
     nodes: dict[str, Node] = field(default_factory=dict)
     reads: set[str] = field(default_factory=set)
-    """The stored tensors that it needs."""
+    """It needs these stored tensors."""
     core: Node | None = None
-    """A convolution, a pooling, a reduction or a rescaling."""
+    """The core is a convolution, a pooling, a reduction or a rescaling."""
     sources: list[Channel] = field(default_factory=list)
-    """Where a convolution finds each input channel. It reads straight through concatenations and slices."""
+    """A convolution finds its input channels here. It reads straight through concatenations and slices."""
     shuffle: int = 1
-    """The pixel shuffle between the core and the root."""
+    """A pixel shuffle of this factor lies between the core and the root."""
     is_last: bool = False
-    """Whether it writes an output picture. It has no nodes if all it does is convert its root."""
+    """A last part writes an output picture. It has no nodes if all it does is convert its root."""
     is_sampled: bool = False
-    """Whether it writes a picture for effects or a resize to sample. Features would be larger."""
+    """A sampled part writes a picture for effects or a resize to sample. Features would be larger."""
     keeps_f32: bool = False
     """Statistics are few, and a variance soon leaves f16's range."""
 
     @property
     def whole_kernel(self) -> Node | None:
-        """Its only node, if that is an operation that does not fuse."""
+        """This is its only node, if that is an operation that does not fuse."""
         return next((node for node in self.nodes.values() if not _fuses(node)), None)
 
     @property
@@ -69,11 +69,11 @@ class Part:
 
 
 _Route = tuple[Part, tuple[Node, ...]]
-"""A part, and the nodes that move values between a node and the part's root."""
+"""A route is a part, and the nodes that move values between a node and the part's root."""
 
 
 def fuse(graph: Graph, bindings: int = 8) -> list[Part]:
-    """The parts in running order, for kernels with so many bindings."""
+    """Return the parts in running order, for kernels with so many bindings."""
     return _Fusion(graph, bindings).parts()
 
 
@@ -82,7 +82,7 @@ def is_dense(node: Node) -> bool:
 
 
 def spread_axes(graph: Graph, node: Node, name: str) -> tuple[bool, bool, bool]:
-    """Whether an element-wise node repeats this input along x, y and channels."""
+    """Say whether an element-wise node repeats this input along x, y and channels."""
     own, result = graph.shapes[name], graph.shapes[node.name]
     y, x = (axis.is_point and not whole.is_point for axis, whole in zip(own.axes, result.axes, strict=True))
     return x, y, own.channels < result.channels
@@ -199,14 +199,14 @@ class _Fusion:
         return [(name, channel) for channel in range(self._graph.shapes[name].channels)]
 
     def _behind(self, node: Node) -> list[Channel]:
-        """Where its channels come from, if all that it does is arrange them."""
+        """Say where its channels come from, if all that it does is arrange them."""
         if isinstance(node.op, Channels):
             return [(node.inputs[0], channel) for channel in node.op.indices]
         return list(chain(*map(self._channels_of, node.inputs))) if isinstance(node.op, Concat) else []
 
 
 def _shuffle(moves: tuple[Node, ...]) -> int | None:
-    """The factor of the one pixel shuffle that these come to, if they do."""
+    """Return the factor of the one pixel shuffle that these come to, if they do."""
     match moves:
         case ():
             return 1

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from d4r.compiler.plan import Stage, Stored
+from d4r.compiler.plan import Placed, Stage, Stored
 from d4r.errors import InputError
 from d4r.graph.shapes import Grid
 from d4r_kernels.schedule import AnySchedule, Schedule
-from d4r_kernels.tensors import Extent, Tensor
+from d4r_kernels.tensors import Anchor, Extent, Tensor
 from d4r_kernels.texels import Texels
 from d4r_shaders import Target
 
@@ -39,14 +39,17 @@ class Slots:
     def __init__(self, results: Sequence[Stored]) -> None:
         self._results = tuple(results)
         self._bound: dict[Stored, Tensor] = {}
-        self._entries: dict[Stored | Grid, int] = {}
+        self._entries: dict[Stored | Grid | Placed, int] = {}
         self.results = [self.bind(each) for each in results]
 
-    def _slot(self, entry: Stored | Grid) -> int:
+    def _slot(self, entry: Stored | Grid | Placed) -> int:
         return self._entries.setdefault(entry, len(self._entries) + 1)
 
     def extent(self, grid: Grid) -> Extent:
         return Extent(self._slot(grid))
+
+    def anchor(self, grid: Grid, *, with_margin: bool = False) -> Anchor:
+        return Anchor(self._slot(Placed(grid, with_margin)))
 
     def bind(self, stored: Stored) -> Any:
         tensor = replace(stored.tensor, slot=self._slot(stored))
@@ -64,6 +67,6 @@ class Slots:
         pixel_flops: int = 0,
     ) -> Stage:
         bindings = {tensor.binding: stored for stored, tensor in self._bound.items()}
-        return Stage(
-            tuple(nodes), schedule, self._results, tuple(self._entries), bindings, data, grid, pixel_flops
-        )
+        reads = tuple(each for each in self._bound if each not in self._results)
+        entries = tuple(self._entries)
+        return Stage(tuple(nodes), reads, self._results, grid, pixel_flops, schedule, entries, bindings, data)

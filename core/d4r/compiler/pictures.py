@@ -1,5 +1,6 @@
 """Turns a picture network into stages, and decides how the tensors between them are stored."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import lcm
 from typing import cast
@@ -7,10 +8,9 @@ from typing import cast
 from d4r.compiler.fused_stage import FusedStage
 from d4r.compiler.fusion import fuse
 from d4r.compiler.lowering import Picker
-from d4r.compiler.plan import Precision, Samples, Stage, Stored
+from d4r.compiler.plan import Precision, Stage, Stored
 from d4r.compiler.whole_kernels import whole_kernel_stage
 from d4r.graph import Graph
-from d4r.graph.conversions import ChromaInput
 from d4r_kernels.index import round_up
 from d4r_kernels.tensors import GROUP, RUN, Features, Picture, Sample, Tensor
 from d4r_kernels.texels import Texels
@@ -18,14 +18,14 @@ from d4r_shaders import Target
 
 
 def lower(
-    graph: Graph, target: Target, precision: Precision, samples: Samples, pick: Picker
+    graph: Graph, target: Target, precision: Precision, samples: Mapping[str, str], pick: Picker
 ) -> tuple[list[Stage], dict[str, Stored]]:
     parts = fuse(graph, target.bindings)
     sampled = {name for part in parts if part.whole_kernel for name in part.reads}
     stored = {
-        name: Stored(name, _input(graph, name, samples, name in sampled), graph.shapes[name].grid)
+        name: Stored(name, _input(graph, name, samples[name], name in sampled), graph.shapes[name].grid)
         for name in graph.inputs
-        if name not in samples.absent
+        if name in samples
     }
     # Only features and the operands of matrix units are f16.
     guarded = precision == "f16" and any(part.core or not part.writes_picture for part in parts)
@@ -34,7 +34,7 @@ def lower(
         shape = graph.shapes[part.root]
         tensor: Tensor
         if part.writes_picture:
-            sample = cast(Sample, (samples.result or samples.picture) if part.is_last else "float32")
+            sample = _sample(samples[part.root]) if part.is_last else "float32"
             tensor = Picture(channels=shape.channels, sample=sample, row_multiple=RUN * part.shuffle)
         elif part.whole_kernel:
             tensor = Texels(channels=shape.channels, storage=precision, reports_overflow=precision == "f16")
@@ -49,15 +49,18 @@ def lower(
     return stages, stored
 
 
-def _input(graph: Graph, name: str, samples: Samples, is_sampled: bool) -> Picture:
-    is_chroma = any(node.name == name and isinstance(node.op, ChromaInput) for node in graph.nodes)
-    sample = cast(Sample, samples.picture if name == graph.input or is_chroma else samples.further)
-    picture = Picture(channels=graph.shapes[name].channels, sample=sample)
+def _sample(element: str) -> Sample:
+    """Kernels read and write pictures of f16 through a copy in f32."""
+    return cast(Sample, element if element.startswith("uint") else "float32")
+
+
+def _input(graph: Graph, name: str, element: str, is_sampled: bool) -> Picture:
+    picture = Picture(channels=graph.shapes[name].channels, sample=_sample(element))
     return replace(picture, row_multiple=RUN, slack=16) if is_sampled else picture
 
 
 def _features(channels: int, target: Target, half: bool) -> Features:
-    """Padded so that a matrix tile is always wholly inside."""
+    """Features are padded so that a matrix tile is always wholly inside."""
     across, deep = (target.matrix.m, target.matrix.n) if target.matrix else (1, 1)
     depth = round_up(channels, lcm(GROUP, deep))
     return Features(channels=channels, depth=depth, half=half, row_multiple=across)

@@ -1,14 +1,14 @@
 """A graph made ready for one target, for pictures of any size."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-import numpy as np
-
-from d4r.graph.shapes import GRIDS, Grid, Sizes
+from d4r.graph import Graph
+from d4r.graph.shapes import Grid, Sizes
 from d4r_kernels.index import round_up
 from d4r_kernels.schedule import Schedule
 from d4r_kernels.tensors import Tensor
@@ -20,35 +20,28 @@ BINDING_ALIGNMENT = 256
 """Bindings, and tensors that share one, start at multiples of this many bytes."""
 
 
-LEAST_RATIOS = (Fraction(31, 14), Fraction(3, 2))
-"""A temporal plan serves ratios of the reconstruction size to the render size from one of these up. The first
-is an output of just under 1.5 times the render size, and the second one of the same size."""
+class IoTypes(NamedTuple):
+    """What a plan must know of the user's arrays."""
 
+    samples: tuple[tuple[str, str], ...]
+    """Each input that is given, and each output, has its name and NumPy's name for its type."""
+    least_ratio: Fraction | None = None
+    """A temporal plan serves reconstruction sizes from this ratio to the render size up. None serves all."""
 
-def least_ratio(sizes: Sizes) -> Fraction:
-    ratio = min(map(Fraction, GRIDS["reconstruction"].size(sizes), sizes.input))
-    return next((each for each in LEAST_RATIOS if each <= ratio), LEAST_RATIOS[-1])
-
-
-class Samples(NamedTuple):
-    """What a plan must know of the user's arrays. Types go by NumPy's names."""
-
-    picture: str
-    """Of the first input."""
-    further: str = "float32"
-    """Of any other input whose storage the graph leaves open."""
-    packs_result: bool = False
-    """Whether the result is RGB10A2 instead."""
-    absent: frozenset[str] = frozenset()
-    """The optional inputs that were left out."""
-    result: str | None = None
-    """Of the outputs, if it is not the picture's."""
-    least_ratio: Fraction = LEAST_RATIOS[-1]
+    @staticmethod
+    def of(graph: Graph, picture: str, extra: str | None = None, result: str | None = None) -> "IoTypes":
+        """Without a type for the `extra` inputs, they are f32 and the optional ones are left out."""
+        extras = [
+            (name, extra or "float32") for name in graph.inputs[1:] if extra or name not in graph.optional
+        ]
+        return IoTypes(
+            ((graph.input, picture), *extras, *((name, result or picture) for name in graph.outputs))
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """A tensor that lies in device memory between two stages."""
+    """A tensor that lies in memory between two steps."""
 
     name: str
     tensor: Tensor
@@ -58,110 +51,72 @@ class Stored:
         return self.tensor.bytes(*self.grid.size(sizes))
 
 
+class Placed(NamedTuple):
+    """A stage's need to know where its tile lies in the whole of a grid."""
+
+    grid: Grid
+    with_margin: bool
+
+
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """One launch."""
+class Step:
+    """The least work that tiling can put into a segment."""
 
     nodes: tuple[str, ...]
-    """What it computes, in running order."""
-    schedule: Schedule
+    """It computes these, in this order."""
+    reads: tuple[Stored, ...]
     results: tuple[Stored, ...]
-    entries: tuple[Stored | Grid, ...]
-    """Of its `sizes` buffer: its tensors, and the grids of those that it does not store."""
-    bindings: dict[str, Stored]
-    """A tensor in each of its bindings."""
-    data: dict[str, bytes]
-    """Weights and constants, by binding."""
     grid: Grid
-    """The pixels that its schedule covers."""
-    pixel_flops: int = 0
+    """Its work covers these pixels."""
+    pixel_flops: int
 
     @property
     def name(self) -> str:
         return self.results[0].name
 
-    @cached_property
-    def slots(self) -> tuple[Stored, ...]:
-        """All that it writes and reads."""
-        return tuple(each for each in self.entries if isinstance(each, Stored))
-
     def flops(self, sizes: Sizes) -> int:
         return self.pixel_flops * math.prod(self.grid.size(sizes))
 
-    def workgroups(self, sizes: Sizes) -> tuple[int, int, int]:
-        return self.schedule.grid(*self.grid.size(sizes))
 
-    def sizes(self, sizes: Sizes, offsets: dict[Stored, int]) -> bytes:
-        """The content of its `sizes` buffer."""
-        entries = [(*self.workgroups(sizes), 0)]
-        for each in self.entries:
-            if isinstance(each, Grid):
-                entries.append((*each.size(sizes), 0, 0))
-            else:
-                width, height = each.grid.size(sizes)
-                entries.append((width, height, each.tensor.pitch(width), offsets[each] // 4))
-        return np.array(entries, "<u4").tobytes()
+@dataclass(frozen=True, eq=False)
+class Stage(Step):
+    """A step that is one launch."""
 
-
-class Placement(NamedTuple):
-    buffers: dict[Stored, int]
-    """Which buffer holds each tensor. Tensors that are never needed together may overlie each other."""
-    pools: frozenset[int]
-    """The buffers whose tensors lie one after another instead."""
-    twins: dict[int, int]
-    """The buffers of the state and of the previous state, which change places on odd frames."""
-
-
-class Layout(NamedTuple):
-    """A plan's needs at one size."""
-
-    buffer_bytes: list[int]
-    offsets: dict[Stored, int]
-    total_bytes: int
-    longest_grid: int
-    most_flops: int
-    """In one launch."""
+    schedule: Schedule
+    entries: tuple[Stored | Grid | Placed, ...]
+    """Its `sizes` buffer describes these, after the launch's grid."""
+    bindings: dict[str, Stored]
+    """This names a tensor in each of its bindings."""
+    data: dict[str, bytes]
+    """Its other bindings hold these weights and constants."""
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    graph: Graph
     stages: tuple[Stage, ...]
     stored: dict[str, Stored]
-    """By the graph's names."""
-    outputs: dict[str, Stored]
-    placement: Placement
-    value_names: tuple[str, ...]
-    state: dict[str, str]
-    """As the graph has it."""
+    """This gives the stored tensors by the graph's names."""
 
     @cached_property
     def kernels(self) -> dict[str, Kernel]:
-        """By key. Equal layers share one."""
+        """This gives the kernels by key. Equal layers share one."""
         schedules = [stage.schedule for stage in self.stages]
         schedules += [each.schedule for schedule in schedules for each in schedule.preparations]
         return {schedule.kernel.key: schedule.kernel for schedule in schedules}
 
     @cached_property
-    def buffer_names(self) -> set[str]:
-        """Of all that any of its kernels binds."""
-        return {buffer.name for kernel in self.kernels.values() for buffer in kernel.buffers}
+    def weights(self) -> tuple[bytes, dict[tuple[Stage, str], int]]:
+        """All stages' data lie in one buffer, at these offsets: drivers allocate slowly, and not often."""
+        keys = [(stage, name) for stage in self.stages for name in stage.data]
+        content, offsets = packed(stage.data[name] for stage, name in keys)
+        return content, dict(zip(keys, offsets, strict=True))
 
-    @cached_property
-    def _data_bytes(self) -> int:
-        blocks = [len(block) for stage in self.stages for block in stage.data.values()]
-        blocks += [16 * (1 + len(stage.entries)) for stage in self.stages]
-        return sum(round_up(size, BINDING_ALIGNMENT) for size in blocks)
 
-    def layout(self, sizes: Sizes) -> Layout:
-        buffers, pools, _ = self.placement
-        buffer_bytes, offsets = [0] * (max(buffers.values()) + 1), {}
-        for stored, buffer in buffers.items():
-            offsets[stored] = round_up(buffer_bytes[buffer], BINDING_ALIGNMENT) if buffer in pools else 0
-            buffer_bytes[buffer] = max(buffer_bytes[buffer], offsets[stored] + stored.bytes(sizes))
-        return Layout(
-            buffer_bytes,
-            offsets,
-            total_bytes=sum(buffer_bytes) + self._data_bytes,
-            longest_grid=max(max(stage.workgroups(sizes)) for stage in self.stages),
-            most_flops=max(stage.flops(sizes) for stage in self.stages),
-        )
+def packed(blocks: Iterable[bytes]) -> tuple[bytes, list[int]]:
+    """Join blocks so that each can be bound, and return where each starts too."""
+    content, offsets = bytearray(), []
+    for block in blocks:
+        offsets.append(len(content))
+        content += block.ljust(round_up(len(block), BINDING_ALIGNMENT), b"\0")
+    return bytes(content), offsets

@@ -1,11 +1,10 @@
 """Turns each node of a temporal graph into a stage. Its operations are whole kernels already."""
 
-from collections.abc import Iterator
-from fractions import Fraction
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from d4r.compiler.lowering import Picker, Slots, picked
-from d4r.compiler.plan import Samples, Stage, Stored
+from d4r.compiler.plan import IoTypes, Stage, Stored
 from d4r.compiler.whole_kernels import whole_kernel_stage
 from d4r.graph import (
     Downsample,
@@ -14,6 +13,7 @@ from d4r.graph import (
     Graph,
     Heads,
     InputFeatures,
+    Length,
     Node,
     Reconstruct,
     TokenExpand,
@@ -21,7 +21,7 @@ from d4r.graph import (
     WindowLayer,
 )
 from d4r.graph.shapes import GRIDS, Grid
-from d4r.graph.temporal import TemporalStage
+from d4r.graph.temporal import LEAST_RATIOS, TemporalStage
 from d4r_kernels import tokens
 from d4r_kernels.index import round_up
 from d4r_kernels.schedule import Schedule
@@ -34,14 +34,13 @@ from d4r_kernels.tensors import GROUP, Features, Tensor
 from d4r_kernels.texels import Texels
 from d4r_shaders import Target
 
-_FLOATS = {"float16": "f16", "float32": "f32"}
+_STORAGES = {"float16": "f16", "uint32": "unorm10"}
+"""Arrays of any other type reach the kernels as f32."""
 
 
-def lower(
-    graph: Graph, target: Target, samples: Samples, pick: Picker
-) -> tuple[list[Stage], dict[str, Stored]]:
+def lower(graph: Graph, target: Target, io: IoTypes, pick: Picker) -> tuple[list[Stage], dict[str, Stored]]:
     stored = {
-        name: Stored(name, _tensor(graph, name, samples), graph.shapes[name].grid)
+        name: Stored(name, _tensor(graph, name, dict(io.samples)), graph.shapes[name].grid)
         for node in graph.nodes
         for name in graph.results[node.name]
     }
@@ -55,22 +54,21 @@ def lower(
         elif isinstance(node.op, Effects):
             stages.append(whole_kernel_stage(graph, node, stored, results[0], target, pick))
         elif isinstance(node.op, TemporalStage):
-            stages.append(_image_stage(node.name, node.op, inputs, results, target, samples))
+            stages.append(_image_stage(node.name, node.op, inputs, results, target, io))
         else:
             stages.append(_token_stage(node, inputs, results, target, pick))
     return stages, stored
 
 
-def _tensor(graph: Graph, name: str, samples: Samples) -> Tensor:
+def _tensor(graph: Graph, name: str, samples: Mapping[str, str]) -> Tensor:
     shape = graph.shapes[name]
     if shape.channels > 4 or shape.storage == "fp8":  # FP8 values are kept as f16, which holds them all.
         return Features(channels=shape.channels, depth=round_up(shape.channels, GROUP), half=True)
-    storage: str = shape.storage or _FLOATS[samples.picture if name == graph.input else samples.further]
-    if name == graph.output and shape.grid == GRIDS["output"]:
-        storage = "unorm10" if samples.packs_result else _FLOATS[samples.picture]
+    given = _STORAGES.get(samples.get(name, ""), "f32")
+    storage: str = given if name == graph.output and shape.grid == GRIDS["output"] else shape.storage or given
     # Images with the same life share a buffer, except the largest, which gain from loads of a whole pixel.
     pool: str | None = "scratch"
-    if name == graph.output or (shape.grid.base == "output" and storage == "f16"):
+    if name == graph.output or (shape.grid.across.of_output and storage == "f16"):
         pool = None
     elif name in graph.inputs:
         pool = "inputs"
@@ -82,7 +80,7 @@ def _tensor(graph: Graph, name: str, samples: Samples) -> Tensor:
 
 
 def _exposure(node: Node, color: Stored, exposure: Stored, *, target: Target) -> Iterator[Stage]:
-    grid = Grid("point", Fraction(PARTIAL_SIDE))
+    grid = Grid.square(Length.fixed(PARTIAL_SIDE))
     partial = Stored(f"{node.name}.sums", Texels(channels=1, storage="f32", pool="scratch"), grid)
     slots = Slots([partial])
     yield slots.stage(
@@ -99,7 +97,7 @@ def _image_stage(
     inputs: list[Stored],
     results: list[Stored],
     target: Target,
-    samples: Samples,
+    io: IoTypes,
 ) -> Stage:
     slots, data = Slots(results), {}
     images = dict(zip(op.roles, map(slots.bind, inputs), strict=True))
@@ -132,7 +130,7 @@ def _image_stage(
                 taps=3 if op.preset == "M" else 4,
                 mixes_linearly=op.preset == "L",
                 gate_gain=float(op.gate_gain),
-                least_ratio=samples.least_ratio,
+                least_ratio=io.least_ratio or LEAST_RATIOS[-1],
                 **writing("packed", "history", "half"),
             )
         case Downsample():

@@ -1,174 +1,201 @@
-"""Cuts a picture into overlapping windows. Where it can, their results, cropped, are the whole picture's."""
+"""How a frame is cut: into segments of steps, and each segment into tiles. The result is always exact.
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from fractions import Fraction
-from math import ceil, inf, lcm, prod
+A tile is run like a small picture. Its window overlaps its neighbours' by the segment's halo, and only the
+part that no cut edge has spoilt is kept. Pairs are x and then y.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from d4r.errors import InputError
-from d4r.graph import Graph
-from d4r.graph.fitting import size_rules
+from d4r.compiler.plan import Step, Stored
+from d4r.executable import Crop
+from d4r.graph.frame import TilePlace
+from d4r.graph.shapes import Size, Sizes
 from d4r_kernels.index import ceil_div, round_up
 
-Objection = Callable[[int, int], str | None]
-"""Names the limit that a window of this width and height would pass, if any."""
 
-_BLENDED_OVERLAP = 32
-"""Input pixels on each side of a tile."""
+class Limits(NamedTuple):
+    """What a device allows, or what an executable needs."""
+
+    memory: float = math.inf
+    buffer: float = math.inf
+    """One buffer has so many bytes."""
+    grid: float = math.inf
+    """A launch has so many workgroups along an axis."""
+    flops: float = math.inf
+    """One launch does so much work."""
+
+    def passed_by(self, needs: "Limits") -> str | None:
+        """Name the limit that these needs pass by the most, if they pass any."""
+        names = (
+            f"the memory budget of {self.memory / 1e6:.4g} MB",
+            f"the device's limit of {self.buffer:.0f} bytes in a buffer",
+            f"the device's limit of {self.grid:.0f} workgroups along an axis",
+            "the time that one launch may take",
+        )
+        excess, name = max(
+            zip((need / most for need, most in zip(needs, self, strict=True)), names, strict=True)
+        )
+        return name if excess > 1 else None
 
 
 class Span(NamedTuple):
-    """One tile along one axis: the window that is run, and the part that is kept."""
+    """One tile along one axis: where its window starts, and the range that it keeps."""
 
-    window: slice
-    kept: slice
-
-    @property
-    def length(self) -> int:
-        return int(self.window.stop - self.window.start)
-
-    @property
-    def keeps_any(self) -> bool:
-        return bool(self.kept.stop > self.kept.start)
-
-    @property
-    def crop(self) -> slice:
-        """The kept part within the window."""
-        return slice(self.kept.start - self.window.start, self.kept.stop - self.window.start)
-
-    def times(self, ratio: Fraction | int) -> "Span":
-        """In a picture that is so many times as long, rounded up."""
-        top, bottom = ratio.as_integer_ratio()
-        return Span(*(slice(part.start * top // bottom, ceil_div(part.stop * top, bottom)) for part in self))
-
-    def widened(self, pixels: int, length: int) -> "Span":
-        start = max(self.kept.start - pixels, self.window.start, 0)
-        return Span(self.window, slice(start, min(self.kept.stop + pixels, self.window.stop, length)))
+    origin: int
+    start: int
+    stop: int
 
 
-class Tiling(NamedTuple):
-    """In input pixels. All windows have one size, so that one recording serves them all."""
+class Lane(NamedTuple):
+    """A row or a column of tiles, in the input's pixels and in the output's."""
 
-    rows: list[Span]
-    columns: list[Span]
-    fade: int = 0
-    """Tiles that are not exact are blended for so many pixels on each side of a seam."""
-
-    @property
-    def window(self) -> tuple[int, int]:
-        return self.columns[0].length, self.rows[0].length
+    input: Span
+    output: Span
+    band: int = 0
 
 
-class Demands(NamedTuple):
-    """What tiles must allow for besides the network."""
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A segment's steps and tiles. All windows have one size, so that one recording serves them all."""
 
-    reach: int = 0
-    period: int = 1
-    wraps: bool = False
-    """Whether windows reach beyond the picture, where it repeats."""
-    pixels: int | None = None
-    """A window should have no more, unless that makes tiles inexact or mostly overlap."""
-
-
-_NO_DEMANDS = Demands()
-
-
-def tile_graph(
-    graph: Graph,
-    width: int,
-    height: int,
-    objection: Objection,
-    tile: int | None,
-    demands: Demands = _NO_DEMANDS,
-) -> Tiling:
-    """Exact tiles if the graph has them, and they are not mostly overlap. Otherwise blended ones."""
-    reach = max(graph.reach, size_rules(graph).minimum - 1)
-    period = lcm(graph.period, demands.period)
-    if graph.tiles_exactly:
-        wide = reach + demands.reach
-        most = max(demands.pixels, (8 * (wide + period)) ** 2) if demands.pixels else inf
-
-        def or_large(across: int, down: int) -> str | None:
-            return "its size" if across * down > most else objection(across, down)
-
-        if reach <= _BLENDED_OVERLAP:
-            return cut(width, height, wide, or_large, tile, period, demands.wraps)
-        with suppress(InputError):
-            exact = cut(width, height, wide, or_large, tile, period, demands.wraps)
-            if (
-                tile
-                or demands.wraps
-                or 9 * exact.rows[0].kept.stop * exact.columns[0].kept.stop >= prod(exact.window)
-            ):
-                return exact
-    period = period if period <= _BLENDED_OVERLAP else demands.period
-    blended = cut(width, height, _BLENDED_OVERLAP + demands.reach, objection, tile, period, demands.wraps)
-    return (
-        blended._replace(fade=_BLENDED_OVERLAP // 2) if blended.rows[1:] or blended.columns[1:] else blended
-    )
+    steps: Sequence[Step]
+    reads: Sequence[Stored]
+    """These come from earlier segments, or are inputs."""
+    writes: Sequence[Stored]
+    """These go to later segments, or are outputs."""
+    window: Sizes
+    columns: Sequence[Lane]
+    rows: Sequence[Lane]
+    margin: int = 0
+    """Its tiles cover so many more pixels on each side than the picture, which repeats there."""
 
 
-def _spans_at(kept: Sequence[slice], reach: int, size: int, length: int) -> list[Span]:
-    """Windows at the edge slide inward, for a network must see the true edge there."""
-    firsts = (min(max(part.start - reach, 0), length - size) for part in kept)
-    return [Span(slice(first, first + size), part) for first, part in zip(firsts, kept, strict=True)]
+class Part(NamedTuple):
+    """One tile of a cut: where it lies, where it reads each window, and what it keeps of each."""
+
+    place: TilePlace
+    origins: tuple[Size, ...]
+    crops: tuple[Crop, ...]
+    band: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    sizes: Sizes
+    cuts: Sequence[Cut]
+    margins: Mapping[Stored, int]
+    """These tensors between segments are kept with a margin."""
+    on_host: frozenset[Stored] = frozenset()
+    """These inputs, outputs and tensors between segments wait on the host. The others stay on the device."""
+
+    def size(self, stored: Stored) -> Size:
+        """Return the whole size of an input, an output or a tensor between segments."""
+        return stored.grid.size(padded(self.sizes, self.margins.get(stored, 0)))
+
+    def parts(self, cut: Cut) -> Iterator[Part]:
+        columns, rows = (
+            [
+                (lane, [self._along(cut, each, lane, side) for each in (*cut.reads, *cut.writes)])
+                for lane in lanes
+            ]
+            for side, lanes in enumerate((cut.columns, cut.rows))
+        )
+        for row, down in rows:
+            for column, across in columns:
+                spans = list(zip(across, down, strict=True))
+                origins = tuple((x.origin, y.origin) for x, y in spans[: len(cut.reads)])
+                crops = tuple(
+                    Crop(
+                        (x.start - x.origin, y.start - y.origin),
+                        (x.stop - x.start, y.stop - y.start),
+                        (x.start, y.start),
+                    )
+                    if x.start < x.stop and y.start < y.stop
+                    else Crop((0, 0), (0, 0), (0, 0))
+                    for x, y in spans[len(cut.reads) :]
+                )
+                corner = (column.input.origin - cut.margin, row.input.origin - cut.margin)
+                place = TilePlace(
+                    Sizes(corner, (column.output.origin, row.output.origin)), self.sizes, cut.margin
+                )
+                if any(any(crop.size) for crop in crops):
+                    yield Part(place, origins, crops, row.band)
+
+    def _along(self, cut: Cut, stored: Stored, lane: Lane, side: int) -> Span:
+        """Return a tile's span in a tensor's own pixels."""
+        length, whole = stored.grid[1 - side], self.size(stored)[side]
+        end = padded(self.sizes, cut.margin)[length.of_output][side]
+        shift = 0 if length.of_output else self.margins.get(stored, 0) - cut.margin
+        span = lane.output if length.of_output else lane.input
+        origin, start, stop = (math.ceil((each + shift) * length.ratio) for each in span)
+        return Span(
+            origin, max(start, 0), whole if span.stop == end or not length.ratio else min(stop, whole)
+        )
+
+
+def padded(sizes: Sizes, margin: int) -> Sizes:
+    return Sizes((sizes.input[0] + 2 * margin, sizes.input[1] + 2 * margin), sizes.output)
+
+
+class Ruler(NamedTuple):
+    """One axis of a segment, in the input's pixels.
+
+    Windows start at multiples of the `period`, and end as far past one as the picture does. So strides and
+    padding treat a window as they treat the whole picture. The halos are multiples of the period too.
+    """
+
+    length: int
+    period: int
+    before: int
+    after: int
+    shortest: int = 1
+
+    def window(self, step: float) -> int:
+        """Return the window of tiles that advance by this step."""
+        advance = round_up(max(math.ceil(step), self.shortest - self.before - self.after, 1), self.period)
+        return min(self.length, advance + self.before + self.after + self.length % self.period)
+
+    def count(self, window: int) -> int:
+        advance = window - self.before - self.after - self.length % self.period
+        return 1 if window == self.length else ceil_div(self.length - window, advance) + 1
+
+    def fitting(self, longest: float) -> int | None:
+        """Return the shortest window that needs no more tiles than the longest one allowed, if any is."""
+        if longest >= self.length:
+            return self.length
+        overlap = self.before + self.after + self.length % self.period
+        step = (longest - overlap) // self.period * self.period
+        if step < 1 or self.window(step) > longest:
+            return None
+        return self.window((self.length - overlap) / self.count(self.window(step)))
+
+    def spans(self, window: int, start: int, stop: int) -> Iterator[Span]:
+        """Cover a range. Windows at the edge slide inward, since a network must see the true edge there."""
+        while start < stop:
+            origin = min(max(start - self.before, 0), self.length - window)
+            end = origin + window
+            end = min(stop, end if end == self.length else end - self.length % self.period - self.after)
+            yield Span(origin, start, end)
+            start = end
 
 
 def rescaling_reach(old: int, new: int, scale: int) -> int:
-    """In input pixels: the filter's radius, and the pixels that `rescaled_spans` may add to a tile."""
-    return ceil(2 * max(1 / scale, old / new) + 5 * old / new) + 1
+    """Count the input pixels under a rescaling's filter, and those that `rescaled_spans` may add."""
+    return math.ceil(2 * max(1 / scale, old / new) + 5 * old / new) + 1
 
 
-def rescaled_spans(spans: Sequence[Span], old: int, new: int) -> list[Span]:
-    """In a result of another length. They start on even pixels, and overlap by two, for chroma's sake."""
+def rescaled_spans(spans: Sequence[Span], margin: int, old: int, new: int) -> tuple[int, list[Span]]:
+    """Return the window and the spans in a result of another length.
+
+    They start on even pixels, and overlap by two, for chroma's sake.
+    """
 
     def moved(place: int) -> int:
-        return new if place == old else place * new // old // 2 * 2
+        return new if place - margin >= old else max(place - margin, 0) * new // old // 2 * 2
 
-    kept = [slice(moved(span.kept.start), moved(span.kept.stop)) for span in spans]
-    size = min(new, round_up(max(part.stop - part.start for part in kept), 2) + 2 + new % 2)
-    return _spans_at(kept, 2, size, new)
-
-
-def cut(
-    width: int,
-    height: int,
-    reach: int,
-    objection: Objection,
-    tile: int | None = None,
-    period: int = 1,
-    wraps: bool = False,
-) -> Tiling:
-    """Tiles of `tile` pixels before the overlap, or as large as `objection` lets them be.
-
-    Windows start at multiples of the `period`, and end as far past one as the picture does.
-    """
-    reach = round_up(reach, period)
-
-    def window(length: int, tile: int) -> int:
-        size = round_up(tile, period) + 2 * reach
-        return size if wraps else min(length, size + length % period)
-
-    def spans(length: int, tile: int) -> list[Span]:
-        size = window(length, tile)
-        step = length if size == length and not wraps else round_up(tile, period)
-        kept = [slice(start, min(start + step, length)) for start in range(0, length, step)]
-        if wraps:
-            return [Span(slice(part.start - reach, part.start - reach + size), part) for part in kept]
-        return _spans_at(kept, reach, size, length)
-
-    across, down = min(width, tile or width), min(height, tile or height)
-    while limit := objection(window(width, across), window(height, down)):
-        if across == down == 1:
-            raise InputError(f"even the smallest tile of this model would pass {limit}")
-        if across >= down:
-            across = _smaller(width, across)
-        else:
-            down = _smaller(height, down)
-    return Tiling(spans(height, down), spans(width, across))
-
-
-def _smaller(length: int, tile: int) -> int:
-    """The next smaller tile that divides `length` evenly, so that no window is mostly wasted."""
-    return ceil_div(length, ceil_div(length, tile - 1))
+    kept = [(moved(span.start), moved(span.stop)) for span in spans]
+    window = min(new, round_up(max(stop - start for start, stop in kept), 2) + 2 + new % 2)
+    return window, [Span(min(max(start - 2, 0), new - window), start, stop) for start, stop in kept]

@@ -34,14 +34,19 @@ def whole_kernel_stage(
                 other=_given(inputs[1]) if inputs[1:] else None,
                 steps=steps,
                 names=graph.value_names,
-                scale=graph.shapes[node.name].scale,
+                anchor=slots.anchor(result.grid),
             )
             schedule = picked(pick, chain.variants(), node.name, target)
             data["constants"] = np.array([*constants, 0], "<f4").tobytes()
         case Cnn2Inputs():
             color, depth = _given(inputs[0]), inputs[1]
             schedule = GatherCnn2Inputs(
-                target, result=slots.bind(result), color=color, depth=depth, mip_level=op.mip_level
+                target,
+                result=slots.bind(result),
+                anchor=slots.anchor(result.grid),
+                color=color,
+                depth=depth,
+                mip_level=op.mip_level,
             )
         case Cnn2Layer():
             flat = _lack_depth(graph, stored)
@@ -53,6 +58,7 @@ def whole_kernel_stage(
             unrolled = ConvolveCnn2(
                 target,
                 result=slots.bind(result),
+                anchor=slots.anchor(result.grid),
                 images=tuple(images),
                 original=_given(inputs[2]) if inputs[2:] else None,
                 size=weight.shape[3],
@@ -94,7 +100,7 @@ def _without_repeats(
 
 
 def _apart(op: Effects) -> tuple[tuple[Step, ...], list[float]]:
-    """A chain's structure, which decides its kernel, and its numbers, which do not."""
+    """Return a chain's structure, which decides its kernel, and its numbers, which do not."""
 
     def shape(expression: Sequence[str | float]) -> tuple[str | None, ...]:
         return tuple(term if isinstance(term, str) else None for term in expression)

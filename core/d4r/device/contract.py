@@ -176,7 +176,8 @@ class Device(Resource):
     def record_copies(self, commands: Sequence[Command], direction: Direction) -> Recording:
         """Record uploads alone, or downloads alone, for a queue that runs beside the launches.
 
-        Only `submit_after` and `wait` order them with other recordings.
+        Those of one direction run in the order of submission. Only `submit_after` and `wait` order them with
+        other recordings.
         """
         return self.record(commands)
 

@@ -1,5 +1,6 @@
 """Which device to run on."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +19,9 @@ DRIVER_ADVICE = (
 _PREFERRED = ("vulkan", "hip", "wgpu")
 _KIND_RANK = {"discrete": 0, "integrated": 1, "software": 2}
 
+_driver_processes: set[int] = set()
+"""These processes have started a driver. A forked child inherits the set, and none of the driver's threads."""
+
 Devices = int | str | Sequence[int | str] | None
 
 
@@ -26,15 +30,25 @@ class Choice(NamedTuple):
     info: DeviceInfo
 
 
+def check_not_forked() -> None:
+    if _driver_processes and os.getpid() not in _driver_processes:
+        raise InputError(
+            "GPU drivers do not work in a process that was forked after they started; start workers with "
+            "`spawn`, as in multiprocessing.get_context('spawn'), or use the cpu backend"
+        )
+
+
 def backends() -> list[Backend]:
-    """Every backend but `cpu`, in the order in which `auto` tries them."""
+    """Return every backend but `cpu`, in the order in which `auto` tries them."""
     found = plugins().backends
     names = [name for name in _PREFERRED if name in found] + sorted(found.keys() - _PREFERRED)
     return [found[name] for name in names]
 
 
 def devices_of(backend: Backend) -> list[Choice]:
-    """A backend's devices. Whatever goes wrong in a plugin comes out as one of our errors."""
+    """List a backend's devices. Whatever goes wrong in a plugin comes out as one of our errors."""
+    check_not_forked()
+    _driver_processes.add(os.getpid())
     try:
         choices = [Choice(backend, info) for info in backend.devices()]
     except Error:
@@ -47,7 +61,7 @@ def devices_of(backend: Backend) -> list[Choice]:
 
 
 def select(backend: str | Backend, device: Devices) -> Choice | None:
-    """The device that the user asked for, or None for the CPU. Only `auto` falls back."""
+    """Return the device that the user asked for, or None for the CPU. Only `auto` falls back."""
     backend, device = _read(backend, device)
     if backend == "cpu":
         if device not in (None, 0):
@@ -62,7 +76,7 @@ def select(backend: str | Backend, device: Devices) -> Choice | None:
 
 
 def select_several(backend: str | Backend, devices: Devices) -> list[Choice | None]:
-    """As `select`, for `all`, a list, or text with commas too."""
+    """Do as `select` does, for `all`, a list, or text with commas too."""
     if devices == "all":
         found = every_match(backend, None)
         cards = [each for each in found if each.info.kind != "software"]
@@ -78,7 +92,7 @@ def select_several(backend: str | Backend, devices: Devices) -> list[Choice | No
 
 
 def every_match(backend: str | Backend, device: int | str | None) -> list[Choice]:
-    """Every device that the options allow, software ones too."""
+    """Return every device that the options allow, software ones too."""
     backend, device = _read(backend, None if device == "all" else device)
     if backend == "cpu":
         return []
@@ -103,7 +117,7 @@ def _read(backend: str | Backend, device: Devices) -> tuple[str | Backend, int |
 
 
 def _distinct(choices: Sequence[Choice]) -> Iterator[Choice]:
-    """Each card once.
+    """Yield each card once.
 
     Backends have no identifier in common but the name. So of each model, those count that one driver sees.
     """
@@ -134,13 +148,14 @@ def named(name: str) -> Backend:
 
 
 def _all_devices() -> Iterator[Choice]:
+    check_not_forked()
     for backend in backends():
         with suppress(Error):
             yield from devices_of(backend)
 
 
 def _automatic() -> Choice | None:
-    """Stops at the first discrete GPU, which saves starting the other backends' drivers."""
+    """Stop at the first discrete GPU, which saves starting the other backends' drivers."""
     integrated = None
     for choice in _all_devices():
         if choice.info.kind == "discrete":

@@ -1,31 +1,40 @@
 """The engine: a model on a device, ready for pictures."""
 
+import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self, TypeVar, get_args
 
-from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from d4r.compiler import Precision
 from d4r.device.contract import Backend
-from d4r.device.selection import Choice, Devices, select_several
-from d4r.engine.cpu import CpuRunner
-from d4r.engine.frames import Framer
-from d4r.engine.history import KEYWORDS, History, State, TemporalFrame, check_output_size
+from d4r.device.selection import Choice, Devices, check_not_forked, select_several
+from d4r.engine.cpu import CpuExecutor
+from d4r.engine.executor import DeviceExecutor, Executor
+from d4r.engine.frames import Frame, Planes
+from d4r.engine.gpu import GpuExecutor
+from d4r.engine.history import KEYWORDS, History, State, checked_temporal_size
+from d4r.engine.inputs import Framer
+from d4r.engine.scheduler import PrecisionChoice, Scheduler
 from d4r.engine.values import NamedValues
 from d4r.errors import Error, InputError
+from d4r.executable import Executable
 from d4r.graph.output_size import Sizing
 from d4r.model import Model
-from d4r.runtime.dispatch import AnyFrame, Dispatcher, PrecisionChoice
-from d4r.runtime.gpu import GpuRunner
-from d4r.runtime.multi_device import MultiDevice
-from d4r.runtime.runner import Runner
+from d4r.runtime import dlpack
+from d4r.runtime.arrays import Pool, copy
 
 Tag = TypeVar("Tag")
+Result = TypeVar("Result")
+
+_inherited: list[Executor] = []
+"""A forked child must never release its parent's devices, so it keeps them here."""
 
 
 class Engine:
@@ -34,7 +43,7 @@ class Engine:
     Args:
         backend: `auto`, `cpu` or a backend's name. Only `auto` falls back to another.
         device: its number in `d4r devices` or a part of its name, perhaps after `BACKEND:`. A list of
-            those, or `all`, shares the tiles and a stream's frames between them.
+            those, or `all`, shares a large picture or a stream's frames between them.
         precision: how tensors are stored between layers. `auto` is f16, but f32 for 16-bit pictures.
             Sums are f32, and so is all of `cpu`.
         tile: the largest tile, in input pixels before the overlap. By default as large as fits.
@@ -83,92 +92,201 @@ class Engine:
         if exact and backend not in ("auto", "cpu"):
             raise InputError("exact arithmetic runs only on the cpu backend")
         is_sized = model.is_temporal and output_size is not None
-        self._timeline = History(check_output_size(output_size) if is_sized else None)
-        self._framer = Framer(model, Sizing(model.scale, scale, output_size), wrap)
-        self._packs_result = output_format is not None
-        self._named = NamedValues(model, KEYWORDS if model.is_temporal else model.graph.inputs[1:])
+        self.model = model
+        self.history = History(checked_temporal_size(output_size) if is_sized else None)
+        self.sizing = Sizing(model.scale, scale, output_size)
+        self.named_values = NamedValues(model, KEYWORDS if model.is_temporal else model.graph.inputs[1:])
+        self.recipe = (precision, matrix_units, wrap, scale, output_size)
+        """These options bear on the result."""
+        self._pool = Pool()
+        self._framer = Framer(model, self.sizing, wrap, output_format is not None, self.history, self._pool)
         choices = select_several("cpu" if exact else backend, device)
         if model.is_temporal and choices[1:]:
             raise InputError("each frame of a temporal model needs the last one's history; name one device")
 
-        def runner_for(choice: Choice | None) -> Runner:
+        def executor_for(choice: Choice | None) -> DeviceExecutor:
             if choice is None:
-                return CpuRunner(memory, exact)
+                return CpuExecutor(memory, tile, exact)
             if not matrix_units:
                 plain = replace(choice.info.target, matrix=None)
                 choice = choice._replace(info=replace(choice.info, target=plain))
-            return GpuRunner(choice, memory, model.kernels if prebuilt else {})
+            return GpuExecutor(choice, memory, tile, model.kernels if prebuilt else {})
 
-        runners = [runner_for(each) for each in choices]
-        self._runner = MultiDevice(runners) if runners[1:] else runners[0]
-        self._dispatcher = Dispatcher(self._runner, precision if any(choices) else "f32", tile)
-        self._recipe = (precision, tile, matrix_units, wrap, scale, output_size)
-        """The options that bear on the result."""
-        self._lock = threading.RLock()
-        self._release = weakref.finalize(self, self._runner.close)
-        self.model = model
-        self.backend = self._runner.backend
-        self.device_name = self._runner.name
+        self._has_gpu = any(choices)
+        if not self._has_gpu:
+            self._pool.close()
+        executors = [executor_for(each) for each in choices]
+        self._scheduler = Scheduler(executors, precision if self._has_gpu else "f32", self.history)
+        self.executor = self._scheduler.executor
+        self.backend, self.device_name = self.executor.backend, self.executor.name
+        self._checks_results = precision == "auto"
+        self._lock, self._is_mid_call, self._process = threading.RLock(), False, os.getpid()
+        self._release = weakref.finalize(self, _release, self.executor, self._pool, self._process)
 
     @property
     def precision(self) -> Precision:
-        """That of the latest picture."""
-        return self._dispatcher.precision
+        """The latest picture had this precision."""
+        return self._scheduler.precision
 
-    def run(
-        self, image: NDArray[Any] | None = None, *, out: NDArray[Any] | None = None, **values: Any
-    ) -> NDArray[Any]:
-        """The result for an H×W×C or H×W picture of uint8, uint16 or floats (0..1, not clamped).
+    def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+        """Return an empty array that the device reads or fills in place. It stays valid after `close`."""
+        try:
+            lengths, element = np.broadcast_shapes(shape), np.dtype(dtype)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"no array has the shape {shape!r:.60} and the type {dtype!r:.40}: {error}"
+            ) from None
+        if element.kind not in "uif":
+            raise InputError(f"an engine allocates arrays of numbers, not of {element}")
+        return self._pool.allocate(lengths, element)
 
-        It has the picture's type, and goes into `out` if that is given. A temporal model also takes `motion`,
-        `depth`, `jitter`, `reset`, `motion_scale`, `motion_offset` and `depth_inverted`. CNN2 takes `depth`.
-        Effects take `t`, `frame_num`, their named values, and `other`, the picture to blend with.
+    def run(self, image: Any = None, *, out: Any = None, **values: Any) -> Any:
+        """Return the result for an H×W×C or H×W picture of uint8, uint16 or floats (0..1, not clamped).
+
+        It has the picture's type, and goes into `out` if that is given. A DLPack tensor on the engine's card
+        gives a result there. A temporal model also takes `motion`, `depth`, `jitter`, `reset`,
+        `motion_scale`, `motion_offset` and `depth_inverted`. CNN2 takes `depth`. Effects take `t`,
+        `frame_num`, their named values, and `other`, the picture to blend with.
         """
-        with self._working():
-            frame = self._frame(image, values, out)
-            self._submit(frame)
-            self._complete(frame)
-        return frame.result()
+        frame = self.submit(self.prepare(image, values, out=out))
+        return frame.out if isinstance(frame.out, dlpack.DeviceArray) else frame.result()
 
-    def stream(self, frames: Iterable[NDArray[Any] | Mapping[str, Any]]) -> Iterator[NDArray[Any]]:
+    def stream(self, frames: Iterable[Any]) -> Iterator[Any]:
         """Yield each frame's result in order, while the device already works on the next.
 
         A frame is a picture, or the keywords of `run`, with the picture as `color`. Frames that have no
         `t` or `frame_num` are counted.
         """
 
-        def prepared() -> Iterator[tuple[AnyFrame, AnyFrame]]:
+        def prepared() -> Iterator[tuple[Frame, Frame]]:
             for count, given in enumerate(frames):
-                with self._working():
-                    image, values = (None, dict(given)) if isinstance(given, Mapping) else (given, {})
-                    frame = self._frame(image, values, count=count)
-                    frame.keep_inputs()
+                image, values = (None, given) if isinstance(given, Mapping) else (given, {})
+                frame = self.prepare(image, values, count=count)
+                # The user may reuse the arrays, and the frame may have to be run again.
+                for name, array in frame.inputs.items():
+                    if isinstance(array, np.ndarray):
+                        frame.inputs[name] = kept = self._pool.allocate(array.shape, array.dtype)
+                        copy(kept, array)
                 yield frame, frame
 
-        return (frame.result() for frame in self._pipeline(prepared()))
+        return (frame.result() for frame in self.pipeline(prepared()))
+
+    def prepare(
+        self,
+        image: Any = None,
+        values: Mapping[str, Any] = {},
+        *,
+        out: Any = None,
+        masks: Sequence[NDArray[Any]] = (),
+        count: int = 0,
+    ) -> Frame:
+        """Check a frame, and make it ready to submit. Any thread may do so for arrays on the host.
+
+        Args:
+            image: as for `run`, or a video frame's `Planes`, whose result goes into the `Planes` in `out`.
+            values: the other keywords of `run`.
+            masks: planes such as alpha, which go round the network. They are enlarged bicubically, and moved
+                as effects move the picture.
+            count: the frame's number, where `values` gives neither that nor its time.
+        """
+        given = dict(values)
+        image = given.pop("color", given.pop("image", None)) if image is None else image
+        named = self.named_values.read(given, count)
+        if isinstance(image, Planes):
+            return self._framer.of_planes(image, out, given, named)
+        image, out = self._taken(image), self._taken(out)
+        given = {name: self._taken(each) for name, each in given.items()}
+        if self.model.is_temporal:
+            return self._framer.of_rendering(image, given, named, out)
+        return self._framer.of_picture(image, given, named, out, masks)
+
+    def _taken(self, value: Any) -> Any:
+        is_tensor = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        return dlpack.take(value, partial(self._call, self._card)) if is_tensor else value
+
+    def _card(self) -> tuple[int, int] | None:
+        interop = self.executor.interop if isinstance(self.executor, GpuExecutor) else None
+        return interop.dlpack_device if interop else None
+
+    def check(self, frame: Frame) -> None:
+        """Refuse a frame that cannot be cut to fit the device, as `submit` would."""
+        self._call(self._scheduler.check, frame)
+
+    def compile(self, frame: Frame) -> Executable:
+        """Return all that the device does for a frame like this one, as plain data."""
+        if not isinstance(self.executor, GpuExecutor):
+            raise InputError("executables are for one GPU; choose one from `d4r devices`")
+        self.check(frame)
+        return self._call(self.executor.check, frame)[1]
+
+    def submit(self, frame: Frame) -> Frame:
+        """Start a frame, and return it. Its arrays must stay as they are until its `result` has returned."""
+        if frame.jobs:
+            raise InputError("this frame has been submitted already; prepare another")
+        frame.wait = partial(self._call, self._scheduler.complete)
+        if isinstance(frame.out, dlpack.DeviceArray):
+            frame.out.before_export = partial(self._call, self._hand_over, frame)
+        self._call(self._scheduler.submit, frame)
+        return frame
+
+    def _hand_over(self, frame: Frame, stream: int) -> None:
+        """Make a stream wait for a result on the card. The host waits only to see that f16 did not overflow."""
+        assert isinstance(executor := self.executor, GpuExecutor)
+        may_overflow = "overflow" in executor.check(frame)[1].roles
+        if stream < 0 or not self._scheduler.is_running(frame) or (may_overflow and self._checks_results):
+            self._scheduler.complete(frame)
+        elif interop := executor.interop:
+            frame.is_handed_over = True
+            interop.hand_over(stream)
+
+    def pipeline(self, frames: Iterable[tuple[Frame, Tag]]) -> Iterator[Tag]:
+        """Yield each frame's tag once the frame is done, with as many in flight as keep the device busy."""
+        waiting: deque[tuple[Frame, Tag]] = deque()
+
+        def leaving(count: int) -> Iterator[Tag]:
+            while len(waiting) > count:
+                waiting[0][0].result()
+                yield waiting.popleft()[1]
+
+        for frame, tag in frames:
+            waiting.append((self.submit(frame), tag))
+            del frame, tag
+            yield from leaving(self.executor.depth - 1)
+        yield from leaving(0)
 
     def save_state(self) -> State:
-        """A temporal model's history and frame count, for `restore_state` of any engine of the same model."""
-        with self._working():
-            tensors = self._runner.read_state() if self._timeline.has_history else {}
-            return State(self.model.graph, self._timeline.last, tensors)
+        """Return a temporal model's history and frame count, for any engine of the same model to restore."""
+
+        def save() -> State:
+            self._scheduler.complete()
+            executor, history = self.executor, self.history
+            has_any = isinstance(executor, DeviceExecutor) and history.has_history and not history.is_lost
+            return State(self.model.graph, history.last, executor.read_state() if has_any else {})  # type: ignore[attr-defined]
+
+        return self._call(save)
 
     def restore_state(self, state: State) -> None:
-        with self._working():
-            timeline = self._timeline
-            if not isinstance(state, State) or state.graph is not self.model.graph:
-                raise InputError("this state was not saved by an engine of the same model")
-            if state.last and timeline.output not in (None, state.last.sizes.output):
-                raise InputError("this state was saved at another output size")
-            self._runner.write_state(state.tensors)
-            if state.last:
-                timeline.advance(state.last)
-            timeline.last, timeline.has_history = state.last, bool(state.tensors)
+        def restore() -> None:
+            self._scheduler.complete()
+            self.history.restore(state)
+            if isinstance(self.executor, DeviceExecutor):
+                self.executor.write_state(state.tensors)
+
+        if not isinstance(state, State) or state.graph is not self.model.graph:
+            raise InputError("this state was not saved by an engine of the same model")
+        self._call(restore)
 
     def close(self) -> None:
-        """Release the device. Closing twice is harmless."""
+        """Finish any results that are still due on the card, and release the device. Twice is harmless."""
+        if self._has_gpu and os.getpid() != self._process:
+            return
         with self._lock:
-            self._release()
+            try:
+                if self._release.alive and not self._is_mid_call and self._scheduler.owes_results:
+                    self._call(self._scheduler.complete)
+            finally:
+                self._release()
+                self.executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -176,43 +294,29 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
+    def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Do work that touches the device. If Ctrl-C or the like cut the last such work short, start anew."""
+        if self._has_gpu:
+            check_not_forked()
         with self._lock:
             if not self._release.alive:
                 raise Error("this engine is closed; make a new one")
-            yield
+            if self._is_mid_call:
+                self._scheduler.reset()
+            self._is_mid_call = True
+            try:
+                result = function(*arguments)
+            except Error:
+                self._is_mid_call = False
+                raise
+            self._is_mid_call = False
+            return result
 
-    def _frame(self, image: object, values: dict[str, Any], out: object = None, count: int = 0) -> AnyFrame:
-        image = values.pop("color", values.pop("image", None)) if image is None else image
-        named = self._named.read(values, count)
-        if not self.model.is_temporal:
-            return self._framer.of_array(image, values, named, out)
-        return TemporalFrame(
-            self.model.graph, self._timeline, image, values, out, self._packs_result, named, self.precision
-        )
 
-    def _submit(self, frame: AnyFrame) -> None:
-        with self._working():
-            self._dispatcher.submit(frame)
-            if isinstance(frame, TemporalFrame):
-                self._timeline.advance(frame.job.frame)
-
-    def _complete(self, frame: AnyFrame) -> None:
-        with self._working():
-            self._dispatcher.complete(frame)
-
-    def _pipeline(self, frames: Iterable[tuple[AnyFrame, Tag]]) -> Iterator[Tag]:
-        """Yields each frame's tag once the frame is done, with as many in flight as keep the device busy."""
-        in_flight: deque[tuple[AnyFrame, Tag]] = deque()
-
-        def leaving(count: int) -> Iterator[Tag]:
-            while len(in_flight) > count:
-                self._complete(in_flight[0][0])
-                yield in_flight.popleft()[1]
-
-        for frame, tag in frames:
-            self._submit(frame)
-            in_flight.append((frame, tag))
-            yield from leaving(self._runner.depth - 1)
-        yield from leaving(0)
+def _release(executor: Executor, pool: Pool, process: int) -> None:
+    """The garbage collector may call this in a thread that the closing needs, so only the main one waits."""
+    pool.close()
+    if os.getpid() == process:
+        executor.close(wait=threading.current_thread() is threading.main_thread())
+    else:
+        _inherited.append(executor)

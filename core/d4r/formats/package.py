@@ -19,12 +19,11 @@ from d4r.formats.archive import Archive
 from d4r.graph import OPS, Canvas, Graph, Length, Node, Resize
 from d4r.graph.fitting import size_rules
 from d4r.graph.ops import Floats, PictureOp
-from d4r.model import Model
+from d4r.model import KERNELS, Model
 from d4r.networks.temporal import plain_settings
 
 MANIFEST = "model.json"
 FORMAT_VERSION = 1
-KERNELS = "kernels/"
 _EXTRAS = "extras/"
 _WEIGHTS = "weights.safetensors"
 _LENGTH_TERMS = ("times", "plus", "over", "multiple", "minimum")

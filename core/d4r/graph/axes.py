@@ -8,7 +8,7 @@ from typing import Self
 from d4r.errors import InputError
 
 MAX_LENGTH_TERM = 4096
-"""Bounds each number of a Length, so that no file can make the arithmetic, or the padding, huge."""
+"""This bounds each number of a Length, so that no file can make the arithmetic, or the padding, huge."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Length:
     multiple: int = 1
     minimum: int = 1
     of_output: bool = False
-    """Whether n is the length that the result was asked to have, instead."""
+    """If this is set, n is the length that the result was asked to have."""
 
     def __post_init__(self) -> None:
         terms: tuple[Fraction | int, ...] = (
@@ -51,12 +51,17 @@ class Length:
 
     @property
     def even_at(self) -> int:
-        """For inputs that are multiples of this, nothing is rounded away. 1 if nothing ever is."""
+        """Nothing is rounded away for inputs that are multiples of this. It is 1 if nothing ever is."""
         steps = (self.ratio * self.multiple).denominator
         return steps * self.multiple if steps > 1 else 1
 
+    @property
+    def slack(self) -> Fraction:
+        """The length is never further than this from ratio · n, once n has reached the minimum."""
+        return abs(self.offset) + self.ratio * (self.multiple - 1) + (self.even_at > 1)
+
     def covers(self, other: "Length") -> bool:
-        """Whether it is sure to be no shorter."""
+        """Say whether it is sure to be no shorter than the other."""
         return (
             self.ratio == other.ratio
             and self.multiple % other.multiple == 0
@@ -71,7 +76,7 @@ class Length:
         return replace(self, ratio=self.ratio / divisor, offset=self.offset / divisor)
 
     def __mul__(self, factor: int) -> "Length":
-        """Holds for inputs that are multiples of `even_at`."""
+        """The product holds for inputs that are multiples of `even_at`."""
         if factor == 1:
             return self
         return replace(self, ratio=self.ratio * factor, offset=Fraction(math.floor(self.offset) * factor))
@@ -93,23 +98,25 @@ class Axis:
     assumes: int = 1
     """`length` holds only if the input's is a multiple of this."""
     is_local: bool = True
-    """False if its pixels also depend on far ones, or on the picture's size."""
+    """This is False if computing any of its pixels takes the input's whole length."""
+    drift: Fraction = Fraction(0)
+    """A resize whose step follows the picture's size may move the range by so many pixels either way."""
 
     @property
     def is_point(self) -> bool:
-        """Whether it has one pixel, which stands for all of another tensor's."""
+        """An axis of one pixel can stand for all of another tensor's."""
         return self.length == Length.fixed(1)
 
     @property
     def reach(self) -> int:
-        """In whole input pixels, from the one that a pixel lies in."""
+        """The reach counts whole input pixels, from the one that a pixel lies in."""
         ratio = self.length.ratio
         return max(0, math.floor(self.before), math.floor(self.after + 1 - 1 / ratio)) if ratio else 0
 
     def reading(self, length: Length, first: Fraction | int, last: Fraction | int) -> "Axis":
-        """An axis whose pixel reads this one's from `first` to `last`, counted from the same place."""
+        """Return an axis whose pixel reads this one's from `first` to `last`, counted from the same place."""
         if not (length.ratio and self.length.ratio):
-            return Axis(length, assumes=self.assumes, is_local=False)
+            return Axis(length, assumes=self.assumes, is_local=self.is_local and not self.length.ratio)
         # A pixel must also exist: near a cut edge, a tensor that was cropped does not have it.
         before = max(self.before - first / self.length.ratio, Fraction(0))
         after = max(self.after + last / self.length.ratio, (1 - length.offset) / length.ratio - 1)
@@ -127,7 +134,7 @@ class Axis:
         return replace(self, is_local=False)
 
     def sliding(self, span: int, stride: int, lead: int, trail: int) -> "Axis":
-        """Under a window of `span` pixels, with so much padding at each end."""
+        """Return the axis under a window of `span` pixels, with so much padding at each end."""
         return self.reading((self.length + (lead + trail - span)) // stride + 1, -lead, span - 1 - lead)
 
     def widened(self, pixels: int) -> "Axis":
@@ -141,7 +148,7 @@ class Axis:
         )
 
     def merged(self, other: "Axis") -> "Axis | None":
-        """Of a value that is computed from both, or None if no size of input makes them equally long."""
+        """Return the axis of a value computed from both, or None if no input makes them equally long."""
         own, its, multiples = self.length, other.length, [other.assumes]
         if own != its:
             if len({(each.ratio, math.floor(each.offset), each.minimum) for each in (own, its)}) > 1:
@@ -152,4 +159,5 @@ class Axis:
             before=max(self.before, other.before),
             after=max(self.after, other.after),
             is_local=self.is_local and other.is_local,
+            drift=max(self.drift, other.drift),
         )

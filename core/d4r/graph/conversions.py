@@ -14,17 +14,16 @@ from d4r.graph.axes import Axis, Length
 from d4r.graph.ops import Input, PictureOp
 from d4r.graph.shapes import Shape
 
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
 
 class Layout(NamedTuple):
     """Where a plane's samples lie among the picture's pixels."""
 
     steps: tuple[int, int] = (1, 1)
-    """Pixels for each sample: 1 or 2."""
+    """Each sample covers 1 or 2 pixels."""
     cosited: tuple[bool, bool] = (False, False)
-    """Whether a sample lies on the first of its two pixels, rather than between them."""
-
-    def axes(self, length: Length) -> tuple[Axis, ...]:
-        return tuple(Axis((length + (step - 1)) // step) for step in self.steps)
+    """A cosited sample lies on the first of its two pixels, rather than between them."""
 
 
 EVERY_PIXEL = Layout()
@@ -34,7 +33,7 @@ class Yuv(NamedTuple):
     """How three planes hold colours."""
 
     shares: tuple[float, float] | None
-    """Red's and blue's, of the luma. None if the planes are red, green and blue themselves."""
+    """Red and blue have these shares of the luma. None means that the planes are red, green and blue."""
     bits: int = 8
     full_range: bool = False
     chroma: Layout = EVERY_PIXEL
@@ -45,11 +44,11 @@ class Yuv(NamedTuple):
 
     @property
     def largest(self) -> float:
-        """Its largest code, where its type's is 1."""
+        """This is its largest code, on a scale where its type's is 1."""
         return float((2**self.bits - 1) / np.iinfo(self.dtype).max)
 
     def from_rgb(self) -> NDArray[np.float64]:
-        """The matrix from (R, G, B, 1) to (Y, Cb, Cr, 1), on the scale of `largest`."""
+        """Return the matrix from (R, G, B, 1) to (Y, Cb, Cr, 1), on the scale of `largest`."""
         step, matrix = 2 ** (self.bits - 8), np.eye(4)
         spans = [2**self.bits - 1] * 3 if self.full_range else [219 * step, 224 * step, 224 * step]
         zeros = [0 if self.full_range else 16 * step, 128 * step, 128 * step]
@@ -66,17 +65,17 @@ class Yuv(NamedTuple):
 
 
 Weights = Sequence[float]
-"""One for each of three values, and then a term to add."""
+"""Three values each have a weight, and a term to add comes last."""
 
 
 @dataclass(frozen=True, eq=False)
 class ChromaInput(Input):
-    """A further input, in the first one's sample type."""
+    """An extra input that may have fewer samples than the picture has pixels."""
 
     layout: Layout = EVERY_PIXEL
 
     def results(self, *inputs: Shape) -> dict[str, Shape]:
-        return {"": Shape(1, self.layout.axes(Length()))}
+        return {"": Shape(1, tuple(Axis((Length() + (step - 1)) // step) for step in self.layout.steps))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +91,8 @@ class FromPlanes(PictureOp):
         return 3
 
     def infer(self, *inputs: Shape) -> Shape:
-        return replace(inputs[0], channels=3)
+        shape = replace(inputs[0], channels=3)
+        return shape.along(lambda axis, step: axis.widened(3 * (step - 1)), self.layout.steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +105,10 @@ class ToPlane(PictureOp):
     largest: float | None = None
 
     def infer(self, *inputs: Shape) -> Shape:
-        return Shape(1, self.layout.axes(Length(of_output=True)))
+        shape = Shape(1, inputs[0].axes)
+        return shape.along(
+            lambda axis, step: axis.sliding(3, 2, 1, 1) if step > 1 else axis, self.layout.steps
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +121,7 @@ class Rescale(PictureOp):
     kind = "rescale"
     axis: int
     scale: int
-    """Of its input, over the graph's."""
+    """Its input is so many times as large as the graph's."""
 
     def infer(self, *inputs: Shape) -> Shape:
         resampled = Axis(Length(of_output=True))

@@ -82,6 +82,11 @@ class Effects(Op):
         return all(EFFECTS[step["op"]].kind == "colour" for step in self.chain)
 
     @property
+    def geometry(self) -> "Effects":
+        """These are its effects that move pixels, alone."""
+        return Effects([step for step in self.chain if EFFECTS[step["op"]].kind != "colour"])
+
+    @property
     def value_names(self) -> tuple[str, ...]:
         terms = (term for expression in self.expressions() for term in expression)
         names = (term for term in terms if isinstance(term, str) and not term.endswith("()"))
@@ -97,6 +102,6 @@ class Effects(Op):
         source = inputs[0]
         if any(each.channels not in (1, 3, 4) or each.grid != source.grid for each in inputs):
             raise InputError("effects take grey, RGB or RGBA pictures of one size")
-        if source.own_grid and inputs != (IMAGES["output"],):
+        if source.is_temporal and inputs != (IMAGES["output"],):
             raise InputError("in a temporal graph, effects take the output alone")
         return {"": replace(source, channels=max(source.channels, 3), axes=merged_axes(inputs))}

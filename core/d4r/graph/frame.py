@@ -1,35 +1,68 @@
-"""What changes from frame to frame, besides the pictures."""
+"""What changes from frame to frame, and from tile to tile, besides the pictures."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from d4r.graph.shapes import Size, Sizes
+from d4r.graph.shapes import Grid, Size, Sizes
 
 Pair = tuple[float, float]
-"""x, then y, which runs down."""
+"""A pair is x and then y, which runs down."""
+
+
+class Region(NamedTuple):
+    """Where the part of a tensor that a tile holds lies in the whole tensor."""
+
+    origin: Size
+    whole: Size
+
+
+class TilePlace(NamedTuple):
+    """Where a tile's input and output lie in the whole picture's."""
+
+    origins: Sizes
+    """The input's is below 0 where the picture wraps round."""
+    wholes: Sizes
+    margin: int = 0
+    """A picture that wraps round is run with so many more pixels on each side."""
+
+    @staticmethod
+    def whole(sizes: Sizes) -> "TilePlace":
+        return TilePlace(Sizes((0, 0), (0, 0)), sizes)
+
+    def region(self, grid: Grid, *, with_margin: bool = False) -> Region:
+        """Return the region of a tensor on this grid. The margin may count as a part of the whole."""
+        (x, width), (y, height) = (
+            (
+                int((self.origins[length.of_output][side] + margin) * length.ratio),
+                length.at(self.wholes[length.of_output][side] + 2 * margin),
+            )
+            for side, length in enumerate(reversed(grid))
+            for margin in [self.margin if with_margin and not length.of_output else 0]
+        )
+        return Region((x, y), (width, height))
 
 
 @dataclass(frozen=True)
 class FrameValues:
     sizes: Sizes
     number: int = 0
-    """Counts from the engine's first frame. A reset does not restart it."""
+    """The number counts from the engine's first frame. A reset does not restart it."""
     reset: bool = True
-    """Whether the previous frame's state must be ignored. It may then hold anything."""
+    """After a reset, the previous frame's state must be ignored. It may hold anything."""
     jitter: Pair = (0.0, 0.0)
-    """In render pixels, within ±½: texel p shows the scene at p + ½ − jitter."""
+    """Texel p shows the scene at p + ½ − jitter. It is in render pixels, within ±½."""
     previous_jitter: Pair = (0.0, 0.0)
     motion_scale: Pair = (1.0, 1.0)
     """A point's previous position is its present one + scale · (texel + offset), in render pixels."""
     motion_offset: Pair = (0.0, 0.0)
     depth_inverted: bool = True
-    """Whether larger is nearer."""
-    origin: Size = (0, 0)
-    """Where the input lies in the whole picture, if it is a tile. Below 0 if the picture wraps round."""
-    whole: Size | None = None
-    """The whole picture's size, if it is a tile."""
-    output_origin: Size = (0, 0)
-    whole_output: Size | None = None
-    """The same two for the result."""
+    """If depth is inverted, larger is nearer."""
     values: Mapping[str, float] = field(default_factory=dict)
-    """The graph's named values, `t` and `frame_num` among them."""
+    """These are the graph's named values, `t` and `frame_num` among them."""
+    tile: TilePlace | None = None
+    """If this is given, `sizes` are those of one tile."""
+
+    @property
+    def place(self) -> TilePlace:
+        return self.tile or TilePlace.whole(self.sizes)

@@ -10,7 +10,7 @@ from d4r.graph.ops import MAX_CHANNELS, MAX_SCALE, PictureOp
 from d4r.graph.shapes import Shape
 
 BORDERS = ("constant", "edge", "reflect", "wrap")
-"""What lies beyond a picture. `reflect` does not repeat the outermost pixel."""
+"""A border says what lies beyond a picture. `reflect` does not repeat the outermost pixel."""
 
 
 def _check_size(size: object) -> None:
@@ -61,7 +61,7 @@ class Canvas(PictureOp):
     value: float = 0.0
 
     def stays_within(self, source: Shape) -> bool:
-        """Whether it is sure to be a mere crop."""
+        """Say whether it is sure to be a mere crop."""
         return all(
             start >= 0 and whole.covers(length + start)
             for start, length, whole in zip(self.origin, self.size, source.lengths, strict=True)
@@ -95,20 +95,20 @@ class Resize(PictureOp):
     mode: str = "nearest"
     size: tuple[Length, ...] | None = None
     step: tuple[int, ...] | None = None
-    """With a size: source pixels for each of its own, as numerator and denominator for y and then for x.
-    By default the ratio of the two lengths."""
+    """With a size, this gives the source pixels for each of its own, as numerator and denominator for y and
+    then for x. By default it is the ratio of the two lengths."""
     alignment: str = "centres"
     """Pixel i is read at: `centres`, (i + ½) · step − ½; `starts`, i · step; `corners`, the place that makes
     the first and last pixels coincide."""
     rounding: str = "half_up"
-    """For `nearest`: `down`, `up`, `half_down` or `half_up`."""
+    """`nearest` rounds `down`, `up`, `half_down` or `half_up`."""
     cubic: float = -0.5
-    """Keys' a."""
+    """This is the a of Keys' cubic."""
     border: str = "mirror"
-    """Taps beyond the picture: `mirror`, which repeats the outermost pixel; `edge`; or `skip`."""
+    """Taps beyond the picture `mirror` it, outermost pixel included, repeat its `edge`, or `skip`."""
 
     def steps(self, source: Shape) -> tuple[Fraction | None, ...]:
-        """Source pixels for each of its own, along the axes where that is the same for every picture."""
+        """Return the source pixels for each of its own, along axes where every picture has the same."""
         if self.alignment == "corners":
             return None, None
         if self.size is None:
@@ -131,7 +131,7 @@ class Resize(PictureOp):
 
     @property
     def repeats(self) -> bool:
-        """Whether it only repeats each pixel `factor` times."""
+        """This is true if all it does is repeat each pixel `factor` times."""
         way = (self.alignment, self.rounding)
         usual = (("centres", "half_up"), ("centres", "half_down"), ("starts", "down"))
         return self.size is None and self.mode == "nearest" and way in usual
@@ -160,6 +160,12 @@ class Resize(PictureOp):
             centre = (step - 1) / 2 if step and self.alignment == "centres" else 0
             radius = _RADII[self.mode] or 1
             moved = axis.reading(length, centre - radius, centre + radius)
-            return moved if step and step * length.ratio == axis.length.ratio else moved.everywhere()
+            if step:
+                return moved if step * length.ratio == axis.length.ratio else moved.everywhere()
+            if not (length.ratio and axis.length.ratio):
+                return moved
+            usual_step = axis.length.ratio / length.ratio
+            stray = Fraction(3, 2) * (axis.length.slack + usual_step * length.slack) + usual_step + 1
+            return replace(moved, drift=axis.drift + stray / axis.length.ratio)
 
         return source.along(resampled, self.size or enlarged.lengths, self.steps(source))

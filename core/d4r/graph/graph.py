@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from d4r.errors import InputError, error_context
-from d4r.graph.axes import MAX_LENGTH_TERM
 from d4r.graph.cnn2 import Cnn2Inputs
 from d4r.graph.ops import MAX_SCALE, Input, Op, Previous
 from d4r.graph.shapes import Shape
@@ -27,19 +26,19 @@ class Node:
 
 
 class Graph:
-    """Nodes in running order: the first is the input and the last gives the output.
+    """Nodes in running order: the first is the input, and by default the last gives the output.
 
-    It may have further inputs and outputs, and a temporal graph has state. Nodes that no output depends on,
+    It may have extra inputs and outputs, and a temporal graph has state. Nodes that no output depends on,
     in this frame or a later one, are dropped.
     """
 
-    def __init__(self, nodes: Iterable[Node], extra_outputs: tuple[str, ...] = ()) -> None:
+    def __init__(self, nodes: Iterable[Node], outputs: tuple[str, ...] = ()) -> None:
         listed = list(nodes)
         if not 2 <= len(listed) <= MAX_NODES:
             raise InputError(f"a graph has 2 to {MAX_NODES} nodes, not {len(listed)}")
         self.shapes: dict[str, Shape] = {}
         self.results: dict[str, tuple[str, ...]] = {}
-        """Each node's tensors."""
+        """These are the names of each node's tensors."""
         for node in listed:
             shapes = infer(node, self.shapes)
             self.shapes |= shapes
@@ -49,10 +48,10 @@ class Graph:
         for node in listed:
             with error_context(f"layer {node.name!r:.80}"):
                 self._check_state(node, listed)
-        self.outputs = (listed[-1].name, *extra_outputs)
+        self.outputs = outputs or (listed[-1].name,)
         self.nodes = _needed(listed, self.results, self.outputs)
         self.state = {node.name: node.op.source for node in self.nodes if isinstance(node.op, Previous)}
-        """What each tensor of the previous frame is called in its own."""
+        """This maps each tensor of the previous frame to what it is called in its own."""
         self.inputs = tuple(
             node.name for node in self.nodes if not (node.op.arity or node.name in self.state)
         )
@@ -65,7 +64,7 @@ class Graph:
             raise InputError(f"a graph has up to {_MAX_VALUES} named values, not {len(self.value_names)}")
         self.is_local = all(node.op.is_local for node in self.nodes)
         self.axes = tuple(axis for node in self.nodes for axis in self.shapes[node.name].axes)
-        """Of all the tensors that are needed."""
+        """These are the axes of all the tensors that are needed."""
         if self.inputs[:1] != (listed[0].name,) or isinstance(listed[-1].op, Input):
             raise InputError("a graph's output must be computed from its first input")
 
@@ -84,12 +83,17 @@ class Graph:
 
     @property
     def is_temporal(self) -> bool:
-        """Whether its output's size is free, and its frames have values. It is then never tiled."""
-        return next(iter(self.shapes.values())).own_grid is not None
+        """A temporal graph is made of an upscaler's stages. Its output's size is free."""
+        return next(iter(self.shapes.values())).is_temporal
+
+    @property
+    def can_tile(self) -> bool:
+        """Motion may point anywhere, so a temporal graph runs whole."""
+        return not self.is_temporal
 
     @property
     def steps(self) -> list[Node]:
-        """The nodes that compute."""
+        """The steps are the nodes that compute."""
         return [node for node in self.nodes if not isinstance(node.op, Input)]
 
     @property
@@ -98,7 +102,7 @@ class Graph:
 
     @property
     def output(self) -> str:
-        return self.nodes[-1].name
+        return self.outputs[0]
 
     @property
     def input_channels(self) -> int:
@@ -110,7 +114,7 @@ class Graph:
 
     @property
     def scale(self) -> int:
-        """For a temporal graph, what it does when no output size is asked for."""
+        """A temporal graph has this scale when no output size is asked for."""
         return 2 if self.is_temporal else self.shapes[self.output].scale
 
     @property
@@ -123,21 +127,17 @@ class Graph:
         lengths = {axis.length for axis in self.axes}
         return math.lcm(*(term for each in lengths for term in (each.ratio.denominator, each.multiple)))
 
-    @cached_property
-    def tiles_exactly(self) -> bool:
-        return all(axis.is_local for axis in self.axes) and self.period <= MAX_LENGTH_TERM
-
     @property
     def parameters(self) -> int:
         return sum(array.size for node in self.nodes for array in node.op.arrays.values())
 
     def flops(self, node: Node) -> int:
-        """Floating-point operations in a node's convolution, for each pixel of the graph's input."""
+        """Count the floating-point operations in a node's convolution, for each pixel of the input."""
         return round(node.op.pixel_flops * math.prod(each.ratio for each in self.shapes[node.name].lengths))
 
 
 def infer(node: Node, earlier: Mapping[str, Shape]) -> dict[str, Shape]:
-    """The shapes of a node's tensors, by their names."""
+    """Return the shapes of a node's tensors, by their names."""
     with error_context(f"layer {node.name!r:.80}"):
         if len(node.inputs) != node.op.arity:
             raise InputError(f"it takes {node.op.arity} inputs, not {len(node.inputs)}")
@@ -149,9 +149,9 @@ def infer(node: Node, earlier: Mapping[str, Shape]) -> dict[str, Shape]:
         if any(name in earlier for name in shapes):
             raise InputError("another layer has the same name")
         shape, first = results[""], next(iter(earlier.values()), None)
-        if first and bool(first.own_grid) != bool(shape.own_grid):
+        if first and first.is_temporal != shape.is_temporal:
             raise InputError("a picture network and a temporal graph cannot be mixed")
-        if not first and (shape.scale != 1 or getattr(node.op, "optional", None)):
+        if not first and ((shape.scale != 1 and not shape.is_temporal) or getattr(node.op, "optional", None)):
             raise InputError("the first input cannot be optional, or have a scale")
         if (scale := max(each.ratio for each in shape.lengths)) > MAX_SCALE:
             raise InputError(f"it enlarges the input {scale} times; the limit is {MAX_SCALE}")

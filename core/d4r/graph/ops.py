@@ -33,7 +33,7 @@ REDUCTIONS = ("mean", "sum", "max", "min")
 @dataclass(frozen=True, eq=False)
 class Op(ABC):
     kind: ClassVar[str]
-    """Its name in packages."""
+    """Packages call it by this name."""
 
     @property
     def arity(self) -> int:
@@ -41,21 +41,21 @@ class Op(ABC):
 
     @abstractmethod
     def results(self, *inputs: Shape) -> dict[str, Shape]:
-        """Its results' shapes, the first unnamed. Raises InputError if settings or inputs make no sense."""
+        """Return its results' shapes, the first unnamed. Bad settings or inputs raise InputError."""
 
     @property
     def is_local(self) -> bool:
-        """False if it must see the whole picture, so that not even blended tiles would do."""
+        """This is False if it may move any pixel anywhere, and so must see the whole picture."""
         return True
 
     @property
     def value_names(self) -> tuple[str, ...]:
-        """The numbers that each frame must give it."""
+        """Each frame must give it numbers of these names."""
         return ()
 
     @property
     def pixel_flops(self) -> int:
-        """Floating-point operations in its convolution, for each pixel of its result."""
+        """Its convolution takes so many floating-point operations for each pixel of its result."""
         return 0
 
     @property
@@ -75,12 +75,12 @@ class Input(Op):
     kind = "input"
     channels: int
     grid: str | None = None
-    """In a temporal graph: one of GRIDS."""
+    """In a temporal graph this names one of GRIDS."""
     storage: Storage | None = None
     scale: int | None = None
-    """For a picture network's further input: its size over the first one's."""
+    """A picture network's extra input is so many times as large as the first."""
     optional: bool | None = None
-    """Whether the user may leave it out. It is then 1 everywhere."""
+    """The user may leave an optional input out. It is then 1 everywhere."""
 
     @property
     def arity(self) -> int:
@@ -94,7 +94,7 @@ class Input(Op):
         check_choice("grid", self.grid, GRIDS)
         if self.storage is not None:
             check_choice("storage", self.storage, get_args(Storage))
-        return {"": Shape(self.channels, own_grid=GRIDS[str(self.grid)], storage=self.storage)}
+        return {"": Shape.temporal(self.channels, GRIDS[str(self.grid)], self.storage)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +113,7 @@ class PictureOp(Op):
     def infer(self, *inputs: Shape) -> Shape: ...
 
     def results(self, *inputs: Shape) -> dict[str, Shape]:
-        if any(each.own_grid for each in inputs):
+        if any(each.is_temporal for each in inputs):
             raise InputError("it cannot take a temporal graph's tensors")
         return {"": self.infer(*inputs)}
 

@@ -1,6 +1,5 @@
 """What is known of a tensor before any picture is: its channels, how its size follows, how it is stored."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -10,10 +9,10 @@ from d4r.errors import InputError
 from d4r.graph.axes import Axis, Length
 
 Size = tuple[int, int]
-"""Width and height."""
+"""A size is a width and then a height."""
 
 Storage = Literal["fp8", "f16", "f32", "unorm8", "snorm8", "unorm10", "unorm11"]
-"""The values that a tensor can hold. Arrays of any of these are passed round as f32."""
+"""A storage decides which values a tensor can hold. Arrays of any storage are passed round as f32."""
 
 CODE_LIMITS: dict[str, tuple[int, ...]] = {
     "unorm8": (255,) * 4,
@@ -21,7 +20,7 @@ CODE_LIMITS: dict[str, tuple[int, ...]] = {
     "unorm10": (1023,) * 3,
     "unorm11": (2047, 2047, 1023),
 }
-"""For normalised integers: each channel's code for 1.0."""
+"""Normalised integers have these codes for 1.0, by channel."""
 
 
 class Sizes(NamedTuple):
@@ -31,64 +30,61 @@ class Sizes(NamedTuple):
     output: Size
 
 
-@dataclass(frozen=True)
-class Grid:
-    """A size: the base's, padded to a `multiple`, times `ratio` rounded down, with a `border` all round."""
+class Grid(NamedTuple):
+    """A tensor's height and width, for pictures of any size."""
 
-    base: Literal["input", "output", "point"] = "input"
-    ratio: Fraction = Fraction(1)
-    multiple: int = 1
-    border: int = 0
-    lengths: tuple[Length, ...] = ()
-    """A picture network's grid has these instead: its height, then its width."""
+    down: Length
+    across: Length
+
+    @staticmethod
+    def square(length: Length) -> "Grid":
+        return Grid(length, length)
 
     def size(self, sizes: Sizes) -> Size:
-        if self.lengths:
-            down, across = self.lengths
-            return across.at(sizes[across.of_output][0]), down.at(sizes[down.of_output][1])
-        base = {"input": sizes.input, "output": sizes.output, "point": (1, 1)}[self.base]
-        width, height = (
-            math.floor((length + -length % self.multiple) * self.ratio) + 2 * self.border for length in base
-        )
-        return width, height
+        down, across = self
+        return across.at(sizes[across.of_output][0]), down.at(sizes[down.of_output][1])
 
 
 GRIDS = {
-    "render": Grid(),
-    "render/2": Grid(ratio=Fraction(1, 2)),
-    "padded": Grid(multiple=32),
-    "padded+2": Grid(multiple=32, border=2),
-    "padded/2": Grid(ratio=Fraction(1, 2), multiple=32),
-    "reconstruction": Grid("output", Fraction(3, 2)),
-    "reconstruction/2": Grid("output", Fraction(3, 4)),
-    "output": Grid("output"),
-    "point": Grid("point"),
+    name: Grid.square(length)
+    for name, length in {
+        "render": Length(),
+        "render/2": Length(Fraction(1, 2)),
+        "padded": Length(multiple=32),
+        "padded+2": Length(multiple=32) + 4,
+        "padded/2": Length(Fraction(1, 2), multiple=32),
+        "reconstruction": Length(Fraction(3, 2), of_output=True),
+        "reconstruction/2": Length(Fraction(3, 4), of_output=True),
+        "output": Length(of_output=True),
+        "point": Length.fixed(1),
+    }.items()
 }
-"""The grids of temporal graphs that an input can name."""
+"""An input of a temporal graph names one of these grids."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A picture network's tensor has `axes`. A temporal one has `own_grid` instead."""
-
     channels: int
     axes: tuple[Axis, ...] = (Axis(), Axis())
-    """y, then x, as all pairs of settings are."""
-    own_grid: Grid | None = None
+    """The y axis comes first, as in all pairs of settings."""
     storage: Storage | None = None
-    """None leaves it to the engine's precision or, for an input, to the user's array."""
+    """None leaves the storage to the engine's precision or, for an input, to the user's array."""
+    is_temporal: bool = False
+    """A temporal upscaler's stages take such tensors, and a picture network's operations do not."""
+
+    @staticmethod
+    def temporal(channels: int, grid: Grid, storage: Storage | None) -> "Shape":
+        return Shape(channels, tuple(map(Axis, grid)), storage, is_temporal=True)
 
     @property
-    def lengths(self) -> tuple[Length, ...]:
-        return tuple(axis.length for axis in self.axes)
+    def lengths(self) -> Grid:
+        return Grid(*(axis.length for axis in self.axes))
 
-    @property
-    def grid(self) -> Grid:
-        return self.own_grid or Grid(lengths=self.lengths)
+    grid = lengths
 
     @property
     def scale(self) -> int:
-        """Its width over the input's, rounded down."""
+        """This is its width over the input's, rounded down."""
         return int(self.axes[1].length.ratio)
 
     @property
@@ -96,18 +92,18 @@ class Shape:
         return " by ".join(dict.fromkeys(map(str, reversed(self.lengths))))
 
     def along(self, change: Callable[..., Axis], *pairs: Iterable[object]) -> "Shape":
-        """With each axis changed. `change` also gets that axis's member of each of the `pairs`."""
+        """Return it with each axis changed. `change` also gets that axis's member of each of the `pairs`."""
         return replace(self, axes=tuple(map(change, self.axes, *pairs)))
 
 
 def merged_axes(shapes: Iterable[Shape], *, spreads: bool = False) -> tuple[Axis, ...]:
-    """Of values that are computed from all these. If it `spreads`, one pixel can stand for a whole axis."""
+    """Return the axes of values computed from all these. With `spreads`, a pixel can stand for an axis."""
 
     def merge(*axes: Axis) -> Axis:
         result, *others = sorted(axes, key=lambda axis: axis.is_point)
         for axis in others:
             if spreads and axis.is_point:
-                result = result.assuming(axis.assumes).everywhere()
+                result = replace(result.assuming(axis.assumes), is_local=result.is_local and axis.is_local)
             elif merged := result.merged(axis):
                 result = merged
             else:

@@ -1,7 +1,8 @@
 """The stages round a temporal upscaler's network. docs/temporal-network.md gives the maths."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +10,22 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.graph.checks import check_choice, check_shape
 from d4r.graph.ops import Floats, Op
-from d4r.graph.shapes import GRIDS, Shape, Storage
+from d4r.graph.shapes import GRIDS, Shape, Sizes, Storage
 
 PRESETS = ("M", "L")
 
+LEAST_RATIOS = (Fraction(31, 14), Fraction(3, 2))
+"""A plan serves ratios of the reconstruction size to the render size from one of these up. The first is an
+output of just under 1.5 times the render size, and the second one of the same size."""
+
+
+def least_ratio(sizes: Sizes) -> Fraction:
+    ratio = min(map(Fraction, GRIDS["reconstruction"].size(sizes), sizes.input))
+    return next((each for each in LEAST_RATIOS if each <= ratio), LEAST_RATIOS[-1])
+
 
 def _image(channels: int, grid: str, storage: Storage | None) -> Shape:
-    return Shape(channels, own_grid=GRIDS[grid], storage=storage)
+    return Shape.temporal(channels, GRIDS[grid], storage)
 
 
 IMAGES = {
@@ -36,7 +46,7 @@ IMAGES = {
     "packed": _image(3, "reconstruction", "unorm11"),
     "output": _image(4, "output", "f16"),
 }
-"""The images that the stages pass on, by role. The role `previous_NAME` is the last frame's NAME."""
+"""The stages pass on these images, by role. The role `previous_NAME` is the last frame's NAME."""
 
 
 def _check_constants(op: Op, *names: str) -> None:
@@ -51,11 +61,11 @@ class TemporalStage(Op):
     @property
     @abstractmethod
     def roles(self) -> tuple[str, ...]:
-        """Of its inputs, in order."""
+        """Its inputs have these roles, in order."""
 
     @abstractmethod
     def _outputs(self) -> dict[str, Shape]:
-        """Checks its settings too."""
+        """Check its settings, and return its results' shapes."""
 
     @property
     def arity(self) -> int:
@@ -75,7 +85,7 @@ class TemporalStage(Op):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ExposedStage(TemporalStage):
     hdr: bool
-    """Without it there is no exposure and no compression, and colours lie in 0..1."""
+    """Without HDR there is no exposure and no compression, and colours lie in 0..1."""
 
     def _if_hdr(self, *roles: str) -> tuple[str, ...]:
         check_choice("hdr", self.hdr, (True, False))
@@ -102,11 +112,11 @@ class InputFeatures(ExposedStage):
 
     kind = "input_features"
     dither: Floats
-    """[page][y][x]: 16-bit numbers, of which the top seven bits are used."""
+    """It holds 16-bit numbers as [page][y][x], of which the top seven bits are used."""
     change_scale: float
     change_gain: float
     border: int = 0
-    """0 or 2: position (x, y) is at [y + border][x + border]."""
+    """The border is 0 or 2. Position (x, y) is at [y + border][x + border]."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -119,7 +129,7 @@ class InputFeatures(ExposedStage):
             raise InputError("its dither must hold whole numbers from 0 to 65535")
         _check_constants(self, "change_scale", "change_gain")
         check_choice("border", self.border, (0, 2))
-        features = Shape(32, own_grid=replace(GRIDS["padded"], border=self.border), storage="fp8")
+        features = _image(32, "padded+2" if self.border else "padded", "fp8")
         return {"": features} | {name: IMAGES[name] for name in ("far", "near", "own")}
 
 
@@ -160,7 +170,7 @@ class Heads(TemporalStage):
     def _accepts(self, role: str, shape: Shape) -> bool:
         if role != "values":
             return super()._accepts(role, shape)
-        covers_render = shape.own_grid in (GRIDS["render"], GRIDS["padded"])
+        covers_render = shape.is_temporal and shape.lengths in (GRIDS["render"], GRIDS["padded"])
         return covers_render and shape.storage in ("fp8", "f16") and shape.channels > max(self.channels.shape)
 
     def _outputs(self) -> dict[str, Shape]:

@@ -41,17 +41,20 @@ def _columns(name: str, weight: Any) -> int:
 
 
 def _grid_of(source: Shape, border: int = 0) -> Grid:
-    """The grid of tokens, without their border."""
-    if source.own_grid is None or source.storage != "fp8" or source.grid.border != border:
+    """Return the grid of tokens without their border."""
+    length = source.lengths.across
+    if not source.is_temporal or source.storage != "fp8" or length.offset != 2 * border * bool(length.ratio):
         raise InputError(f"it takes FP8 tokens with a border of {border}")
-    if source.grid.base != "input" or not Fraction(1, 16) <= source.grid.ratio <= 1:
+    if length.of_output or not Fraction(1, 16) <= length.ratio <= 1:
         raise InputError("its tokens must lie on the render grid, or one up to 16 times coarser")
     check_choice("token width", source.channels, _WIDTHS)
-    return replace(source.grid, border=0)
+    return Grid.square(length + -2 * border)
 
 
 def _tokens(channels: int, grid: Grid, factor: Fraction = Fraction(1)) -> Shape:
-    return Shape(channels, own_grid=replace(grid, ratio=grid.ratio * factor), storage="fp8")
+    return Shape.temporal(
+        channels, Grid.square(replace(grid.across, ratio=grid.across.ratio * factor)), "fp8"
+    )
 
 
 def _merged(weight: Any, bias: Any, channels: int, grid: Grid) -> Shape:

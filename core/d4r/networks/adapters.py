@@ -4,14 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from d4r.errors import InputError
 from d4r.graph import Effects, Graph, GraphBuilder, Input, Resize
 from d4r.graph.checks import check_choice
+from d4r.graph.conversions import LUMA
 from d4r.model import Model
-
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 _Network = Callable[[str], str]
 

@@ -7,8 +7,6 @@ from d4r.errors import InputError
 from d4r.graph import Effects, Graph, Input, Node
 from d4r.graph.effects import Step
 from d4r.model import Model
-from d4r.networks.bicubic import bicubic
-from d4r_kernels.effects.library import EFFECTS
 
 OTHER = "other"
 
@@ -31,26 +29,3 @@ def with_effects(model: Model | None, steps: Sequence[Step], places: Mapping[str
     return replace(
         model, architecture=architecture, graph=graph, value_places={**places, **model.value_places}
     )
-
-
-def for_alpha(graph: Graph) -> Model:
-    """Enlarges alpha bicubically, and moves it as the graph's effects move the colour."""
-    chains = [node.op.chain for node in graph.nodes if isinstance(node.op, Effects) and not node.op.is_local]
-    model = bicubic("alpha", graph.scale, channels=3 if chains else 1)
-    for chain in chains:
-        model = with_effects(model, [step for step in chain if EFFECTS[step["op"]].kind != "colour"], {})
-    return model
-
-
-def split_at_effects(graph: Graph) -> tuple[Graph, Graph] | None:
-    """What comes before its last node, and that node, if it is effects that follow something."""
-    last = graph.nodes[-1]
-    if (
-        not isinstance(last.op, Effects)
-        or last.inputs[0] in graph.inputs
-        or not set(last.inputs[1:]) <= set(graph.inputs)
-    ):
-        return None
-    end = next(at for at, node in enumerate(graph.nodes) if node.name == last.inputs[0])
-    inputs = [Node(name, Input(graph.shapes[name].channels)) for name in dict.fromkeys(last.inputs)]
-    return Graph(graph.nodes[: end + 1]), Graph([*inputs, last])

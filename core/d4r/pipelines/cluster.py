@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import dask.worker
+import dask.config
 from distributed import Client, KilledWorker, LocalCluster
 from distributed.client import ClosedClientError
 

@@ -80,21 +80,15 @@ def run_pictures(
 
         return attempt
 
-    def check_fit(task: PictureTask) -> None:
-        for frame in task.frames.values():
-            context.engine._dispatcher.check(frame)
-
-    def frames(read: Iterable[PictureTask | None]) -> Iterator[tuple[Frame, PictureTask | None]]:
+    def frames(read: Iterable[PictureTask | None]) -> Iterator[tuple[Frame, PictureTask]]:
         for task in read:
-            if task and trying(check_fit)(task):
-                *others, last = task.frames.values()
-                yield from ((frame, None) for frame in others)
-                yield last, task
+            if task and trying(lambda each: context.engine.check(each.frame))(task):
+                yield task.frame, task
             else:
                 advance(1)
 
     with closing(overlapped(trying(PictureTask.read), checked(), lambda task: task.bytes)) as read:
-        done = filter(None, context.engine._pipeline(frames(read)))
+        done = context.engine.pipeline(frames(read))
         for written in overlapped(trying(PictureTask.write), done, lambda task: task.bytes):
             outcome.written += written is not None
             advance(1)

@@ -50,14 +50,14 @@ class Conversion:
 
     encoder: Encoder
     size: tuple[int, int]
-    """Of the result, before it is padded to suit its chroma."""
+    """The result has this size before it is padded to suit its chroma."""
     deinterlaces: bool
 
 
 def _within(
     source: Source, pieces: Sequence[Piece], conversion: Conversion, other: Callable[[Any], object] | None
 ) -> Iterator[tuple[Piece, int, Timed]]:
-    """Each frame with its piece and its number. The pieces follow one another."""
+    """Yield each frame with its piece and its number. The pieces follow one another."""
     frames = source.frames(int(pieces[0].start) if pieces[0].can_seek else None, other)
     remaining = iter(pieces)
     piece, count = next(remaining), 0
@@ -81,23 +81,31 @@ def converted(
 ) -> Generator[tuple[Piece, Timed], None, None]:
     encoder, engine, (width, height) = conversion.encoder, context.engine, conversion.size
     yuv = encoder.clip.storage.yuv(encoder.clip.tags)
-    decoded = ahead(clocks.timed("decoding", _within(source, pieces, conversion, other)), _DECODED_AHEAD)
 
-    def frames() -> Iterator[tuple[Frame, tuple[Piece, Timed]]]:
-        for piece, number, each in clocks.awaited("device", decoded):
-            given = Planes(planes_of(each.frame), storage_of(each.frame.format.name).yuv(source.clip.tags))
-            result = encoder.new_frame()
-            luma, *chroma = planes_of(result)
-            seconds = float(each.time * source.clip.tick)
-            values = engine._named.read({"frame_num": number, **context.settings.values, "t": seconds})
-            frame = context.framer.of_planes(
-                given, Planes([luma[:height, :width], *chroma], yuv), context.extra_inputs, values
+    def prepared() -> Iterator[tuple[Frame, tuple[Piece, Timed]]]:
+        """A decoder keeps its frames for reference, so they are copied to where the device can read them."""
+        for piece, number, each in _within(source, pieces, conversion, other):
+            given = [engine.allocate(plane.shape, plane.dtype) for plane in planes_of(each.frame)]
+            for kept, plane in zip(given, planes_of(each.frame), strict=True):
+                kept[...] = plane
+            result, (luma, *chroma) = encoder.new_frame(engine.allocate)
+            values = {
+                "frame_num": number,
+                **context.settings.values,
+                "t": float(each.time * source.clip.tick),
+            }
+            frame = engine.prepare(
+                Planes(given, storage_of(each.frame.format.name).yuv(source.clip.tags)),
+                {**values, **context.extra_inputs},
+                out=Planes([luma[:height, :width], *chroma], yuv),
             )
             yield frame, (piece, each._replace(frame=result))
 
+    decoded = ahead(clocks.timed("decoding", prepared()), _DECODED_AHEAD)
+
     def finished() -> Iterator[tuple[Piece, Timed]]:
         try:
-            for piece, each in engine._pipeline(frames()):
+            for piece, each in engine.pipeline(clocks.awaited("device", decoded)):
                 if conversion.size != encoder.clip.size:
                     luma = planes_of(each.frame)[0]
                     luma[:height, width:] = luma[:height, width - 1 : width]

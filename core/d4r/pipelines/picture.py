@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.engine.engine import Engine
-from d4r.engine.frames import Frame, Framer
+from d4r.engine.frames import Frame
 from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.graph import Cnn2Layer, Effects
 from d4r.media.alpha import premultiply, replace_hidden, unpremultiply
 from d4r.media.amending import LONGEST_JPEG_XMP
 from d4r.media.pictures import Picture, bands, read_header, read_picture, writable_format, write_picture
-from d4r.networks.effects import for_alpha
 from d4r.pipelines import Report, Settings
 
 if TYPE_CHECKING:
@@ -33,11 +31,9 @@ class RunContext:
         self, engine: Engine, settings: Settings, report: Report, cluster: "Cluster | None" = None
     ) -> None:
         self.engine, self.settings, self.report, self.cluster = engine, settings, report, cluster
-        framer, graph = engine._framer, engine.model.graph
-        self.framer = framer
-        self.alpha_framer = cache(lambda: Framer(for_alpha(graph), framer.sizing, framer.wraps))
+        graph = engine.model.graph
         self.extra_inputs = _further_pictures(engine, settings.extra_inputs)
-        self.values = engine._named.read(settings.values)
+        engine.named_values.read(settings.values)
         self.may_tint = graph.input_channels > 1 and any(
             isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes
         )
@@ -66,17 +62,18 @@ def _is_grey(colour: NDArray[Any]) -> bool:
 class PictureTask:
     """Making one checks all that the header shows. `read` and `write` may be called in any thread."""
 
+    frame: Frame
+
     def __init__(self, context: RunContext, source: Path, output: Path, suffix: str) -> None:
         self._context, self.source, self.output = context, source, output
         self._header = read_header(source)
-        self.size = context.framer.sizing.of(*self._header.size)
+        self.size = context.engine.sizing.of(*self._header.size)
         self._form = writable_format(suffix, self.size, output)
         context.check_destination(source, output)
-        self.frames: dict[str, Frame] = {}
 
     @property
     def bytes(self) -> int:
-        """About what it holds until it is written."""
+        """It holds about so many until it is written."""
         return (
             (math.prod(self._header.size) + math.prod(self.size)) * 4 * np.dtype(self._header.sample).itemsize
         )
@@ -87,25 +84,22 @@ class PictureTask:
         colour, alpha, self._is_premultiplied, self._metadata = picture
         for note in self._notes(picture):
             context.report.note(f"{self.source}: {note}")
+        masks = []
         if alpha is not None:
             glow = unpremultiply(colour, alpha) if picture.is_premultiplied else None
             if model.input_channels == 4:
                 colour = np.dstack([np.broadcast_to(colour, (*colour.shape[:2], 3)), alpha])
             else:
                 replace_hidden(colour, alpha)
-            if model.output_channels != 4:
-                self.frames["alpha"] = context.alpha_framer().of_array(alpha, values=context.values)
-            if glow is not None:
-                glows = (
-                    context.alpha_framer().of_array(each, values=context.values)
-                    for each in np.moveaxis(glow, 2, 0)
-                )
-                self.frames |= {f"glow {channel}": frame for channel, frame in enumerate(glows)}
+            masks += [alpha] if model.output_channels != 4 else []
+            masks += [] if glow is None else list(np.moveaxis(glow, 2, 0))
         self._was_grey = colour.shape[2] == 1
         if self._was_grey and context.may_tint:
             colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
-        frame = self.frames["colour"] = context.framer.of_array(colour, context.extra_inputs, context.values)
-        frame.is_deep |= self._header.sample == "float32"
+        self.frame = context.engine.prepare(
+            colour, {**context.settings.values, **context.extra_inputs}, masks=masks
+        )
+        self.frame.is_deep |= self._header.sample == "float32"
 
     def _notes(self, picture: Picture) -> Iterator[str]:
         form, sample = self._form, self._header.sample
@@ -123,11 +117,11 @@ class PictureTask:
             yield "its XMP is too long for JPEG, which gets only the common fields"
 
     def write(self) -> None:
-        results = {name: frame.result() for name, frame in self.frames.items()}
-        self.frames = {}
-        colour, alpha, form = results["colour"], results.get("alpha"), self._form
+        colour, masks, form = self.frame.result(), self.frame.masks(), self._form
+        del self.frame
         if colour.shape[2] == 4:
-            colour, alpha = colour[..., :3], colour[..., 3:]
+            colour, masks = colour[..., :3], [colour[..., 3:], *masks]
+        alpha, *glows = masks or [None]
         if self._was_grey and _is_grey(colour):
             colour = colour[..., :1]
         multiplies = alpha is not None and (
@@ -137,8 +131,8 @@ class PictureTask:
             alpha.clip(0, 1, out=alpha)
         if alpha is not None and multiplies:
             premultiply(colour, alpha)
-            for channel in range(colour.shape[2] if "glow 0" in results else 0):
-                colour[..., channel] += results.get(f"glow {channel}", results["glow 0"]).clip(0)
+            for channel in range(colour.shape[2] if glows else 0):
+                colour[..., channel] += glows[channel % len(glows)][..., 0].clip(0)
         if alpha is not None and not form.has_alpha:
             background = self._context.settings.background
             if colour.shape[2] == 1:
@@ -163,10 +157,10 @@ class PictureTask:
 
 
 def run_picture(context: RunContext, source: Path, output: Path, suffix: str) -> tuple[int, int]:
-    """Returns the result's size."""
+    """Return the result's size."""
     task = PictureTask(context, source, output, suffix)
     task.read()
     with context.report.progress("picture", None):
-        list(context.engine._pipeline((frame, None) for frame in task.frames.values()))
+        context.engine.submit(task.frame).result()
     task.write()
     return task.size

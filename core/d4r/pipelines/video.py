@@ -30,7 +30,7 @@ from d4r.pipelines.resuming import fingerprint, resume_folder
 _STAGES = ("decoding", "device", "encoding", "joining")
 _LARGEST_ASPECT_TERM = 30_000
 _INTERLEAVING_SECONDS = 30
-"""How far from its video a track's packets may lie in the file."""
+"""A track's packets may lie so far from their video in the file."""
 
 Advance = Callable[[int], None]
 
@@ -38,9 +38,9 @@ Advance = Callable[[int], None]
 class Summary(NamedTuple):
     size: tuple[int, int]
     frames: int
-    """That this run made."""
+    """This run made so many frames."""
     seconds: float
-    """From the first of them to the last."""
+    """So long passed from the first of them to the last."""
     stages: dict[str, float]
 
     @property
@@ -116,7 +116,7 @@ class VideoTask:
         del self.clocks.seconds["encoding"]
 
     def stream(self) -> None:
-        """In one go, which cannot be resumed."""
+        """Write it in one go, which cannot be resumed."""
         whole, passed = [Piece(self._start, self._stop, 0, None)], deque[Any]()
 
         def others(seconds: float) -> Iterator[Any]:
@@ -151,7 +151,7 @@ class VideoTask:
         engine, settings = context.engine, replace(context.settings, overwrite=False, protected=())
         inputs = [source.name, *settings.extra_inputs.values()]
         key = fingerprint(
-            engine.model.graph, inputs, av.library_versions, self.conversion, pieces, settings, engine._recipe
+            engine.model.graph, inputs, av.library_versions, self.conversion, pieces, settings, engine.recipe
         )
         with resume_folder(self._output, key) as folder:
             paths = {piece: folder / f"{at:06}" for at, piece in enumerate(pieces)}
@@ -177,7 +177,7 @@ class VideoTask:
             self.clocks.seconds["joining"] = time.perf_counter() - started  # type: ignore[assignment]
 
     def encode_pieces(self, paths: dict[Piece, Path], advance: Advance) -> None:
-        """They follow one another."""
+        """The pieces must follow one another."""
         with (
             Source(self._source.name) as source,
             closing(converted(self._context, source, list(paths), self.conversion, self.clocks)) as frames,
@@ -216,8 +216,8 @@ def _seconds(packet: Any) -> float:
 
 
 def _result_size(context: RunContext, clip: Clip) -> tuple[tuple[int, int], Fraction]:
-    """And its pixels' aspect, with which a video that was stretched to a size still shows as it did."""
-    sizing = context.framer.sizing
+    """Return the size, and a pixel aspect with which a video that was stretched still shows as it did."""
+    sizing = context.engine.sizing
     width, height = sizing.of(*clip.size[::-1])[::-1] if clip.is_transposed else sizing.of(*clip.size)
     if not (sizing.size and all(sizing.size)):
         return (width, height), clip.pixel_aspect

@@ -38,10 +38,10 @@ class WorkerConfig:
 
     model: Model
     options: Mapping[str, Any]
-    """The engine's."""
+    """These are the engine's options."""
     settings: Settings
     devices: Sequence[str] = ()
-    """For the workers of a local cluster, in turn."""
+    """The workers of a local cluster take these in turn."""
     versions: str = field(default_factory=_versions)
     _opened: RunContext | DeviceError | None = None
 
@@ -72,7 +72,7 @@ class WorkerConfig:
 class Answer(NamedTuple):
     worker: str
     result: Any
-    """Or the `Error` that stopped it."""
+    """This may be the `Error` that stopped the task."""
     notes: list[str]
     device: str = ""
 
@@ -111,7 +111,7 @@ def pictures(context: RunContext, entries: Sequence[Entry]) -> Outcome:
 def piece(
     context: RunContext, name: Path, output: Path, container: str, which: Piece, path: Path
 ) -> dict[str, float]:
-    """Returns the seconds of each stage."""
+    """Return the seconds of each stage."""
     _check_shared(path.parent, output.parent)
     with Source(name) as source:
         task = VideoTask(context, source, output, container)

@@ -1,6 +1,6 @@
 """The meaning of every operation, in plain NumPy. It shares no maths with the kernels."""
 
-from d4r.reference.evaluate import evaluate, peak_bytes, run, run_node
+from d4r.reference.evaluate import evaluate, run, run_node
 from d4r.reference.primitives import activation, attention_weight
 from d4r.reference.rounding import round_f16, round_fp8, stored
 from d4r.reference.samples import from_unit, to_unit
@@ -10,7 +10,6 @@ __all__ = [
     "attention_weight",
     "evaluate",
     "from_unit",
-    "peak_bytes",
     "round_f16",
     "round_fp8",
     "run",

@@ -14,7 +14,7 @@ def cnn2_inputs(op: Cnn2Inputs, inputs: list[Floats], frame: FrameValues) -> Flo
     colour, depth = inputs
     if op.mip_level:
         height, width, _ = colour.shape
-        (left, top), (whole_width, whole_height) = frame.origin, frame.whole or (width, height)
+        (left, top), (whole_width, whole_height) = frame.place.origins.input, frame.place.wholes.input
         colour = _blur_rows(colour.swapaxes(0, 1), 2**op.mip_level, left, whole_width).swapaxes(0, 1)
         colour = _blur_rows(colour, 2**op.mip_level, top, whole_height)
     return np.concatenate([colour, depth], axis=2)
@@ -56,7 +56,7 @@ def cnn2_layer(op: Cnn2Layer, inputs: list[Floats], frame: FrameValues) -> Float
 def _features(op: Cnn2Layer, before: Floats, static: Floats, rows: Indices, frame: FrameValues) -> Floats:
     """A layer's 12 channels in these rows, which may lie outside, with the border at both sides."""
     height, width, _ = before.shape
-    (left, top), (whole_width, whole_height) = frame.origin, frame.whole or (width, height)
+    (left, top), (whole_width, whole_height) = frame.place.origins.input, frame.place.wholes.input
     inside = rows.clip(0, height - 1)
     u = (left + np.arange(width)) / whole_width
     v = (top + inside[:, None]) / whole_height

@@ -34,11 +34,12 @@ def to_plane(op: ToPlane, source: Floats) -> Floats:
 
 def rescale(op: Rescale, source: Floats, frame: FrameValues) -> Floats:
     side = 1 - op.axis
-    old = (frame.whole or frame.sizes.input)[side] * op.scale
-    step = old / (frame.whole_output or frame.sizes.output)[side]
-    centres = (frame.output_origin[side] + np.arange(frame.sizes.output[side]) + 0.5) * step - 0.5
+    (origin, output_origin), (whole, whole_output), _ = frame.place
+    old = whole[side] * op.scale
+    step = old / whole_output[side]
+    centres = (output_origin[side] + np.arange(frame.sizes.output[side]) + 0.5) * step - 0.5
     radius = math.ceil(2 * max(step, 1))
     taps = np.floor(centres).astype(int)[:, None] + np.arange(1 - radius, 1 + radius)
     weights = keys(np.minimum(np.abs(taps - centres[:, None]) / max(step, 1), 2), -0.5)
     weights /= weights.sum(axis=1, keepdims=True)
-    return weighted(source, op.axis, taps - frame.origin[side] * op.scale, weights)
+    return weighted(source, op.axis, taps - origin[side] * op.scale, weights)

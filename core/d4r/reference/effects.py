@@ -245,8 +245,8 @@ def effects(op: Effects, inputs: Sequence[Floats], frame: FrameValues) -> Floats
     image = inputs[0]
     height, width, _ = image.shape
     scale = width / frame.sizes.input[0]
-    origin = pair(frame.origin) * scale
-    size = pair(frame.whole) * scale if frame.whole else pair((width, height))
+    origin = pair(frame.place.origins.input) * scale
+    size = pair(frame.tile.wholes.input) * scale if frame.tile else pair((width, height))
     values = {**frame.values, "width": size.item(0), "height": size.item(1)}
     steps = [
         (step["op"], {name: evaluate_expression(step[name], values) for name in step if name != "op"})

@@ -1,7 +1,6 @@
 """Runs one node, or a whole graph, holding only the tensors that are still needed."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ from d4r.graph import (
 )
 from d4r.graph.conversions import FromPlanes, Rescale, ToPlane
 from d4r.graph.ops import Floats
+from d4r.graph.shapes import Grid
 from d4r.graph.temporal import TemporalStage
 from d4r.reference.cnn2 import cnn2_inputs, cnn2_layer
 from d4r.reference.conversions import from_planes, rescale, to_plane
@@ -45,13 +45,16 @@ from d4r.reference.tokens import token_expand, token_merge, window_layer
 from d4r.reference.windows import convolve, pool
 
 Watch = Callable[[str, Floats], Floats]
-"""Sees each result by its tensor's name, and returns what to go on with."""
+"""A watch sees each result by its tensor's name, and returns what to go on with."""
 
 
 def run_node(
-    op: Op, inputs: Sequence[Floats], frame: FrameValues, *, exact: bool = False
+    op: Op, inputs: Sequence[Floats], frame: FrameValues, *, exact: bool = False, grids: Sequence[Grid] = ()
 ) -> tuple[Floats, ...]:
-    """The op's results, in order. `exact` gives window layers stepped arithmetic."""
+    """Return the op's results, in order. `exact` gives window layers stepped arithmetic.
+
+    A tile also needs the `grids` of the first input and of the result.
+    """
     images = dict(zip(op.roles, inputs, strict=True)) if isinstance(op, TemporalStage) else {}
     with np.errstate(all="ignore"):
         match op:
@@ -84,7 +87,8 @@ def run_node(
             case Canvas():
                 return (canvas(op, inputs[0], frame.sizes),)
             case Resize():
-                return (resize(op, inputs[0], frame.sizes),)
+                regions = [frame.tile.region(each, with_margin=True) for each in grids] if frame.tile else []
+                return (resize(op, inputs[0], frame.sizes, regions),)
             case FromPlanes():
                 return (from_planes(op, *inputs),)
             case ToPlane():
@@ -94,12 +98,6 @@ def run_node(
         return (apply(op, *inputs),)
 
 
-def _with_last_uses(graph: Graph) -> Iterator[tuple[Node, set[str]]]:
-    last_reader = {name: node for node in graph.nodes for name in node.inputs}
-    for node in graph.steps:
-        yield node, {name for name in node.inputs if last_reader[name] is node}
-
-
 def run(
     graph: Graph,
     inputs: Mapping[str, Floats],
@@ -107,10 +105,13 @@ def run(
     *,
     exact: bool = False,
     watch: Watch | None = None,
+    steps: Sequence[Node] = (),
+    wanted: Collection[str] = (),
 ) -> dict[str, Floats]:
-    """One frame: the outputs, the last node's other results, and the state's sources.
+    """Run one frame, or only some of its `steps`, and return the `wanted` tensors.
 
-    State that `inputs` lacks is zeros, and an optional input ones.
+    By default those are the outputs, the last node's other results, and the state's sources. State that
+    `inputs` lacks is zeros, and an optional input is ones.
     """
     tensors = dict(inputs)
     for name in {*graph.state, *graph.optional} - inputs.keys():
@@ -118,35 +119,27 @@ def run(
         tensors[name] = np.full(
             (height, width, graph.shapes[name].channels), name in graph.optional, np.float32
         )
-    wanted = (*graph.results[graph.output], *graph.outputs, *graph.state.values())
+    steps = steps or graph.steps
+    wanted = wanted or (*graph.results[graph.output], *graph.outputs, *graph.state.values())
+    last_reader = {name: node for node in steps for name in node.inputs}
     with np.errstate(all="ignore"):
-        for node, finished in _with_last_uses(graph):
-            results = run_node(node.op, [tensors[name] for name in node.inputs], frame, exact=exact)
+        for node in steps:
+            grids = [graph.shapes[name].lengths for name in (node.inputs[0], node.name)]
+            results = run_node(
+                node.op, [tensors[name] for name in node.inputs], frame, exact=exact, grids=grids
+            )
             for name, result in zip(graph.results[node.name], results, strict=True):
                 tensors[name] = watch(name, result) if watch else result
-            for name in finished.difference(wanted):
-                del tensors[name]
+            for name in set(node.inputs).difference(wanted):
+                if last_reader[name] is node:
+                    del tensors[name]
     return {name: tensors[name] for name in wanted}
 
 
 def evaluate(graph: Graph, image: Floats, watch: Watch | None = None, **keywords: Any) -> Floats:
-    """A picture network's output. `keywords` are its further inputs and all of its named values."""
+    """Return a picture network's output. `keywords` are its extra inputs and all of its named values."""
     height, width, _ = image.shape
     values = {name: keywords[name] for name in graph.value_names}
     frame = FrameValues(Sizes((width, height), (width * graph.scale, height * graph.scale)), values=values)
-    further = {name: to_unit(np.atleast_3d(keywords[name])) for name in graph.inputs if name in keywords}
-    return run(graph, {graph.input: image, **further}, frame, watch=watch)[graph.output]
-
-
-def peak_bytes(graph: Graph, sizes: Sizes) -> int:
-    """An upper bound on what `evaluate` holds at once."""
-    pixels = {shape.lengths: shape.grid for shape in graph.shapes.values()}
-    counts = {lengths: math.prod(grid.size(sizes)) for lengths, grid in pixels.items()}
-    size = {name: 4 * shape.channels * counts[shape.lengths] for name, shape in graph.shapes.items()}
-    held = peak = sum(size[name] for name in graph.inputs)
-    for node, finished in _with_last_uses(graph):
-        held += size[node.name]
-        temporaries = 2 * max(size[name] for name in (node.name, *node.inputs))
-        peak = max(peak, held + temporaries)
-        held -= sum(size[name] for name in finished)
-    return peak
+    extra_inputs = {name: to_unit(np.atleast_3d(keywords[name])) for name in graph.inputs if name in keywords}
+    return run(graph, {graph.input: image, **extra_inputs}, frame, watch=watch)[graph.output]

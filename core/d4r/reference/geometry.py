@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.graph import Canvas, Length, Resize, Sizes
+from d4r.graph.frame import Region
 from d4r.graph.ops import Floats
 
 
 def padded(
     source: Floats, lead: Sequence[int], trail: Sequence[int], border: Any, value: float = 0
 ) -> Floats:
-    """Less than 0 crops."""
+    """Padding of less than 0 crops."""
     widths = [(max(before, 0), max(after, 0)) for before, after in zip(lead, trail, strict=True)]
     if any(map(any, widths)):
         constant: Any = {"constant_values": value} if border == "constant" else {}
@@ -34,14 +35,18 @@ def canvas(op: Canvas, source: Floats, sizes: Sizes) -> Floats:
     return padded(source, [-start for start in op.origin], trail.tolist(), op.border, op.value)
 
 
-def resize(op: Resize, source: Floats, sizes: Sizes) -> Floats:
+def resize(op: Resize, source: Floats, sizes: Sizes, regions: Sequence[Region] = ()) -> Floats:
+    """A tile gives the `regions` of the source and of the result, since the step may follow the whole."""
     lengths = (
         _lengths(op.size, sizes) if op.size else [length * (op.factor or 1) for length in source.shape[:2]]
     )
     for axis in (1, 0):
-        old, new = source.shape[axis], lengths[axis]
+        (start, old), (first, new) = [(each.origin[1 - axis], each.whole[1 - axis]) for each in regions] or [
+            (0, source.shape[axis]),
+            (0, lengths[axis]),
+        ]
         step = op.step[2 * axis : 2 * axis + 2] if op.step else (old, new)
-        pixel = np.arange(new)
+        pixel = first + np.arange(lengths[axis])
         # Whole numbers are divided only once, so that a tie is exactly a tie.
         match op.alignment:
             case "centres":
@@ -50,13 +55,12 @@ def resize(op: Resize, source: Floats, sizes: Sizes) -> Floats:
                 places = pixel * step[0] / step[1]
             case _:
                 places = pixel * (old - 1) / max(new - 1, 1)
-        source = _sampled(op, source.swapaxes(0, axis), places).swapaxes(0, axis)
+        source = _sampled(op, source.swapaxes(0, axis), places, start, old - 1).swapaxes(0, axis)
     return source
 
 
-def _sampled(op: Resize, source: Floats, places: NDArray[np.float64]) -> Floats:
-    """Along the first axis."""
-    last = len(source) - 1
+def _sampled(op: Resize, source: Floats, places: NDArray[np.float64], start: int, last: int) -> Floats:
+    """Sample along the first axis. The source is the part from `start` of a line that ends at `last`."""
     if op.mode == "nearest":
         nearest = {
             "down": np.floor(places),
@@ -64,7 +68,7 @@ def _sampled(op: Resize, source: Floats, places: NDArray[np.float64]) -> Floats:
             "half_down": np.ceil(places - 0.5),
             "half_up": np.floor(places + 0.5),
         }[op.rounding]
-        return np.asarray(source[nearest.astype(int).clip(0, last)])
+        return np.asarray(source[(nearest.astype(int) - start).clip(0, len(source) - 1)])
     radius = 1 if op.mode == "bilinear" else 2
     taps = np.floor(places).astype(int)[:, None] + np.arange(1 - radius, 1 + radius)
     distances = np.abs(taps - places[:, None])
@@ -74,7 +78,7 @@ def _sampled(op: Resize, source: Floats, places: NDArray[np.float64]) -> Floats:
         weights /= weights.sum(axis=1, keepdims=True)
     elif op.border == "mirror":
         taps = np.where(taps < 0, -1 - taps, np.where(taps > last, 2 * last + 1 - taps, taps))
-    return weighted(source, 0, taps, weights)
+    return weighted(source, 0, taps - start, weights)
 
 
 def weighted(source: Floats, axis: int, taps: NDArray[Any], weights: NDArray[Any]) -> Floats:

@@ -1,1 +1,1 @@
-"""Runs plans on devices."""
+"""Replays executables on a device. It knows no graph, schedule or kernel."""

@@ -1,97 +1,182 @@
-"""What the engine asks of whatever does the work."""
+"""One open device, with a few executables loaded and a few jobs in flight."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import threading
+from collections import deque
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
 
-from numpy.typing import NDArray
+from d4r.device.contract import Backend, Binding, Buffer, Device, DeviceInfo, Interop, Launch, Program
+from d4r.errors import DeviceError
+from d4r.executable import PER_FRAME, Allocation, Executable
+from d4r.runtime.arrays import finish_copies
+from d4r.runtime.instance import FrameSlot, Instance
+from d4r.runtime.job import Job
+from d4r.runtime.resources import allocated, fill, run_now
+from d4r.runtime.transfers import Transfers
+from d4r.worker import Worker
 
-from d4r.compiler import Precision, Samples
-from d4r.errors import Error
-from d4r.errors import OutOfMemoryError as OutOfMemoryError
-from d4r.graph import FrameValues, Graph, Sizes
-from d4r.graph.ops import Floats
-
-WHOLE = (slice(None), slice(None))
-
-
-class Work(NamedTuple):
-    """All that a plan depends on, besides the device."""
-
-    graph: Graph
-    samples: Samples
-    precision: Precision
+FRAMES_IN_FLIGHT = 3
+"""One is uploaded while one is computed and one is downloaded."""
+_MOST_INSTANCES, _MOST_IDLE_BYTES = 4, 1 << 30
+"""Executables stay loaded beside the latest, so that a few sizes can take turns at no cost."""
 
 
-class Destination(NamedTuple):
-    array: NDArray[Any]
-    crop: tuple[slice, slice] = WHOLE
-    """The part of the result that goes there."""
+class Runner:
+    """After a `DeviceError`, or an exception from outside such as Ctrl-C, it is good only for closing."""
 
+    def __init__(self, backend: Backend, info: DeviceInfo) -> None:
+        self.budget = float("inf")
+        """All its buffers together may take so many bytes."""
+        self._instances: dict[Executable, Instance] = {}
+        """The one that was loaded last comes last."""
+        self._programs: dict[str, Program] = {}
+        self._weights: dict[Allocation, Buffer] = {}
+        self._state: list[tuple[int, Buffer]] = []
+        self._in_flight: deque[FrameSlot] = deque()
+        self._owner, self._state_owner = ExitStack(), ExitStack()
+        self._worker, self._is_closed = Worker(), False
+        # A driver takes as long to open a device as we take to plan and compile, so they overlap.
+        self._opening = self._worker.submit(partial(backend.open, info))
 
-class Job(NamedTuple):
-    """Arrays are H×W×C. A colour without alpha is opaque, and a destination without alpha does not get it."""
+    @property
+    def _device(self) -> Device:
+        return self._opening.result()
 
-    work: Work
-    inputs: Mapping[str, NDArray[Any]]
-    frame: FrameValues
-    outputs: Mapping[str, Destination]
+    @cached_property
+    def _transfers(self) -> Transfers:
+        transfers = Transfers(self._device)
+        self._owner.callback(transfers.close)
+        return transfers
 
+    @property
+    def interop(self) -> Interop | None:
+        return self._transfers.interop
 
-class Step(NamedTuple):
-    """What one stage gave."""
+    @property
+    def held_bytes(self) -> int:
+        shared = sum(each.size for each in self._weights) + sum(size for size, _ in self._state)
+        return shared + sum(each.held_bytes for each in self._instances.values())
 
-    node: str
-    results: dict[str, Floats]
-    seconds: float
+    def available_bytes(self) -> int | None:
+        """Return the device's free memory with what this runner holds, if the driver tells."""
+        free = self._device.free_memory()
+        return None if free is None else free + self.held_bytes
 
+    def start(self, executable: Executable, job: Job, values: bytes = b"", parity: int = 0) -> None:
+        """`parity` is that of the frame's number, which decides where the state lies."""
+        instance = self.load(executable)
+        while not (slot := next((each for each in instance.slots if not each.job), None)):
+            own_bytes = sum(each.size for each in executable.buffers if each.role in PER_FRAME)
+            if len(instance.slots) < FRAMES_IN_FLIGHT and self._has_room(own_bytes):
+                instance.add_slot()
+            else:
+                self._finish_oldest()
+        if self._transfers.is_due:
+            self._transfers.trim([each for busy in self._in_flight for each in busy.running])
+        self._in_flight.append(slot)
+        instance.start(slot, job, values, parity if executable.twins else 0)
 
-class HalfOverflowError(Error):
-    """A job's values left f16's range. Its destination has not been written."""
+    def _has_room(self, size: int) -> bool:
+        return self.held_bytes + size <= self.budget
 
-    def __init__(self) -> None:
-        super().__init__("this network's values went beyond the range of f16; use precision f32")
+    def finish(self, job: Job | None = None) -> None:
+        """Complete the jobs up to this one, or all."""
+        while self._in_flight and not (job and job.is_done):
+            self._finish_oldest()
 
+    def _finish_oldest(self) -> None:
+        slot = self._in_flight[0]
+        assert slot.job
+        slot.finish()
+        slot.job.is_done, slot.job.progress, slot.job = True, None, None
+        self._in_flight.popleft()
 
-class Runner(ABC):
-    backend: str
-    name: str
-    devices = 1
-    depth = 2
-    """How many jobs in flight keep it busy."""
+    def abandon(self) -> None:
+        """Wait for the device, and forget the unfinished jobs."""
+        for instance in self._instances.values():
+            for slot in (*instance.turns, *instance.slots):
+                for recording in slot.running:
+                    with suppress(DeviceError):
+                        recording.wait()
+                slot.job, slot.running, slot.afterwards = None, [], []
+        self._in_flight.clear()
 
-    @abstractmethod
-    def objection(self, work: Work, sizes: Sizes) -> str | None:
-        """The limit that a job of this size would pass, if any."""
+    def load(self, executable: Executable) -> Instance:
+        """Programs and weights outlive a change of size, and state a change of sample types."""
+        if instance := self._instances.get(executable):
+            return instance
+        device, buffers = self._device, dict(enumerate(executable.buffers))
+        state = {number: each.size for number, each in buffers.items() if each.role == "state"}
+        has_other_state = [*state.values()] != [size for size, _ in self._state]
+        while self._instances and (has_other_state or self._is_crowded(executable)):
+            self.finish()
+            self.abandon()
+            self._instances.pop(next(iter(self._instances))).close()
+        if has_other_state:
+            self._state = []
+            self._state_owner.close()
+            self._state = [
+                (size, self._state_owner.enter_context(allocated(device.allocate, size)))
+                for size in state.values()
+            ]
+        shared = {number: buffer for number, (_, buffer) in zip(state, self._state, strict=True)}
 
-    @abstractmethod
-    def start(self, job: Job) -> None:
-        """Begin a job. Its inputs must stay as they are until it is complete."""
+        for shader in executable.shaders:
+            if shader.key not in self._programs:
+                self._programs[shader.key] = self._owner.enter_context(device.load(shader, shader.code))
+        programs = [self._programs[each.key] for each in executable.shaders]
+        for number, weights in buffers.items():
+            if weights.role == "weights":
+                shared[number] = self._weights.get(weights) or self._upload(weights, executable, programs)
+        instance = self._instances[executable] = Instance(
+            device, self._transfers, executable, programs, shared
+        )
+        instance.add_slot()
+        return instance
 
-    def finish(self, *, leaving: int = 0) -> None:  # noqa: B027
-        """Complete all jobs but the last few."""
+    def _is_crowded(self, newcomer: Executable) -> bool:
+        idle = sum(each.held_bytes for each in self._instances.values())
+        return (
+            len(self._instances) >= _MOST_INSTANCES
+            or idle > _MOST_IDLE_BYTES
+            or not self._has_room(newcomer.device_bytes)
+        )
 
-    def abandon(self) -> None:  # noqa: B027
-        """Forget the unfinished jobs, and leave their destinations alone."""
+    def _upload(self, weights: Allocation, executable: Executable, programs: list[Program]) -> Buffer:
+        buffer = self._owner.enter_context(allocated(self._device.allocate, weights.size))
+        fill(self._device, buffer, weights.content)
+        if launches := [
+            Launch(
+                programs[each.shader],
+                [Binding(buffer, offset, size) for _, offset, size in each.bindings],
+                each.grid,
+            )
+            for each in executable.setup
+        ]:
+            run_now(self._device, *launches)
+        self._weights[weights] = buffer
+        return buffer
 
-    def forget_refusals(self) -> None:  # noqa: B027
-        """Hope again for memory that was refused."""
+    def close(self, *, wait: bool = True) -> None:
+        """The worker does it, so that no interrupt can leave the device half closed. Twice is harmless."""
+        closing = self._worker.submit(self._close)
+        if wait and threading.current_thread() is not self._worker.thread:
+            closing.result()
 
-    @abstractmethod
-    def step_through(self, work: Work, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
-        """Run one stage at a time. `inputs` has the state too, and the runner's own is lost."""
-
-    @abstractmethod
-    def read_state(self) -> dict[str, Floats]:
-        """What the next frame will see of the last job, by the names of the graph's state."""
-
-    @abstractmethod
-    def write_state(self, state: Mapping[str, Floats]) -> None:
-        """Have the next job see this."""
-
-    def close(self) -> None:  # noqa: B027
-        """Release all that is held."""
-
-
-def over_budget(need: int, budget: int) -> str | None:
-    return f"the memory budget of {budget / 1e6:.4g} MB" if need > budget else None
+    def _close(self) -> None:
+        """A lost device may fail to release things too, which costs no result."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        finish_copies()
+        try:
+            device = self._device
+        except Exception:  # Whoever needed the device has been told why it did not open.
+            return
+        with suppress(DeviceError), device, self._owner, self._state_owner, ExitStack() as instances:
+            for each in self._instances.values():
+                instances.callback(each.close)
+            with suppress(DeviceError):
+                device.synchronize()
+            self.abandon()
+            self._instances.clear()

@@ -28,9 +28,9 @@ def random_planes(yuv: Yuv, width: int, height: int) -> Planes:
 
 
 def through(engine: Engine, source: Planes, yuv: Yuv, size: tuple[int, int]) -> NDArray[Any]:
-    """All the result's codes, in a row."""
+    """Return all the result's codes, in a row."""
     target = random_planes(yuv, *size)
-    list(engine._pipeline([(engine._framer.of_planes(source, target, {}, {}), None)]))
+    engine.submit(engine.prepare(source, out=target)).result()
     return np.concatenate([each.ravel() for each in target.arrays])
 
 

@@ -5,6 +5,7 @@ and are checked when it is closed. Whatever is still open when the device closes
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,18 +19,21 @@ from d4r.device.contract import (
     DeviceInfo,
     Direction,
     Download,
+    Interop,
     Launch,
+    Memory,
     Program,
     Recording,
     Resource,
     Staging,
     Upload,
 )
-from d4r.runtime.loaded import run_now
+from d4r.executable import Shader
+from d4r.runtime.resources import run_now
 from d4r_shaders import Kernel, Target
 
 POISON = b"\xff"
-"""NaN as f16 and as f32."""
+"""These bytes are NaN as f16 and as f32."""
 GUARD_BYTES = 16 * BINDING_ALIGNMENT
 
 Held = TypeVar("Held", bound=Resource)
@@ -42,9 +46,11 @@ class GuardedBackend(Backend):
 
     def __init__(self, backend: Backend, **target_changes: Any) -> None:
         self._backend, self._target_changes = backend, target_changes
-        self.kernels: list[Kernel] = []
-        """Every kernel that was loaded."""
-        self.allocations = self.recordings = self.submissions = 0
+        self.kernels: list[Shader] = []
+        """These kernels have been loaded."""
+        self.allocations = self.recordings = self.submissions = self.pins = 0
+        self.staged_bytes = 0
+        """The host has copied so many bytes to or from staging memory."""
         self.held_bytes = self.peak_bytes = 0
 
     def devices(self) -> Sequence[DeviceInfo]:
@@ -110,9 +116,31 @@ class _GuardedDevice(Device):
 
     def allocate_staging(self, size: int, direction: Direction) -> Staging:
         self._counts.allocations += 1
-        return self._track(self._device.allocate_staging(size, direction))
+        staging = self._track(self._device.allocate_staging(size, direction))
+        mapped = staging.mapped
 
-    def load(self, kernel: Kernel, code: bytes) -> Program:
+        def count_and_map() -> AbstractContextManager[memoryview]:
+            self._counts.staged_bytes += size
+            return mapped()
+
+        staging.mapped = count_and_map  # type: ignore[method-assign]
+        return staging
+
+    def pin(self, address: int, size: int) -> Memory | None:
+        memory = self._device.pin(address, size)
+        self._counts.pins += memory is not None
+        return memory and self._track(memory)
+
+    def interop(self) -> Interop | None:
+        return self._device.interop()
+
+    def free_memory(self) -> int | None:
+        return self._device.free_memory()
+
+    def synchronize(self) -> None:
+        self._device.synchronize()
+
+    def load(self, kernel: Shader, code: bytes) -> Program:
         assert not self._counts.spills(code), f"{kernel.name} spills registers"
         self._counts.kernels.append(kernel)
         return self._track(self._device.load(kernel, code))
@@ -130,16 +158,21 @@ class _GuardedDevice(Device):
                 assert 1 <= min(command.grid) <= max(command.grid) <= self._target.grid_size
                 command = command._replace(bindings=[self._with_guard(each) for each in command.bindings])
             guarded.append(command)
+        return self._counted(self._device.record(guarded, timed=timed))
+
+    def record_copies(self, commands: Sequence[Command], direction: Direction) -> Recording:
+        return self._counted(self._device.record_copies(commands, direction))
+
+    def _counted(self, recording: Recording) -> Recording:
         self._counts.recordings += 1
-        recording = self._track(self._device.record(guarded, timed=timed))
         submit = recording.submit
 
-        def count_and_submit() -> None:
+        def count_and_submit(*arguments: Any) -> None:
             self._counts.submissions += 1
-            submit()
+            submit(*arguments)
 
         recording.submit = count_and_submit  # type: ignore[method-assign]
-        return recording
+        return self._track(recording)
 
     def close(self) -> None:
         leaked = list(self._open)

@@ -7,11 +7,13 @@ from itertools import product
 from os import cpu_count
 from typing import get_args
 
-from d4r.compiler import LEAST_RATIOS, Precision, Samples, make_plan
+from d4r.compiler import IoTypes, Precision, make_plan
 from d4r.compiler.code import CodeSource
 from d4r.device.selection import named
 from d4r.errors import InputError
 from d4r.graph import Graph
+from d4r.graph.temporal import LEAST_RATIOS
+from d4r_kernels.copy import Copy
 from d4r_kernels.tensors import Sample
 from d4r_shaders import Kernel, Target
 from d4r_shaders.hip import emit_hip
@@ -24,6 +26,9 @@ _EMITTED: list[tuple[str, Target, str, Callable[[Kernel], str | bytes]]] = [
     *((f"spirv-{name}", VULKAN[name], ".spv", emit_spirv) for name in ("tensor-cores", "plain")),
     *((f"hip-{name}", AMD[name], ".hip", emit_hip) for name in ("gfx1030", "gfx1100", "gfx1201")),
 ]
+_COPIES = [(each, each) for each in ("uint8", "uint16", "uint32", "float16", "float32")]
+_COPIES += [("float16", "float32"), ("float32", "float16")]
+"""Tiles, odd widths and arrays of f16 need copies between these types."""
 
 
 def _targets(hip: Iterable[str], spirv: bool, wgsl: bool) -> Iterator[tuple[str, Target]]:
@@ -37,29 +42,31 @@ def _targets(hip: Iterable[str], spirv: bool, wgsl: bool) -> Iterator[tuple[str,
         yield "wgpu", WEBGPU
 
 
-def _paths(graph: Graph) -> list[tuple[Precision, Samples]]:
+def _paths(graph: Graph) -> list[tuple[Precision, IoTypes]]:
     """The usual one comes first."""
     if graph.is_temporal:
         floats = ("float16", "float32")
         return [
-            ("f16", Samples(*types, least_ratio=ratio))
-            for ratio, types in product(LEAST_RATIOS, product(floats, floats, (False, True)))
+            ("f16", IoTypes.of(graph, *types)._replace(least_ratio=ratio))
+            for ratio, types in product(LEAST_RATIOS, product(floats, floats, (None, "uint32")))
         ]
-    inputs = [Samples(sample, absent=frozenset(graph.optional)) for sample in get_args(Sample)]
+    types = [IoTypes.of(graph, sample) for sample in get_args(Sample)]
     if graph.inputs[1:]:  # Second pictures are covered where they have the first one's type.
-        inputs += [Samples(sample, sample) for sample in get_args(Sample)]
-    return list(product(get_args(Precision), inputs))
+        types += [IoTypes.of(graph, sample, sample) for sample in get_args(Sample)]
+    return list(product(get_args(Precision), types))
 
 
 def prebuild(
     graph: Graph, hip: Sequence[str] = (), *, spirv: bool = False, wgsl: bool = False
 ) -> dict[str, bytes]:
-    """Code for every precision and sample type, by its name in a package."""
+    """Return code for every precision and sample type, by its name in a package."""
 
     def build(source: CodeSource, target: Target) -> dict[str, bytes]:
         for precision, samples in _paths(graph):
             for kernel in make_plan(graph, target, precision, samples, source.pick).kernels.values():
-                source.code(kernel)
+                source.shader(kernel)
+        for pair in _COPIES:
+            source.shader(Copy(target, *pair).kernel)
         return source.used
 
     wanted = [
@@ -71,7 +78,7 @@ def prebuild(
 
 
 def emit(graph: Graph) -> dict[str, bytes]:
-    """The kernels of the usual path in each language, by file name, and which stage runs which."""
+    """Return the kernels of the usual path in each language, by file name, and which stage runs which."""
     files, index = {}, {}
     for folder, target, suffix, emitter in _EMITTED:
         plan = make_plan(graph, target, *_paths(graph)[0])

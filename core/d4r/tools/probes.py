@@ -36,7 +36,7 @@ def probes(channels: int) -> dict[str, Floats]:
 
 
 def natural_picture(channels: int, width: int = 96, height: int = 64) -> Floats:
-    """Stands in for a photograph: noise that falls off with frequency as theirs does, in related colours."""
+    """Stand in for a photograph with noise that falls off with frequency, in related colours."""
     random = np.random.default_rng(0)
     noise = random.normal(size=(height, width, 1)) + 0.4 * random.normal(size=(height, width, channels))
     frequency = np.hypot(*np.meshgrid(np.fft.fftfreq(width), np.fft.fftfreq(height)))[..., None]
@@ -46,7 +46,7 @@ def natural_picture(channels: int, width: int = 96, height: int = 64) -> Floats:
 
 
 def companions(graph: Graph, width: int, height: int) -> dict[str, Any]:
-    """What a model needs besides a picture of this size: any second picture, and every named value."""
+    """Return what a model needs besides a picture of this size: any second picture, and every named value."""
     keywords: dict[str, Any] = dict.fromkeys(graph.value_names, 1.0)
     for name in [] if graph.is_temporal else set(graph.inputs[1:]) - graph.optional:
         channels, scale = graph.shapes[name].channels, graph.shapes[name].scale
@@ -57,7 +57,7 @@ def companions(graph: Graph, width: int, height: int) -> dict[str, Any]:
 
 
 def rendered_frame(width: int, height: int, number: int) -> dict[str, Any]:
-    """The keywords of `Engine.run` for a temporal model: discs that move before a backdrop that zooms.
+    """Return `Engine.run`'s keywords for a temporal model: discs that move before a backdrop that zooms.
 
     Nearly every pixel's motion differs from its neighbours', as under a moving camera.
     """
@@ -84,7 +84,7 @@ def _to_half(values: Floats) -> Floats:
 
 
 def worst_f16_psnr(graph: Graph) -> float:
-    """The reference against itself with weights and stored tensors rounded to f16, from 0 to 100 dB.
+    """Score the reference against itself with weights and stored tensors rounded to f16, from 0 to 100 dB.
 
     It needs no GPU, so a package records the same figure wherever it is made.
     """
@@ -100,11 +100,11 @@ def worst_f16_psnr(graph: Graph) -> float:
     def store(name: str, values: Floats) -> Floats:
         return _to_half(values) if name in stored else values
 
-    further = companions(graph, _SIZE, _SIZE)
+    extra_inputs = companions(graph, _SIZE, _SIZE)
     scores = [
         psnr(
-            reference.evaluate(graph, probe, **further).clip(0, 1),
-            reference.evaluate(rounded, _to_half(probe), store, **further).clip(0, 1),
+            reference.evaluate(graph, probe, **extra_inputs).clip(0, 1),
+            reference.evaluate(rounded, _to_half(probe), store, **extra_inputs).clip(0, 1),
         )
         for probe in probes(graph.input_channels).values()
     ]

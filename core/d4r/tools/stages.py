@@ -4,20 +4,18 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from d4r.compiler import Samples, least_ratio
 from d4r.engine.engine import Engine
+from d4r.engine.executor import DeviceExecutor, StageResult
 from d4r.errors import InputError
 from d4r.graph import FrameValues
 from d4r.graph.ops import Floats
-from d4r.runtime.runner import Step, Work
 
 
-def step_through(engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[Step]:
+def step_through(engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[StageResult]:
     """`inputs` has the graph's inputs and state; missing state is zeros. The engine's next frame resets."""
     graph, given = engine.model.graph, dict(inputs)
-    work = Work(graph, Samples("float32", least_ratio=least_ratio(frame.sizes)), engine.precision)
-    if limit := engine._runner.objection(work, frame.sizes):
-        raise InputError(f"a frame of this size would pass {limit}")
+    if not isinstance(engine.executor, DeviceExecutor):
+        raise InputError("this looks at one device's work; name only one")
     for name in (*graph.inputs, *graph.state):
         width, height = graph.shapes[name].grid.size(frame.sizes)
         shape = (height, width, graph.shapes[name].channels)
@@ -25,5 +23,5 @@ def step_through(engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats
             given.setdefault(name, np.full(shape, name in graph.optional, np.float32))
         if given[name].shape != shape:
             raise InputError(f"`{name}` has the shape {given[name].shape}, and needs {shape}")
-    engine._timeline.interrupt()
-    return engine._runner.step_through(work, frame, given)
+    engine.history.interrupt()
+    return engine.executor.step_through(graph, engine.precision, frame, given)

@@ -11,35 +11,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4r.compiler.tuned import Tuned, problem_of, read_tuned, write_tuned
+from d4r.compiler.tuned import Tuned, problem_of
 from d4r.engine.engine import Engine
+from d4r.engine.gpu import GpuExecutor
 from d4r.errors import DeviceError, Error, InputError
 from d4r.graph.shapes import Size
 from d4r.reference import from_unit, to_unit
-from d4r.runtime.gpu import GpuRunner
 from d4r.tools.agreement import agreement
 from d4r.tools.probes import companions, natural_picture, rendered_frame
-from d4r.tools.timing import measure
+from d4r.tools.timing import measure, sample_frame
 from d4r.tools.verify import has_edges
 from d4r.tools.verify_temporal import judge_temporal
 from d4r_kernels.schedule import Schedule
 
 _WORTHWHILE = 0.97
-"""Of a layer's time. A smaller gain may be noise."""
+"""A schedule must take less than this share of a layer's time. A smaller gain may be noise."""
 _CHECKED_SIZE = (149, 83)
-"""Odd, and more than one workgroup's block along each axis."""
+"""This size is odd, and more than one workgroup's block along each axis."""
 
 
 @dataclass
 class Search:
-    """For one kind of layer: each other kind of schedule, and then a step at a time from the best so far."""
+    """Tries each other kind of schedule for one kind of layer, and then steps from the best so far."""
 
     stage: str
     offered: list[Schedule]
     default: Schedule
     best: Schedule
     milliseconds: dict[Schedule, float] = field(default_factory=dict)
-    """Over all the layers of its kind."""
+    """Each time is a sum over all the layers of its kind."""
 
     def untried(self) -> Schedule | None:
         kinds = {type(each): each for each in reversed(self.offered) if each.settings}
@@ -65,7 +65,7 @@ class Outcome(NamedTuple):
     searches: list[Search]
     default_milliseconds: float
     tuned_milliseconds: float
-    """The default's again, if the winners were no faster together."""
+    """This is the default's again if the winners were no faster together."""
     is_complete: bool
 
 
@@ -75,7 +75,7 @@ class Tuner:
         self._searches: dict[str, Search] = {}
 
     def run(self, seconds: float, advance: Callable[[int], None]) -> Outcome:
-        """Stores what it finds, in place of earlier choices for the same layers."""
+        """Store what it finds, in place of earlier choices for the same layers."""
         deadline, searches = time.monotonic() + seconds, self._searches
         for problem, milliseconds in self._time({})[1].items():
             searches[problem].record(searches[problem].default, milliseconds)
@@ -93,14 +93,14 @@ class Tuner:
             winners = {}
             for each in searches.values():
                 each.best = each.default
-        with self._engine(winners) as (engine, runner):
+        with self._engine(winners) as (engine, executor):
             if winners and not _is_right(engine):
                 raise Error(
                     "the fastest schedules do not give the reference's picture, so none is kept; "
                     "`d4r verify` tells whether the usual ones do"
                 )
-            others = {key: each for key, each in read_tuned(runner.choice).items() if key not in searches}
-            if not write_tuned(runner.choice, {**others, **runner.code.tuned}) and winners:
+            others = {key: each for key, each in executor.read_tuned().items() if key not in searches}
+            if not executor.write_tuned({**others, **executor.compiler.code.tuned}) and winners:
                 raise Error("the cache folder cannot be written, so the schedules cannot be kept")
         return Outcome(
             f"{engine.backend} ({engine.device_name})", [*searches.values()], before, after, not trials
@@ -110,29 +110,32 @@ class Tuner:
         return {problem: trial for problem, each in self._searches.items() if (trial := each.untried())}
 
     @contextmanager
-    def _engine(self, schedules: Mapping[str, Schedule]) -> Iterator[tuple[Engine, GpuRunner]]:
+    def _engine(self, schedules: Mapping[str, Schedule]) -> Iterator[tuple[Engine, GpuExecutor]]:
         with self._open_engine() as engine:
-            if not isinstance(runner := engine._runner, GpuRunner):
+            if not isinstance(executor := engine.executor, GpuExecutor):
                 raise InputError(
                     "tuning is for one GPU; choose one from `d4r devices` with --backend and --device"
                 )
-            runner.code.tuned = {problem: Tuned.of(each) for problem, each in schedules.items()}
-            yield engine, runner
+            executor.compiler.code.tuned = {problem: Tuned.of(each) for problem, each in schedules.items()}
+            yield engine, executor
 
     def _time(self, schedules: Mapping[str, Schedule]) -> tuple[float, Mapping[str, float]]:
-        """Milliseconds in all, and by problem."""
-        with self._engine(schedules) as (engine, runner):
-            timing = measure(engine, *self._size, self._frames)
-        if timing.gpu_milliseconds is None:
-            raise InputError("at this size the model and its effects run apart; tune at a smaller --size")
+        """Return the milliseconds in all, and by problem."""
+        with self._engine(schedules) as (engine, executor):
+            timing = measure(engine, *self._size, self._frames, wall_time=False)
+            frame = engine.prepare(values=sample_frame(engine, *self._size))
+            engine.check(frame)
+            stages = executor.check(frame)[0].stages
+        assert timing.gpu_milliseconds is not None
+        milliseconds = {each.name: each.milliseconds for each in timing.stages}
         times: Counter[str] = Counter()
-        for stage, timed in zip([*runner.plans.values()][-1].stages, timing.stages, strict=True):
-            if stage.schedule.settings and (offered := runner.code.offers.get(stage.schedule)):
+        for stage in stages:
+            if stage.schedule.settings and (offered := executor.compiler.code.offers.get(stage.schedule)):
                 problem = problem_of(offered)
                 self._searches.setdefault(
                     problem, Search(stage.name, offered, stage.schedule, stage.schedule)
                 )
-                times[problem] += timed.milliseconds  # type: ignore[assignment]
+                times[problem] += milliseconds[stage.name]  # type: ignore[assignment]
         return timing.gpu_milliseconds, times
 
 
@@ -144,9 +147,9 @@ def _is_right(engine: Engine) -> bool:
             engine, [rendered_frame(*_CHECKED_SIZE, number) for number in range(2)]
         ).found.is_same
     image = from_unit(natural_picture(model.input_channels, *_CHECKED_SIZE), np.uint8)
-    further = companions(model.graph, *image.shape[1::-1])
+    extra_inputs = companions(model.graph, *image.shape[1::-1])
     with Engine(model, "cpu") as reference:
-        expected = reference.run(to_unit(image), **further)
+        expected = reference.run(to_unit(image), **extra_inputs)
     return agreement(
-        engine.run(image, **further), expected, engine.precision, has_edges=has_edges(model)
+        engine.run(image, **extra_inputs), expected, engine.precision, has_edges=has_edges(model)
     ).is_same

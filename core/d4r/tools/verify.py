@@ -10,39 +10,39 @@ import numpy as np
 from d4r import reference
 from d4r.compiler import Precision
 from d4r.engine.engine import Engine
+from d4r.engine.gpu import GpuExecutor
 from d4r.graph import Effects, FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors, psnr
 from d4r.model import Model
-from d4r.runtime.gpu import GpuRunner
 from d4r.tools.agreement import Agreement, agreement
 from d4r.tools.probes import companions, probes
 from d4r.tools.stages import step_through
 
 _STAGE_TOLERANCE = {"f16": 4e-3, "f32": 1e-4}
-"""Of the stage's largest value. One rounding to f16 is 5e-4 of it, and weights are rounded too."""
+"""These are shares of the stage's largest value. One rounding to f16 is 5e-4, and weights are rounded too."""
 _SEARCHED_SIDE = 384
-"""Input pixels. The reference holds whole tensors, so a larger picture is searched round its worst pixel."""
+"""The reference holds whole tensors, so a picture of more pixels a side is searched round its worst one."""
 
 
 class StageDifference(NamedTuple):
     stage: str
     relative_error: float
-    """The largest, over the stage's largest value."""
+    """This is the largest error over the stage's largest value."""
     difference: Floats
-    """H×W: each pixel's largest error."""
+    """This H×W array has each pixel's largest error."""
 
 
 @dataclass
 class Verdict:
     found: Agreement
     milliseconds: float
-    """For a second run of the picture, from host to host."""
+    """A second run of the picture took so long, from host to host."""
     probe_psnr: float | None
-    """The worst on the generated probes. It shows how the network bears a precision, and is not judged."""
+    """The worst score on the generated probes shows how the network bears a precision. It is not judged."""
     difference: Floats = field(repr=False)
     first_stage: StageDifference | None = None
-    """On a mismatch, the first stage that is wrong even for its own inputs, if any is."""
+    """On a mismatch, this is the first stage that is wrong even for its own inputs, if any is."""
 
 
 class Expected:
@@ -54,12 +54,12 @@ class Expected:
             self.results = [_run(engine, each) for each in self.images]
 
 
-def _further(engine: Engine, image: Floats) -> dict[str, Any]:
+def _extra_inputs(engine: Engine, image: Floats) -> dict[str, Any]:
     return companions(engine.model.graph, image.shape[1], image.shape[0])
 
 
 def _run(engine: Engine, image: Floats) -> Floats:
-    return engine.run(image, **_further(engine, image))
+    return engine.run(image, **_extra_inputs(engine, image))
 
 
 def has_edges(model: Model) -> bool:
@@ -68,9 +68,9 @@ def has_edges(model: Model) -> bool:
 
 def judge(engine: Engine, expected: Expected) -> Verdict:
     image, wanted = expected.images[0], expected.results[0]
-    actual, further = _run(engine, image), _further(engine, image)
+    actual, extra_inputs = _run(engine, image), _extra_inputs(engine, image)
     started = time.perf_counter()
-    engine.run(image, out=actual, **further)
+    engine.run(image, out=actual, **extra_inputs)
     milliseconds = (time.perf_counter() - started) * 1e3
     scores = [
         psnr(_run(engine, probe).clip(0, 1), result.clip(0, 1))
@@ -89,17 +89,19 @@ def judge(engine: Engine, expected: Expected) -> Verdict:
 def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDifference | None:
     """The reference goes on from each stage's result on the device, so earlier rounding does not add up."""
     graph = engine.model.graph
-    route = engine._framer.of_array(image, _further(engine, image)).whole(engine.precision).route
-    assert isinstance(engine._runner, GpuRunner)
-    across, down = image.shape[1::-1]
-    if graph.is_local:
-        across, down = engine._dispatcher.tiling(route).window
-    window = image[_around(y, down, image.shape[0]), _around(x, across, image.shape[1])]
-    stored, size = engine._runner.plan(route.work).stored, (window.shape[1], window.shape[0])
-    further = _further(engine, window)
-    inputs = {name: reference.to_unit(further[name]) for name in graph.inputs if name in further}
+    assert isinstance(engine.executor, GpuExecutor)
+    side = _SEARCHED_SIDE if graph.is_local else max(image.shape)
+    while True:
+        window = image[_around(y, side, image.shape[0]), _around(x, side, image.shape[1])]
+        frame = engine.prepare(window, _extra_inputs(engine, window))
+        if engine.compile(frame).tensors or side < 2:
+            break
+        side //= 2
+    stored, size = engine.executor.check(frame)[0].stored, (window.shape[1], window.shape[0])
+    extra_inputs = _extra_inputs(engine, window)
+    inputs = {name: reference.to_unit(extra_inputs[name]) for name in graph.inputs if name in extra_inputs}
     steps = step_through(
-        engine, FrameValues(Sizes(size, size), values=further), {graph.input: window, **inputs}
+        engine, FrameValues(Sizes(size, size), values=extra_inputs), {graph.input: window, **inputs}
     )
     wrong: list[StageDifference] = []
 
@@ -111,12 +113,12 @@ def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDi
             wrong.append(difference)
         return actual
 
-    reference.evaluate(engine.model.graph, window, compare, **further)
+    reference.evaluate(engine.model.graph, window, compare, **extra_inputs)
     return wrong[0] if wrong else None
 
 
-def _around(centre: int, tile: int, length: int) -> slice:
-    side = min(tile, _SEARCHED_SIDE)
+def _around(centre: int, most: int, length: int) -> slice:
+    side = min(most, length)
     start = min(max(centre - side // 2, 0), length - side)
     return slice(start, start + side)
 

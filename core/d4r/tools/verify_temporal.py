@@ -4,13 +4,14 @@ it, so each stage is judged on the inputs that the device itself gave it.
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from d4r import reference
 from d4r.engine.engine import Engine
-from d4r.engine.history import History, TemporalFrame
+from d4r.engine.history import History
 from d4r.graph import FrameValues, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors
@@ -29,7 +30,7 @@ class Judged(NamedTuple):
 def judge_frame(
     engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats]
 ) -> tuple[list[Judged], dict[str, Floats]]:
-    """Every tensor's agreement, and the device's output and state."""
+    """Return every tensor's agreement, and the device's output and state."""
     graph, steps = engine.model.graph, step_through(engine, frame, inputs)
     layers = {node.name for node in graph.steps if isinstance(node.op, WindowLayer)}
     waiting: dict[str, Floats] = {}
@@ -48,25 +49,18 @@ def judge_frame(
 
 
 def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterator[Judged]:
-    """Each frame stage by stage, and then all in one go, which must give the same values."""
-    graph, timeline = engine.model.graph, History(engine._timeline.output)
+    """Judge each frame stage by stage, and then all in one go, which must give the same values."""
+    graph, history = engine.model.graph, History(engine.history.output)
     state: dict[str, Floats] = {}
     outputs = []
     widened = [_widened(each) for each in frames]
     for given in widened:
-        values = dict(given)
-        job = TemporalFrame(
-            graph,
-            timeline,
-            values.pop("color"),
-            values,
-            None,
-            False,
-            engine._named.read(values),
-            engine.precision,
-        ).job
-        timeline.advance(job.frame)
-        judged, results = judge_frame(engine, job.frame, {**job.inputs, **({} if job.frame.reset else state)})
+        values = engine.prepare(values=given).values
+        values = history.advance(
+            replace(values, sizes=values.sizes._replace(output=history.output or values.sizes.output))
+        )
+        inputs = {name: np.atleast_3d(given[name]) for name in graph.inputs}
+        judged, results = judge_frame(engine, values, inputs | ({} if values.reset else state))
         yield from judged
         state = {previous: results[source] for previous, source in graph.state.items()}
         outputs.append(results[graph.output])
@@ -78,7 +72,7 @@ def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterato
 
 
 def _widened(frame: Mapping[str, Any]) -> dict[str, Any]:
-    """In f32 and with alpha, as stages are stepped through."""
+    """Return it in f32 and with alpha, as stages are stepped through."""
     color = reference.to_unit(frame["color"])
     opaque = np.pad(color, ((0, 0), (0, 0), (0, 4 - color.shape[2])), constant_values=1)
     return {
@@ -89,7 +83,7 @@ def _widened(frame: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def judge_temporal(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Verdict:
-    """For a new engine. Its figures are those of the first stage that differs, or else of the least close."""
+    """The engine must be new. The figures are those of the first stage that differs, or of the least close."""
     worst = None
     for each in judge_frames(engine, frames):
         if worst is None or (

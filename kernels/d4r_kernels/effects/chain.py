@@ -14,7 +14,7 @@ from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.rounding import is_finite
 from d4r_kernels.schedule import Grid, Schedule
-from d4r_kernels.tensors import RUN, Picture, Tensor
+from d4r_kernels.tensors import RUN, Anchor, Picture, Tensor
 from d4r_kernels.texels import Texels
 from d4r_shaders import (
     Kernel,
@@ -63,8 +63,7 @@ class EffectChain(Schedule):
     steps: tuple[Step, ...]
     names: tuple[str, ...]
     """Of the frame's values, in their order."""
-    scale: int
-    """Its pixels over those of the graph's input."""
+    anchor: Anchor
     is_unrolled: bool = False
     """Whether the pixels of a run are written out, so that they share all that they can."""
 
@@ -87,9 +86,7 @@ class EffectChain(Schedule):
         def apply_effects() -> None:
             width, height, _ = self.result.extent()
             self.source.extent()
-            is_tile = isinstance(self.result, Picture)
-            origin = (FRAME.origin * self.scale).to(i32).to(f32)
-            size = (FRAME.whole * self.scale if is_tile else vector(width, height)).to(f32)
+            origin, size = self.anchor.origin.to(i32).to(f32), self.anchor.whole.to(f32)
             effects = list(self._evaluated(size))
             mapping = self._mapping(effects, size)
             left = Index(workgroup_id()[0] * _ACROSS + local_index() % _ACROSS) * RUN

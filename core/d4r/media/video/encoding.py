@@ -1,12 +1,13 @@
 """Chooses the encoder and its settings, and encodes frames."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
+from numpy.typing import NDArray
 
 from d4r.errors import Error, InputError
 from d4r.media import Encoding
@@ -19,9 +20,10 @@ _ENCODERS |= {"prores": "prores_ks"}
 _KEEP_CHROMA = ("ffv1", "rawvideo", "prores", "huffyuv", "ffvhuff", "utvideo")
 """Whoever asks for these wants a master, not a file that plays everywhere."""
 _BITS_A_PIXEL = 0.25
-"""For encoders that have no constant quality that we know of."""
+"""Encoders that have no constant quality that we know of get this rate."""
+_SLACK = 128
 _LONGEST_DELAY = 86_400
-"""Seconds."""
+"""A packet is never decoded so many seconds before it is shown."""
 _LONGEST_SIDE = {"h264": 16384, "hevc": 16888, "av1": 16384, "vp9": 16384}
 
 
@@ -30,7 +32,7 @@ class _Habits(NamedTuple):
     options: Mapping[str, str]
     """{} stands for the quality."""
     lists: str | None = None
-    """The option that takes a list of its own."""
+    """This option takes a list of its own."""
 
 
 _X264 = _Habits(18, {"crf": "{}", "x264-params": "cpu-independent=1"}, "x264-params")
@@ -66,10 +68,10 @@ class Encoder:
     pixel_format: str
     options: Mapping[str, str]
     clip: Clip
-    """What the result is to be."""
+    """The result is to be like this."""
 
     def configure(self, context: Any) -> None:
-        """And open it."""
+        """Set up a codec's context, and open it."""
         clip = self.clip
         context.width, context.height = clip.size
         context.pix_fmt, context.time_base, context.framerate = self.pixel_format, clip.tick, clip.rate
@@ -90,10 +92,18 @@ class Encoder:
         if context.options:
             raise InputError(f"the encoder {self.name} has no option {next(iter(context.options))!r:.60}")
 
-    def new_frame(self) -> av.VideoFrame:
-        frame = av.VideoFrame(*self.clip.size, self.clip.storage.name)
+    def new_frame(self, allocate: Callable[..., NDArray[Any]]) -> tuple[av.VideoFrame, list[NDArray[Any]]]:
+        """Return an empty frame on arrays from `allocate(shape, dtype)`, and those, as `planes_of` orders them."""
+        (width, height), storage = self.clip.size, self.clip.storage
+        shapes = [(height, width), *[(height // storage.steps[0], width // storage.steps[1])] * 2]
+        dtype = "uint8" if storage.bits == 8 else "uint16"
+        # FFmpeg's vector code may read a little past the last row.
+        planes = [
+            allocate(down * across + _SLACK, dtype)[:-_SLACK].reshape(down, across) for down, across in shapes
+        ]
+        frame = av.VideoFrame.from_dlpack(planes, storage.name)
         frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc, _ = self.clip.tags
-        return frame
+        return frame, [planes[2], *planes[:2]] if storage.is_rgb else planes
 
     def encode(self, frames: Iterable[Timed]) -> Iterator[Coded]:
         context: Any = av.CodecContext.create(self.name, "w")

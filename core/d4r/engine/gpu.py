@@ -1,0 +1,210 @@
+"""Compiles frames for one device, within its limits, and has a runner replay them."""
+
+import json
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from d4r.compiler import ArraySpec, Compiler, Limits, Plan, Precision, Signature
+from d4r.compiler.code import CodeSource
+from d4r.compiler.tuned import Tuned
+from d4r.device.cache import CacheEntry
+from d4r.device.contract import DeviceInfo, Interop
+from d4r.device.selection import Choice
+from d4r.engine.executor import DeviceExecutor, StageResult
+from d4r.engine.frames import Frame
+from d4r.errors import DeviceError, InputError
+from d4r.executable import Executable
+from d4r.graph import FrameValues, Graph, Sizes
+from d4r.graph.ops import Floats
+from d4r.runtime.instance import Instance
+from d4r.runtime.job import Job
+from d4r.runtime.runner import FRAMES_IN_FLIGHT, Runner
+from d4r_kernels.frame import pack_frame
+
+_LARGEST_BUFFER = 1 << 31
+"""Kernels count bytes in a u32."""
+_MOST_EXECUTABLES = 16
+
+
+def _default_budget(info: DeviceInfo, available: int | None) -> float:
+    """Take most of a card's free memory, but only a little of memory that the host needs too."""
+    if info.kind != "discrete":
+        return available / 4 if available else 1 << 30
+    return 0.8 * available if available else info.memory / 2 if info.memory else 1 << 30
+
+
+def _submission_flops(info: DeviceInfo) -> float:
+    """Allow about a second's work for the slowest card of a kind: desktops reset a GPU that is busy for two."""
+    if info.kind != "discrete":
+        return 7e10
+    return 2e12 if info.target.matrix else 3e11
+
+
+class GpuExecutor(DeviceExecutor):
+    depth = FRAMES_IN_FLIGHT
+
+    def __init__(
+        self, choice: Choice, memory: int | None, tile: int | None, prebuilt: Mapping[str, bytes]
+    ) -> None:
+        self._choice, self._memory, self._tile = choice, memory, tile
+        self.backend, self.name = choice.backend.name, choice.info.name
+        self._runner: Runner | None = Runner(*choice)
+        self.compiler = Compiler(choice.info.target, CodeSource(choice.backend, choice.info.target, prebuilt))
+        self._tuned = CacheEntry("tuned, form 1", self.backend, self.name, choice.info.driver)
+        self.compiler.code.tuned = self.read_tuned()
+        self._executables: dict[tuple[Signature, Precision], tuple[Plan, Executable]] = {}
+        self._lock = threading.RLock()
+        """With several devices, frames are checked in one thread and run in another."""
+        self._granted = self._needed = math.inf
+        """The device may still give so many bytes, and the latest executable needed so many on its own."""
+        self._last: tuple[Plan, Executable, FrameValues] | None = None
+        """This says where the latest frame left its state."""
+        self._given_state: Mapping[str, Floats] = {}
+
+    def read_tuned(self) -> dict[str, Tuned]:
+        """Return the schedules that `d4r tune` chose for this device, by problem."""
+        return {problem: Tuned(*each) for problem, each in json.loads(self._tuned.read() or "{}").items()}
+
+    def write_tuned(self, tuned: Mapping[str, Tuned]) -> bool:
+        """Return whether the cache took them."""
+        self._tuned.write(json.dumps(tuned).encode())
+        return self.read_tuned() == tuned
+
+    @property
+    def runner(self) -> Runner:
+        self._runner = self._runner or Runner(*self._choice)
+        return self._runner
+
+    @property
+    def interop(self) -> Interop | None:
+        """A device that does not open fails again at its first job, where it is retried."""
+        with suppress(DeviceError):
+            return self.runner.interop
+        return None
+
+    def _limits(self) -> Limits:
+        info, available = self._choice.info, None
+        with suppress(DeviceError):
+            available = None if self._memory else self.runner.available_bytes()
+        self.runner.budget = min(self._memory or _default_budget(info, available), self._granted)
+        largest = min(info.target.binding_size, _LARGEST_BUFFER)
+        return Limits(self.runner.budget, largest, info.target.grid_size, _submission_flops(info))
+
+    def check(self, frame: Frame) -> tuple[Plan, Executable]:
+        signature = frame.signature
+        if found := self._executables.get(key := (signature, frame.precision)):
+            return found
+        with self._lock:
+            plan = self.compiler.plan(signature.graph, frame.precision, signature.io)
+            found = plan, self.compiler.compile(plan, signature, self._limits(), self._tile)
+            self._executables = dict([*self._executables.items(), (key, found)][-_MOST_EXECUTABLES:])
+            return found
+
+    def start(self, frame: Frame, job: Job) -> None:
+        with self._lock:
+            (plan, executable), parity = self.check(frame), frame.values.number % 2
+            if not self._last or self._last[1] is not executable:
+                # What others hold is released before the next attempt, which may be enough.
+                self._needed = math.inf if self._last else executable.device_bytes
+            if self._given_state and not frame.values.reset:
+                self.runner.finish()
+                _write(self.runner.load(executable), plan, self._given_state, parity)
+            self.runner.start(
+                executable, job, _packed(plan, frame.values) if executable.values else b"", parity
+            )
+            self._last, self._given_state = (plan, executable, frame.values), {}
+
+    def finish(self, job: Job) -> None:
+        with self._lock:
+            self.runner.finish(job)
+
+    def abandon(self) -> None:
+        if self._runner:
+            self._runner.abandon()
+
+    def close(self, *, wait: bool = True) -> None:
+        if self._runner:
+            self._runner.close(wait=wait)
+        self._executables, self._last, self._runner = {}, None, None
+
+    def shrink(self) -> None:
+        self._granted = min(self._granted, self._needed / 2)
+
+    def forget_shortage(self) -> None:
+        self._granted, self._executables = math.inf, {}
+
+    def read_state(self) -> dict[str, Floats]:
+        if self._given_state or not self._last:
+            return dict(self._given_state)
+        plan, executable, last = self._last
+        instance = self.runner.load(executable)
+        return {
+            previous: _read(instance, plan, source, last.sizes, last.number % 2)
+            for previous, source in plan.graph.state.items()
+        }
+
+    def write_state(self, state: Mapping[str, Floats]) -> None:
+        self._given_state = state
+
+    def step_through(
+        self, graph: Graph, precision: Precision, frame: FrameValues, inputs: Mapping[str, Floats]
+    ) -> Iterator[StageResult]:
+        types = Signature(
+            graph,
+            frame.sizes,
+            tuple((name, ArraySpec("float32", 0)) for name in (*graph.inputs, *graph.outputs)),
+        )
+        plan = self.compiler.plan(graph, precision, types.io)
+        tensors = {name: plan.stored[name].tensor for name, _ in types.arrays}
+        arrays = tuple((name, ArraySpec(each.element, each.pixel_elements)) for name, each in tensors.items())
+        executable = self.compiler.compile(
+            plan, types._replace(arrays=arrays), self._limits()._replace(flops=math.inf)
+        )
+        if not executable.tensors:
+            raise InputError("a frame of this size does not fit the device whole")
+        self.runner.finish()
+        instance = self.runner.load(executable)
+        instance.write({port: tensors[port.name].encode(inputs[port.name]) for port in executable.inputs})
+        _write(instance, plan, {name: inputs[name] for name in graph.state}, 0)
+        instance.set_values(_packed(plan, frame))
+        stages, seconds = iter(plan.stages), 0.0
+        stage = next(stages)
+        for dispatch in (each for batch in executable.segments[0].batches for each in batch):
+            if dispatch.label != stage.name:
+                instance.run(dispatch)
+                continue
+            seconds += instance.run(dispatch, timed=True)
+            if stage.name in plan.stored:  # Or else it is the first half of an operation.
+                results = {
+                    each.name: _read(instance, plan, each.name, frame.sizes, 0) for each in stage.results
+                }
+                yield StageResult(stage.name, results, seconds)
+                seconds = 0.0
+            stage = next(stages, stage)
+
+
+def _packed(plan: Plan, frame: FrameValues) -> bytes:
+    return pack_frame(
+        render=frame.sizes.input,
+        output=frame.sizes.output,
+        number=frame.number,
+        reset=frame.reset,
+        depth_inverted=frame.depth_inverted,
+        jitter=frame.jitter,
+        previous_jitter=frame.previous_jitter,
+        motion_scale=frame.motion_scale,
+        motion_offset=frame.motion_offset,
+        values=[frame.values[name] for name in plan.graph.value_names],
+    )
+
+
+def _read(instance: Instance, plan: Plan, name: str, sizes: Sizes, parity: int) -> Floats:
+    port, stored = next(each for each in instance.executable.tensors if each.name == name), plan.stored[name]
+    return stored.tensor.decode(instance.read(port, parity)[:, : stored.grid.size(sizes)[0]])
+
+
+def _write(instance: Instance, plan: Plan, tensors: Mapping[str, Floats], parity: int) -> None:
+    ports = (each for each in instance.executable.tensors if each.name in tensors)
+    instance.write({port: plan.stored[port.name].tensor.encode(tensors[port.name]) for port in ports}, parity)

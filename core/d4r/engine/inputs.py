@@ -1,0 +1,219 @@
+"""Checks the arrays that users hand in, and makes frames of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from d4r.compiler.ends import PLANES_IN, Ends, with_ends
+from d4r.engine.frames import Frame, Planes
+from d4r.engine.history import History
+from d4r.errors import InputError
+from d4r.graph import Cnn2Layer, FrameValues, Graph, Sizes
+from d4r.graph.output_size import Sizing
+from d4r.graph.temporal import IMAGES
+from d4r.model import Model
+from d4r.networks.adapters import for_colour, is_grey
+from d4r.reference import to_unit
+from d4r.runtime.arrays import Pool
+from d4r.runtime.dlpack import DeviceArray
+from d4r.runtime.job import Array
+
+_SAMPLES = {np.dtype(each) for each in ("uint8", "uint16", "float16", "float32")}
+_DEEPEST_FOR_F16 = 10
+"""f16 serves samples of so many bits. From ½ to 1, it has two values for each such code."""
+_TEMPORAL_IMAGES = ("color", "motion", "depth")
+
+
+class Framer:
+    """Makes a model's frames. It keeps the graphs that they need, so that each is planned only once."""
+
+    def __init__(
+        self, model: Model, sizing: Sizing, wraps: bool, packs: bool, history: History, pool: Pool
+    ) -> None:
+        if wraps and any(isinstance(node.op, Cnn2Layer) for node in model.graph.nodes):
+            raise InputError("CNN2 depends on a pixel's place, so its borders cannot wrap")
+        self._graph, self._sizing, self._wraps, self._packs = model.graph, sizing, wraps, packs
+        self._history, self._pool, self._is_upscaler = history, pool, _is_upscaler(model.graph)
+        self._with_ends: Callable[[Graph, Ends], Graph] = cache(with_ends)
+        self._for_colour = cache(lambda: for_colour(model).graph if is_grey(model.graph) else model.graph)
+
+    def of_picture(
+        self,
+        image: object,
+        given: Mapping[str, Any],
+        named: Mapping[str, float],
+        out: object,
+        masks: Sequence[object],
+    ) -> Frame:
+        """A grey picture goes through a colour network as RGB, and comes back as the result's luma."""
+        picture = checked_array(image)
+        height, width, channels = (*picture.shape, 1)[:3]
+        size = self._sizing.of(width, height)
+        network = self._for_colour() if channels == 3 else self._graph
+        if channels != network.input_channels and (channels, network.input_channels) != (1, 3):
+            raise InputError(
+                f"the model takes {network.input_channels} channels, but the picture has {channels}"
+            )
+        ends = Ends(
+            rescales=size != (width * network.scale, height * network.scale),
+            gives_grey=channels == 1 and network.input_channels == network.output_channels == 3,
+            masks=len(masks),
+        )
+        graph, results = self._with_ends(network, ends), 1 if ends.gives_grey else network.output_channels
+        inputs = {graph.input: _known(picture), **_extra_inputs(network, given, width, height)}
+        result = self._result(
+            picture, size[::-1] + (results,) * (picture.ndim == 3 or results > 1), picture.dtype, out
+        )
+        outputs = {graph.output: self._target(result)}
+        for mask, source, target in zip(
+            masks, graph.inputs[len(network.inputs) :], graph.outputs[1:], strict=True
+        ):
+            inputs[source] = _checked_extra("a mask", mask, (height, width, 1))
+            outputs[target] = self._pool.allocate((*size[::-1], 1), inputs[source].dtype)
+        frame = Frame.of(
+            graph, inputs, outputs, FrameValues(Sizes((width, height), size), values=named), self._wraps
+        )
+        frame.out, frame.is_deep = result, picture.dtype.str[1:] == "u2"
+        return frame
+
+    def of_planes(
+        self, source: Planes, target: Planes, given: Mapping[str, Any], named: Mapping[str, float]
+    ) -> Frame:
+        network, (height, width), size = (
+            self._for_colour(),
+            source.arrays[0].shape,
+            target.arrays[0].shape[::-1],
+        )
+        if (network.input_channels, network.output_channels) != (3, 3):
+            raise InputError("video needs a model that takes and gives RGB, or one channel")
+        rescales = size != (width * network.scale, height * network.scale)
+        graph = self._with_ends(network, Ends(source.yuv, rescales, target.yuv))
+        inputs, outputs = (
+            dict[str, Array](zip(names, (each[..., None] for each in planes.arrays), strict=True))
+            for names, planes in ((PLANES_IN, source), (graph.outputs, target))
+        )
+        inputs |= _extra_inputs(network, given, width, height)
+        values = FrameValues(Sizes((width, height), (size[0], size[1])), values=named)
+        frame = Frame.of(graph, inputs, outputs, values, self._wraps)
+        frame.is_deep = source.yuv.bits > _DEEPEST_FOR_F16
+        return frame
+
+    def of_rendering(
+        self, color: object, given: Mapping[str, Any], named: Mapping[str, float], out: object
+    ) -> Frame:
+        """Make a temporal model's frame."""
+        graph = self._graph
+        if not self._is_upscaler:
+            raise InputError("this model is only a part of a temporal upscaler, and cannot run frames")
+        picture = checked_array(color)
+        if picture.ndim != 3 or picture.shape[2] not in (3, 4):
+            raise InputError(f"the colour must be H×W×3 or H×W×4, but its shape is {picture.shape}")
+        height, width, channels = picture.shape
+        values = self._history.values_of((width, height), given, named)
+        inputs = {"color": _known(picture)} | {
+            name: _guide(name, given, values.sizes) for name in _TEMPORAL_IMAGES[1:]
+        }
+        size = values.sizes.output[::-1]
+        shape, dtype = (size, np.dtype(np.uint32)) if self._packs else ((*size, channels), picture.dtype)
+        result = self._result(picture, shape, dtype, out)
+        frame = Frame.of(graph, inputs, {graph.output: self._target(result)}, values, False)
+        frame.out = result
+        return frame
+
+    def _result(self, picture: Array, shape: tuple[int, ...], dtype: np.dtype[Any], out: object) -> Array:
+        if out is None:
+            on_card = isinstance(picture, DeviceArray)
+            return DeviceArray(shape, dtype, picture.device) if on_card else self._pool.allocate(shape, dtype)  # type: ignore[arg-type]
+        if isinstance(out, DeviceArray):
+            raise InputError(
+                "`out` must be on the host; without it, a picture on the GPU gives a result there"
+            )
+        if not isinstance(out, np.ndarray) or out.shape != shape or out.dtype != dtype:
+            raise InputError(f"`out` must be a {dtype} array of shape {shape}")
+        if not out.flags.writeable or (isinstance(picture, np.ndarray) and np.may_share_memory(out, picture)):
+            raise InputError("`out` must be writable, and must not overlap the input")
+        return out
+
+    def _target(self, result: Array) -> Array:
+        """Return what the device writes. The host converts only f64 and the other byte order."""
+        if isinstance(result, DeviceArray):
+            return result
+        target = result if result.ndim == 3 else result[..., None]
+        if result.dtype in _SAMPLES or result.dtype == np.uint32:
+            return target
+        return self._pool.allocate(target.shape, _nearest(result.dtype))
+
+
+def _is_upscaler(graph: Graph) -> bool:
+    inputs = {name: graph.shapes[name] for name in graph.inputs}
+    return (
+        inputs == {name: IMAGES[name] for name in _TEMPORAL_IMAGES}
+        and graph.shapes[graph.output] == IMAGES["output"]
+    )
+
+
+def checked_array(image: object) -> Array:
+    if not isinstance(image, np.ndarray | DeviceArray):
+        raise InputError(f"a picture must be a NumPy array or a DLPack tensor, not {type(image).__name__}")
+    if image.ndim not in (2, 3) or not all(image.shape):
+        raise InputError(f"a picture must be H×W or H×W×C and not empty, but its shape is {image.shape}")
+    if image.dtype.str[1:] not in ("u1", "u2", "f2", "f4", "f8"):
+        raise InputError(f"a picture must hold uint8, uint16 or floats, not {image.dtype}")
+    return image
+
+
+def _nearest(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    native = dtype.newbyteorder("=")
+    return native if native in _SAMPLES else np.dtype(np.float32)
+
+
+def _known(array: Array) -> Array:
+    """Return it in a type that a device knows, and on the host as H×W×C."""
+    if isinstance(array, DeviceArray):
+        return array
+    if array.dtype not in _SAMPLES:
+        with np.errstate(over="ignore"):
+            nearest = _nearest(array.dtype)
+            array = to_unit(array) if nearest == np.float32 else array.astype(nearest)
+    return array if array.ndim == 3 else array[..., None]
+
+
+def _extra_inputs(graph: Graph, given: Mapping[str, object], width: int, height: int) -> dict[str, Array]:
+    pictures = {}
+    for name in graph.inputs[1:]:
+        shape = graph.shapes[name]
+        wanted = (height * shape.scale, width * shape.scale, shape.channels)
+        if given.get(name) is not None:
+            pictures[name] = _checked_extra(f"`{name}`", given[name], wanted)
+        elif name not in graph.optional:
+            raise InputError(
+                f"this model needs a second picture, `{name}`, of {wanted[1]}×{wanted[0]} pixels"
+            )
+    return pictures
+
+
+def _checked_extra(name: str, given: object, wanted: tuple[int, int, int]) -> Array:
+    picture = checked_array(given)
+    shape = (*picture.shape, 1)[:3]
+    if shape[:2] != wanted[:2] or shape[2] not in (1, wanted[2]):
+        found, needed = (f"{each[1]}×{each[0]} with {each[2]} channels" for each in (shape, wanted))
+        raise InputError(f"{name} must be {needed}, but it is {found}")
+    return _known(picture)
+
+
+def _guide(name: str, values: Mapping[str, Any], sizes: Sizes) -> Array:
+    given, channels = values.get(name), IMAGES[name].channels
+    (width, height), wanted = sizes.input, (*sizes.input[::-1], channels)
+    if not isinstance(given, np.ndarray | DeviceArray) or given.dtype.kind not in (
+        "fu" if name == "depth" else "f"
+    ):
+        found = getattr(given, "dtype", type(given).__name__)
+        raise InputError(f"a temporal model needs `{name}`, an array of floats, and was given {found}")
+    if name == "motion" and given.shape == (*sizes.output[::-1], 2) != wanted:
+        raise InputError("motion at the output's size (mvhi) is not supported; give it at the render size")
+    if given.shape not in (wanted, wanted[:2] if channels == 1 else wanted):
+        shape = f"{height}×{width}" + (f"×{channels}" if channels > 1 else "")
+        raise InputError(f"`{name}` must be {shape}, like the colour, but its shape is {given.shape}")
+    return _known(given)

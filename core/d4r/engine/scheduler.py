@@ -1,0 +1,189 @@
+"""The queue of frames in flight, and the one loop that redoes them after a fault."""
+
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from d4r.compiler import Precision
+from d4r.engine.executor import DeviceExecutor, Executor
+from d4r.engine.frames import Frame
+from d4r.engine.history import History
+from d4r.engine.multi_device import MultiDevice
+from d4r.errors import AccuracyWarning, CompileError, DeviceError, Error, InputError, OutOfMemoryError
+from d4r.runtime.dlpack import DeviceArray
+from d4r.runtime.job import HalfOverflowError, Job
+
+PrecisionChoice = Literal["auto", "f16", "f32"]
+
+PAUSES = (0.0, 2.0)
+"""Each attempt to reopen a device waits so many seconds. A desktop takes a while to reset its driver."""
+_MOST_SHORTAGES = 3
+"""One of several devices drops out once it has run out of memory more often, since it would only lag."""
+_BANDS_FOR_EACH_DEVICE, SMALLEST_BAND = 3, 1 << 21
+"""Several devices share a picture if it has more input pixels than a 1080p frame."""
+
+
+class Scheduler:
+    """A frame's inputs must stay as they are until it is done."""
+
+    def __init__(
+        self, devices: Sequence[DeviceExecutor], precision: PrecisionChoice, history: History
+    ) -> None:
+        self.executor: Executor = MultiDevice(devices) if devices[1:] else devices[0]
+        self._devices = self.executor.members if isinstance(self.executor, MultiDevice) else list(devices)
+        self._chosen, self._history = precision, history
+        self.precision: Precision = "f32" if precision == "f32" else "f16"
+        """The latest frame had this precision."""
+        self._in_flight: deque[Frame] = deque()
+        self._started: set[Job] = set()
+        self._failures: Counter[DeviceExecutor] = Counter()
+        """This counts each device's faults since any work was last completed."""
+        self._shortages: Counter[DeviceExecutor] = Counter()
+        self._has_succeeded = False
+
+    def check(self, frame: Frame) -> object:
+        """Decide a frame's precision and its bands, and refuse it if it cannot be cut to fit."""
+        frame.precision = self._chosen if self._chosen != "auto" else "f32" if frame.is_deep else "f16"
+        if self._devices[1:] and not frame.jobs:
+            graph, (width, height) = frame.signature.graph, frame.signature.sizes.input
+            bands = min(-(-width * height // SMALLEST_BAND), _BANDS_FOR_EACH_DEVICE * len(self._devices))
+            if graph.is_local and all(axis.is_local for axis in graph.axes):
+                frame.signature = frame.signature._replace(bands=bands)
+        return self.executor.check(frame)
+
+    def submit(self, frame: Frame) -> None:
+        self.check(frame)
+        self.precision = frame.precision
+        if frame.signature.graph.is_temporal:
+            frame.values = self._history.advance(frame.values)
+        frame.jobs = [
+            Job(frame.inputs, frame.outputs, band, seconds=frame.seconds)
+            for band in range(frame.signature.bands)
+        ]
+        self._in_flight.append(frame)
+        self._work()
+
+    def complete(self, frame: Frame | None = None) -> None:
+        """Finish the frames up to this one, or all. One that another's fault dropped is run again."""
+        if frame and not frame.is_done and frame not in self._in_flight:
+            self._in_flight.append(frame)
+        if self._in_flight and not (frame and frame.is_done):
+            self._work(frame or self._in_flight[-1])
+
+    def is_running(self, frame: Frame) -> bool:
+        """Say whether a frame is on the device, after one whose result the host has seen to be right."""
+        return self._has_succeeded and frame in self._in_flight
+
+    @property
+    def owes_results(self) -> bool:
+        """This is true while results on the card, which `run` does not wait for, are unfinished."""
+        return any(isinstance(frame.out, DeviceArray) for frame in self._in_flight)
+
+    def reset(self) -> None:
+        """Trust nothing that the devices hold, since an exception from outside may have cut any step short."""
+        self.executor.close()
+        self._history.lose()
+        self._started.clear()
+        self._in_flight.clear()
+
+    def _work(self, until: Frame | None = None) -> None:
+        shortage: OutOfMemoryError | None = None
+        try:
+            while True:
+                progress = self._progress()
+                try:
+                    return self._advance(until)
+                except Error as error:
+                    self.executor.abandon()
+                    self._started.clear()
+                    if self._progress() != progress:
+                        self._failures.clear()
+                    self._recover(error, shortage)
+                    shortage = shortage or (error if isinstance(error, OutOfMemoryError) else None)
+                if any(frame.is_handed_over and not frame.is_done for frame in self._in_flight):
+                    raise DeviceError(
+                        "a result that was taken on the GPU had to be redone, and may have been wrong; "
+                        "run its frame again, and leave the precision at auto to have results checked first"
+                    )
+        except Error:
+            self._history.lose()
+            self._in_flight.clear()
+            raise
+
+    def _progress(self) -> int:
+        jobs = (job for frame in self._in_flight for job in frame.jobs)
+        return sum(job.progress.tiles if job.progress else job.is_done << 32 for job in jobs)
+
+    def _advance(self, until: Frame | None) -> None:
+        for frame in self._in_flight:
+            for job in frame.jobs:
+                if not (job.is_done or job in self._started):
+                    if self._history.is_lost and not frame.values.reset:
+                        _tell(
+                            f"the history was lost with the device, so it is reset at frame {frame.values.number}"
+                        )
+                        frame.values = replace(frame.values, reset=True)
+                    self.executor.start(frame, job)
+                    self._history.is_lost = False
+                    self._started.add(job)
+        while self._in_flight and ((until and not until.is_done) or self._in_flight[0].is_done):
+            frame = self._in_flight[0]
+            for job in frame.jobs:
+                self.executor.finish(job)
+            self._started.difference_update(frame.jobs)
+            self._in_flight.popleft().release()
+            self._failures.clear()
+            self._has_succeeded = True
+
+    def _recover(self, error: Error, shortage: OutOfMemoryError | None) -> None:
+        """Return if there is to be another attempt. `shortage` is the first since the last success."""
+        executor = self.executor
+        device = executor.faults[0][0] if isinstance(executor, MultiDevice) else self._devices[0]
+        if isinstance(error, HalfOverflowError):
+            self._chosen = self.precision = "f32"
+            for frame in self._in_flight:
+                frame.precision = "f32"
+            return _tell("the network's values went beyond the range of f16, so it runs in f32 from here on")
+        if isinstance(error, InputError) and shortage:
+            device.forget_shortage()
+            reason = f"the device is out of memory ({shortage}), and this work cannot be cut any smaller"
+            return self._give_up(
+                device, DeviceError(f"{reason}; free some of its memory, or choose another device")
+            )
+        if not isinstance(error, DeviceError):
+            raise error
+        if isinstance(error, CompileError):
+            return self._give_up(device, CompileError(f"{error}; choose another device or backend"))
+        device.close()
+        self._history.lose()
+        if isinstance(error, OutOfMemoryError):
+            self._shortages[device] += 1
+            if self._devices[1:] and self._shortages[device] > _MOST_SHORTAGES:
+                return self._give_up(device, error)
+            device.shrink()
+            if not shortage:
+                _tell(f"the device is short of memory ({error}), so the tiles get smaller")
+            return None
+        self._failures[device] += 1
+        if self._failures[device] > len(PAUSES):
+            reason = f"{device.name} failed, and reopening it did not help ({error})"
+            return self._give_up(
+                device, DeviceError(f"{reason}; check its driver, or choose another device or backend")
+            )
+        _tell(f"{device.name} failed ({error}), so it is reopened and the work is redone")
+        return time.sleep(PAUSES[self._failures[device] - 1])
+
+    def _give_up(self, device: DeviceExecutor, error: DeviceError) -> None:
+        del self._failures[device]
+        if not self._devices[1:]:
+            raise error
+        self._devices.remove(device)
+        device.close()
+        _tell(f"{device.name} drops out, and the others go on: {error}")
+
+
+def _tell(message: str) -> None:
+    warnings.warn(message, AccuracyWarning, stacklevel=1)

@@ -1,0 +1,320 @@
+"""An executable on a device: its buffers, its recordings, and the frames that it has in flight."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r.device.contract import (
+    Binding,
+    Buffer,
+    Command,
+    Device,
+    Direction,
+    Download,
+    Launch,
+    Program,
+    Recording,
+    Staging,
+    Upload,
+)
+from d4r.executable import PER_FRAME, Crop, Dispatch, Executable, Port, Segment, Tile
+from d4r.runtime.arrays import copy, window
+from d4r.runtime.dlpack import DeviceArray
+from d4r.runtime.job import HalfOverflowError, Job, Progress
+from d4r.runtime.resources import allocated, fill, run_now
+from d4r.runtime.transfers import Transfers
+
+_NOTHING = Segment(((),))
+_FLAG_BYTES = 16
+
+
+@dataclass(eq=False)
+class FrameSlot:
+    """What one frame in flight has to itself. Tiles take turns in two more, which have no buffers."""
+
+    buffers: dict[int, Buffer] = field(default_factory=dict)
+    job: Job | None = None
+    running: list[Recording] = field(default_factory=list)
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+    """The host does these once the recordings have ended."""
+
+    def finish(self) -> None:
+        for recording in self.running[::-1]:
+            recording.wait()
+        self.running.clear()
+        for step in self.afterwards:
+            step()
+        self.afterwards.clear()
+
+
+class Instance:
+    """The programs and the `shared` buffers, which hold weights and state, belong to the runner."""
+
+    def __init__(
+        self,
+        device: Device,
+        transfers: Transfers,
+        executable: Executable,
+        programs: Sequence[Program],
+        shared: Mapping[int, Buffer],
+    ) -> None:
+        self.executable, self._device, self._transfers, self._programs = (
+            executable,
+            device,
+            transfers,
+            programs,
+        )
+        self.slots: list[FrameSlot] = []
+        self.turns = deque([FrameSlot(), FrameSlot()])
+        self.held_bytes = 0
+        self._buffers, self._owner = dict(shared), ExitStack()
+        self._stagings: dict[Hashable, Staging] = {}
+        self._recordings: dict[Hashable, list[Recording]] = {}
+        self._twins = {a: b for pair in executable.twins for a, b in (pair, pair[::-1])}
+        # What a frame does first and last goes into segments that run only once.
+        segments = executable.segments
+        self._segments = (
+            [_NOTHING] * bool(segments[0].tiles) + [*segments] + [_NOTHING] * bool(segments[-1].tiles)
+        )
+
+    def add_slot(self) -> FrameSlot:
+        """The first brings the buffers that all frames share."""
+        slot = FrameSlot()
+        for number, (role, size, content) in enumerate(self.executable.buffers):
+            if number not in self._buffers:
+                buffer = self._owner.enter_context(allocated(self._device.allocate, size))
+                (slot.buffers if role in PER_FRAME else self._buffers)[number] = buffer
+                self.held_bytes += size
+                if content:
+                    fill(self._device, buffer, content)
+        self.slots.append(slot)
+        return slot
+
+    def close(self) -> None:
+        with self._owner:
+            self._transfers.forget([buffer for slot in self.slots for buffer in slot.buffers.values()])
+
+    def start(self, slot: FrameSlot, job: Job, values: bytes, parity: int) -> None:
+        """Submit a job. This waits for the device only between tiles."""
+        executable, roles = self.executable, self.executable.roles
+        slot.job = job
+        if not (job.progress and job.progress.executable is executable and executable.can_resume):
+            job.progress = Progress(executable)
+        given = [
+            (each, port.size)
+            for port in executable.inputs
+            if isinstance(each := job.inputs[port.name], DeviceArray)
+        ]
+        if given:
+            self._transfers.share(
+                given, [each for each in job.outputs.values() if isinstance(each, DeviceArray)]
+            )
+        # Uploads from the host come last, so that waiting for the last upload is waiting for all of them.
+        for port in sorted(executable.inputs, key=lambda each: isinstance(job.inputs[each.name], np.ndarray)):
+            upload = self._transfer(slot, port, job, "upload")
+            upload.submit()
+            slot.running.append(upload)
+        first: list[Command] = []
+        for role, content in (("values", values), ("overflow", bytes(_FLAG_BYTES))):
+            if role in roles:
+                first.append(self._staged((slot, role), content, self._buffers[roles[role]]))
+
+        uploaded, skipped = slot.running[-1] if slot.running else None, job.progress.tiles
+        for number, segment in enumerate(self._segments):
+            if segment.tiles:
+                tiles = [each for each in segment.tiles if each.band == job.band]
+                self._run_tiles(slot, number, tiles[skipped:], parity)
+                skipped = max(skipped - len(tiles), 0)
+                continue
+            last = self._overflow_check(slot) if number == len(self._segments) - 1 else []
+            self._submit(slot, slot, number, parity, first, last, uploaded)
+            first, uploaded = [], None
+        computed = slot.running[-1]
+        for port in executable.outputs:
+            download = self._transfer(slot, port, job, "download")
+            download.submit_after(computed)
+            slot.running.append(download)
+
+    def _transfer(self, slot: FrameSlot, port: Port, job: Job, direction: Direction) -> Recording:
+        """Copy a whole array in place if the device can reach it, and else through staging memory."""
+        array, buffer = (
+            (job.inputs if direction == "upload" else job.outputs)[port.name],
+            slot.buffers[port.buffer],
+        )
+        if direct := self._transfers.recording(array, buffer, port.size, direction):
+            return direct
+        assert isinstance(array, np.ndarray)
+        key = (slot, port.buffer)
+        staging = self._staging(key, port.size, direction)
+        if direction == "upload":
+            _write(staging, port, array)
+        else:
+            slot.afterwards.append(partial(_read, staging, port, array))
+        if key not in self._recordings:
+            command = Upload(staging, buffer) if direction == "upload" else Download(buffer, staging)
+            self._recordings[key] = [
+                self._owner.enter_context(self._device.record_copies([command], direction))
+            ]
+        return self._recordings[key][0]
+
+    def _run_tiles(self, slot: FrameSlot, number: int, tiles: Iterable[Tile], parity: int) -> None:
+        """While the device runs one tile, the host collects the last and stages the next."""
+        segment, job, executable = self._segments[number], slot.job, self.executable
+        assert job and (progress := job.progress)
+        for port in executable.boundaries:
+            if port.name not in progress.boundaries and any(
+                each.name == port.name for each in segment.downloads
+            ):
+                progress.boundaries[port.name] = np.empty(port.shape, port.element)
+        arrays: dict[str, Any] = job.inputs | job.outputs | progress.boundaries
+
+        def count() -> None:
+            progress.tiles += 1
+
+        for tile in tiles:
+            self.turns.rotate()
+            turn = self.turns[0]
+            turn.finish()
+            first: list[Command] = []
+            if tile.sizes:
+                first.append(
+                    self._staged((turn, "tile"), tile.sizes, self._buffers[executable.roles["tile"]])
+                )
+            for at, (port, origin) in enumerate(zip(segment.uploads, tile.origins, strict=True)):
+                staging = self._staging((turn, at), port.size, "upload")
+                _write(staging, port, window(arrays[port.name], origin, port.shape))
+                first.append(Upload(staging, self._buffers[port.buffer]))
+            last = self._overflow_check(turn) if segment.downloads else []
+            for at, (port, crop) in enumerate(zip(segment.downloads, tile.crops, strict=True)):
+                staging = self._staging((turn, at), port.size, "download")
+                last.append(Download(self._buffers[port.buffer], staging))
+                turn.afterwards.append(partial(_read, staging, port, arrays[port.name], crop))
+            turn.afterwards += [count] * executable.can_resume
+            self._submit(slot, turn, number, parity, first, last)
+        for turn in list(self.turns)[::-1] if segment.downloads else ():
+            turn.finish()
+        for name in progress.boundaries.keys() - {
+            port.name for each in self._segments[number + 1 :] for port in each.uploads
+        }:
+            del progress.boundaries[name]
+
+    def _submit(
+        self,
+        slot: FrameSlot,
+        turn: FrameSlot,
+        number: int,
+        parity: int,
+        first: Sequence[Command],
+        last: Sequence[Command],
+        earlier: Recording | None = None,
+    ) -> None:
+        """Submit a segment's dispatches between the `first` and `last` commands, after an `earlier` upload."""
+        assert slot.job
+        batches, seconds = self._segments[number].batches, slot.job.seconds
+        if (key := (slot, turn, number, parity, seconds is None)) not in self._recordings:
+            commands: list[list[Command]] = [
+                [self._launch(each, slot, parity) for each in batch] for batch in batches
+            ]
+            commands[0][:0] = first
+            commands[-1] += last
+            self._recordings[key] = [
+                self._owner.enter_context(self._device.record(each, timed=seconds is not None))
+                for each in commands
+            ]
+        for recording, batch in zip(self._recordings[key], batches, strict=True):
+            if earlier:
+                recording.submit_after(earlier)
+                earlier = None
+            else:
+                recording.submit()
+            turn.running.append(recording)
+            if seconds is not None:
+                recording.wait()
+                for each, took in zip(batch, recording.launch_seconds(), strict=True):
+                    seconds[each.label] += took  # type: ignore[assignment]
+
+    def _launch(self, dispatch: Dispatch, slot: FrameSlot, parity: int) -> Launch:
+        bindings = [
+            Binding(self._buffer(each, slot, parity), offset, size)
+            for each, offset, size in dispatch.bindings
+        ]
+        return Launch(self._programs[dispatch.shader], bindings, dispatch.grid)
+
+    def _buffer(self, number: int, slot: FrameSlot, parity: int) -> Buffer:
+        return (
+            slot.buffers.get(number) or self._buffers[self._twins.get(number, number) if parity else number]
+        )
+
+    def _staging(self, purpose: Hashable, size: int, direction: Direction) -> Staging:
+        if (key := (purpose, size, direction)) not in self._stagings:
+            staging = allocated(self._device.allocate_staging, size + -size % 16, direction)
+            self._stagings[key] = self._owner.enter_context(staging)
+        return self._stagings[key]
+
+    def _staged(self, purpose: Hashable, content: bytes, buffer: Buffer) -> Upload:
+        staging = self._staging(purpose, len(content), "upload")
+        with staging.mapped() as memory:
+            memory[:] = content
+        return Upload(staging, buffer)
+
+    def _overflow_check(self, slot: FrameSlot) -> list[Command]:
+        """The flag is looked at before any result is."""
+        if "overflow" not in self.executable.roles:
+            return []
+        staging = self._staging((slot, "overflow"), _FLAG_BYTES, "download")
+
+        def check() -> None:
+            with staging.mapped() as memory:
+                if any(memory):
+                    raise HalfOverflowError
+
+        slot.afterwards.append(check)
+        return [Download(self._buffers[self.executable.roles["overflow"]], staging)]
+
+    # The rest is for looking inside a frame while none is in flight, and is not quick.
+
+    def read(self, port: Port, parity: int = 0) -> NDArray[Any]:
+        size = port.offset + port.size
+        with self._device.allocate_staging(size + -size % 16, "download") as staging:
+            run_now(self._device, Download(self._buffer(port.buffer, self.slots[0], parity), staging))
+            _read(staging, port, elements := np.empty(port.shape, port.element))
+        return elements
+
+    def write(self, arrays: Mapping[Port, NDArray[Any]], parity: int = 0) -> None:
+        """Arrays that share a buffer must come together. Each may be narrower than its port's rows."""
+        contents = {port.buffer: bytearray(self.executable.buffers[port.buffer].size) for port in arrays}
+        for port, array in arrays.items():
+            np.ndarray(port.shape, port.element, contents[port.buffer], port.offset)[:, : array.shape[1]] = (
+                array
+            )
+        for number, content in contents.items():
+            fill(self._device, self._buffer(number, self.slots[0], parity), content)
+
+    def set_values(self, values: bytes) -> None:
+        if "values" in self.executable.roles:
+            fill(self._device, self._buffers[self.executable.roles["values"]], values)
+
+    def run(self, dispatch: Dispatch, *, timed: bool = False) -> float:
+        return run_now(self._device, self._launch(dispatch, self.slots[0], 0), timed=timed)
+
+
+def _write(staging: Staging, port: Port, array: NDArray[Any]) -> None:
+    with staging.mapped() as memory:
+        copy(np.ndarray(port.shape, port.element, memory), array)
+
+
+def _read(staging: Staging, port: Port, array: NDArray[Any], crop: Crop | None = None) -> None:
+    with staging.mapped() as memory:
+        elements: NDArray[Any] = np.ndarray(port.shape, port.element, memory, port.offset)
+        if crop:
+            array, elements = (
+                window(array, crop.destination, crop.size[::-1]),
+                window(elements, crop.start, crop.size[::-1]),
+            )
+        copy(array, elements)
