@@ -67,16 +67,6 @@ def test_a_device_that_stays_lost_is_an_error_until_it_is_back(expected):
     assert backend.open_resources == 0
 
 
-def test_wgpu_survives_the_real_loss_of_its_device(expected):
-    from wgpu.backends.wgpu_native import lib
-
-    with d4r.Engine(MODEL, "wgpu") as engine:
-        engine.run(IMAGES[0])
-        lib.wgpuDeviceDestroy(engine._runner._opened._opening.result().handle._internal)
-        with pytest.warns(d4r.AccuracyWarning, match="reopened"):
-            np.testing.assert_array_equal(engine.run(IMAGES[1]), expected[1])
-
-
 def test_a_temporal_model_resets_and_says_so():
     model, backend = without_layers(), FaultyBackend()
     frames = [rendered_frame(64, 64, number) for number in range(4)]

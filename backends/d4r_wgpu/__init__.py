@@ -1,4 +1,4 @@
-"""The wgpu backend: WGSL through Vulkan, Metal or Direct3D 12, with storage buffers only."""
+"""The wgpu backend runs WGSL through Vulkan, Metal or Direct3D 12, with storage buffers only."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from d4r_shaders.wgsl import emit_wgsl
 
 
 class WgpuBackend(Backend):
-    """Asks for no more than WebGPU's default limits, apart from larger buffers where a device has them."""
+    """It asks for no more than WebGPU's default limits, apart from larger buffers where a device has them."""
 
     name = "wgpu"
 
@@ -20,7 +20,7 @@ class WgpuBackend(Backend):
     def devices(self) -> Sequence[DeviceInfo]:
         from d4r_wgpu.adapters import adapters
 
-        infos = [info for _, info in adapters()]
+        infos = adapters()
         if self._large_buffers:
             return infos
         return [
@@ -28,10 +28,9 @@ class WgpuBackend(Backend):
         ]
 
     def open(self, info: DeviceInfo) -> Device:
-        from d4r_wgpu.adapters import adapters
         from d4r_wgpu.device import WgpuDevice
 
-        return WgpuDevice(adapters()[info.index][0], info.target)
+        return WgpuDevice(info.index, info.target)
 
     def compile(self, kernel: Kernel, target: Target) -> bytes:
         return emit_wgsl(kernel).encode()

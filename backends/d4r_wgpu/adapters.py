@@ -1,32 +1,29 @@
-"""The machine's WebGPU adapters."""
+"""Describes the machine's WebGPU adapters."""
 
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import wgpu
-from wgpu.backends.wgpu_native.extras import set_instance_extras
-
 from d4r.device.contract import DeviceInfo, DeviceKind, UnavailableError
 from d4r.device.selection import DRIVER_ADVICE
+from d4r.errors import DeviceError
 from d4r_shaders import Target
+from d4r_wgpu.client import connect
 
 _KINDS: dict[str, DeviceKind] = {"DiscreteGPU": "discrete", "CPU": "software"}
 
 
 @cache
-def adapters() -> list[tuple[Any, DeviceInfo]]:
-    # Probing OpenGL is slow and noisy. This fails if the program has used wgpu before, which is no harm.
-    with suppress(RuntimeError):
-        set_instance_extras(backends=["Primary"])
-    found = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] != "OpenGL"]
+def adapters() -> tuple[DeviceInfo, ...]:
+    try:
+        found = connect().send(0, "adapters").result()
+    except DeviceError as error:
+        raise UnavailableError(str(error)) from None
     if not found:
         raise UnavailableError(f"wgpu found no Vulkan, Metal or Direct3D 12 device; {DRIVER_ADVICE}")
-    return [(adapter, _describe(adapter, index)) for index, adapter in enumerate(found)]
+    return tuple(_describe(index, *adapter) for index, adapter in enumerate(found))
 
 
-def _describe(adapter: Any, index: int) -> DeviceInfo:
-    about, limits = adapter.info, adapter.limits
+def _describe(index: int, about: dict[str, Any], limits: dict[str, int]) -> DeviceInfo:
     kind = _KINDS.get(about["adapter_type"], "integrated")
     binding_size = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"])
     return DeviceInfo(

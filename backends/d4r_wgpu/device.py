@@ -1,12 +1,10 @@
-"""An open WebGPU device and what it holds."""
+"""A WebGPU device and its resources live in the server's process. These objects stand for them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
-from typing import Any
-
-import wgpu
-from wgpu.backends.wgpu_native import lib
+import mmap
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import cast
 
 from d4r.device.contract import (
     Buffer,
@@ -14,156 +12,78 @@ from d4r.device.contract import (
     Device,
     Direction,
     Download,
-    Launch,
     Program,
     Recording,
+    Resource,
     Staging,
     Upload,
 )
 from d4r.errors import DeviceError
-from d4r_shaders import Kernel, Target
+from d4r.executable import Shader
+from d4r_shaders import Target
+from d4r_wgpu.adapters import adapters
+from d4r_wgpu.client import Reply, connect
 
 
-@contextmanager
-def _checked(action: str) -> Iterator[None]:
-    try:
-        yield
-    except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
-        raise DeviceError(f"wgpu could not {action}: {' '.join(str(error).split())}") from error
+class _Remote(Resource):
+    """The server knows a resource by the number of the request that made it."""
 
-
-class _Buffer(Buffer):
-    def __init__(self, device: Any, size: int, usage: str) -> None:
-        with _checked(f"allocate {size / 1e6:.1f} MB"):
-            self.handle = device.create_buffer(size=size, usage=usage)
+    def __init__(self, device: "WgpuDevice", made: Reply) -> None:
+        made.result()
+        self._device, self.number = device, made.number
 
     def close(self) -> None:
-        self.handle.destroy()
+        self._device.send("release", self.number)
 
 
-class _UploadStaging(Staging):
-    """Plain memory: the queue has its own staging, which it fills when the upload is submitted."""
-
-    def __init__(self, size: int) -> None:
-        self.content = bytearray(size)
-
-    @contextmanager
-    def mapped(self) -> Iterator[memoryview]:
-        yield memoryview(self.content)
-
-    def close(self) -> None:
-        self.content = bytearray()
+class _Buffer(_Remote, Buffer):
+    pass
 
 
-class _DownloadStaging(_Buffer, Staging):
-    @contextmanager
-    def mapped(self) -> Iterator[memoryview]:
-        with _checked("read a result"):
-            self.handle.map_sync("READ")
-        try:
-            yield self.handle.read_mapped(copy=False)
-        finally:
-            self.handle.unmap()
+class _Program(_Remote, Program):
+    pass
 
 
-class _Program(Program):
-    def __init__(self, device: Any, kernel: Kernel, code: bytes) -> None:
-        types = ["storage" if buffer.writable else "read-only-storage" for buffer in kernel.buffers]
-        entries = [
-            {"binding": at, "visibility": "COMPUTE", "buffer": {"type": each}}
-            for at, each in enumerate(types)
-        ]
-        with _checked(f"compile {kernel.name}"):
-            self.group_layout = device.create_bind_group_layout(entries=entries)
-            self.pipeline = device.create_compute_pipeline(
-                layout=device.create_pipeline_layout(bind_group_layouts=[self.group_layout]),
-                compute={"module": device.create_shader_module(code=code.decode()), "entry_point": "main"},
-            )
+class _Staging(_Remote, Staging):
+    def __init__(self, device: "WgpuDevice", made: Reply, memory: mmap.mmap) -> None:
+        super().__init__(device, made)
+        self._memory = memory
+
+    def mapped(self) -> AbstractContextManager[memoryview]:
+        return nullcontext(memoryview(self._memory))
 
     def close(self) -> None:
-        self.pipeline = self.group_layout = None
+        vars(self).pop("_memory", None)  # It is unmapped when its last view has gone.
+        super().close()
 
 
-class _Recording(Recording):
-    """WebGPU's command buffers run only once, so the bind groups are kept and the commands encoded anew."""
-
-    def __init__(self, device: Any, commands: Sequence[Command], timed: bool) -> None:
-        self._device, self._commands = device, commands
-        self._done: Any = None
-        self._queries: Any = None
-        if timed and "timestamp-query" not in device.features:
-            raise DeviceError("this wgpu device has no timestamps")
-        with _checked("record commands"):
-            self._groups = [self._bind(command) for command in commands if isinstance(command, Launch)]
-            if timed and self._groups:
-                self._queries = device.create_query_set(type="timestamp", count=len(self._groups) + 1)
-
-    def _bind(self, launch: Launch) -> Any:
-        assert isinstance(launch.program, _Program)
-        entries = []
-        for at, (buffer, offset, size) in enumerate(launch.bindings):
-            assert isinstance(buffer, _Buffer)
-            entries.append(
-                {"binding": at, "resource": {"buffer": buffer.handle, "offset": offset, "size": size}}
-            )
-        return self._device.create_bind_group(layout=launch.program.group_layout, entries=entries)
+class _Recording(_Remote, Recording):
+    _submission: Reply | None = None
 
     def submit(self) -> None:
-        queue, launched = self._device.queue, 0
-        with _checked("submit work"):
-            encoder = self._device.create_command_encoder()
-            for command in self._commands:
-                match command:
-                    case Upload(staging=_UploadStaging() as staging, buffer=_Buffer() as buffer):
-                        queue.write_buffer(buffer.handle, 0, staging.content)
-                    case Download(buffer=_Buffer() as buffer, staging=_DownloadStaging() as staging):
-                        encoder.copy_buffer_to_buffer(
-                            buffer.handle, 0, staging.handle, 0, staging.handle.size
-                        )
-                    case Launch(program=_Program() as program, grid=grid):
-                        compute = encoder.begin_compute_pass(timestamp_writes=self._timestamps(launched))
-                        compute.set_pipeline(program.pipeline)
-                        compute.set_bind_group(0, self._groups[launched])
-                        compute.dispatch_workgroups(*grid)
-                        compute.end()
-                        launched += 1
-            queue.submit([encoder.finish()])
-            self._done = queue.on_submitted_work_done_async()
-
-    def _timestamps(self, launch: int) -> dict[str, Any] | None:
-        if self._queries is None:
-            return None
-        start = {} if launch else {"beginning_of_pass_write_index": 0}
-        return {"query_set": self._queries, "end_of_pass_write_index": launch + 1, **start}
+        self._submission = self._device.send("submit", self.number)
 
     def wait(self) -> None:
-        if self._done is not None:
-            with _checked("finish its work"):
-                self._done.sync_wait()
-            self._done = None
+        if self._submission:
+            self._submission.result()
 
     def launch_seconds(self) -> list[float]:
-        if self._queries is None:
-            return []
-        count, queue = self._queries.count, self._device.queue
-        with (
-            _checked("read timestamps"),
-            _Buffer(self._device, 8 * count, "QUERY_RESOLVE|COPY_SRC") as resolved,
-        ):
-            encoder = self._device.create_command_encoder()
-            encoder.resolve_query_set(self._queries, 0, count, resolved.handle, 0)
-            queue.submit([encoder.finish()])
-            ticks = queue.read_buffer(resolved.handle).cast("Q").tolist()
-        # wgpu leaves timestamps in the driver's ticks, and its Python layer does not offer their length.
-        tick_seconds = lib.wgpuQueueGetTimestampPeriod(queue._internal) * 1e-9
-        return [(end - start) * tick_seconds for start, end in pairwise(ticks)]
+        return list(self._device.send("launch_seconds", self.number).result())
 
-    def close(self) -> None:
-        self._groups, self._queries = [], None
+
+def _number(resource: Resource) -> int:
+    return cast(_Remote, resource).number
+
+
+def _encode(command: Command) -> tuple[object, ...]:
+    if isinstance(command, Upload | Download):
+        return "upload" if isinstance(command, Upload) else "download", *map(_number, command)
+    bindings = [(_number(buffer), int(offset), int(size)) for buffer, offset, size in command.bindings]
+    return "launch", _number(command.program), bindings, tuple(map(int, command.grid))
 
 
 class WgpuDevice(Device):
-    def __init__(self, adapter: Any, target: Target) -> None:
+    def __init__(self, index: int, target: Target) -> None:
         # Limits that are not named would be raised to the adapter's best.
         limits = {
             "max-storage-buffer-binding-size": target.binding_size,
@@ -174,25 +94,36 @@ class WgpuDevice(Device):
             "max-compute-workgroup-size-x": target.workgroup_size,
             "max-compute-workgroups-per-dimension": target.grid_size,
         }
-        features = list(adapter.features & {"timestamp-query"})
-        with _checked(f"open {adapter.info['device']}"):
-            self.handle = adapter.request_device_sync(required_features=features, required_limits=limits)
+        self._client = connect()
+        self._number = next(self._client.numbers)
+        # If opening is interrupted, nobody gets a device to close.
+        self._finalizer = weakref.finalize(self, self._client.send, self._number, "close")
+        self._finalizer.atexit = False
+        self.send("open", index, adapters()[index].name, limits).result()
+
+    def send(self, method: str, *arguments: object) -> Reply:
+        """Queue a request for this device. Its arguments must be built-in values."""
+        return self._client.send(self._number, method, *arguments)
 
     def allocate(self, size: int) -> Buffer:
-        return _Buffer(self.handle, size, "STORAGE|COPY_SRC|COPY_DST")
+        return _Buffer(self, self.send("allocate", int(size)))
 
     def allocate_staging(self, size: int, direction: Direction) -> Staging:
-        if direction == "upload":
-            return _UploadStaging(size)
-        return _DownloadStaging(self.handle, size, "MAP_READ|COPY_DST")
+        return _Staging(self, *self._client.share(self._number, int(size)))
 
-    def load(self, kernel: Kernel, code: bytes) -> Program:
-        return _Program(self.handle, kernel, code)
+    def load(self, kernel: Shader, code: bytes) -> Program:
+        writable = [buffer.writable for buffer in kernel.buffers]
+        return _Program(self, self.send("load", kernel.name, code.decode(errors="replace"), writable))
 
     def record(self, commands: Sequence[Command], *, timed: bool = False) -> Recording:
-        return _Recording(self.handle, commands, timed)
+        return _Recording(self, self.send("record", [_encode(each) for each in commands], timed))
+
+    def synchronize(self) -> None:
+        self.send("synchronize").result()
 
     def close(self) -> None:
-        self.handle.destroy()
-        # It and its queue refer to each other, and would hold the driver's memory until a full collection.
-        self.handle._release()
+        """Free all that the device holds. A device that was lost has nothing left to free."""
+        closed = self.send("close")
+        self._finalizer.detach()
+        with suppress(DeviceError):
+            closed.result()
