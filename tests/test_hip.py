@@ -14,6 +14,7 @@ from d4r.compiler import LEAST_RATIOS, Samples, make_plan
 from d4r.device.code_object import read_code_object
 from d4r.device.contract import Binding, Launch
 from d4r.device.selection import select
+from d4r.errors import CompileError, OutOfMemoryError
 from d4r.formats import package
 from d4r.testing import BackendSuite
 from d4r.testing.graphs import compact, picture
@@ -213,11 +214,11 @@ def test_the_stand_in_gives_the_real_runtimes_errors(cards):
     first, second, _ = make_plan(MODEL.graph, info.target, "f16", Samples("float32")).kernels.values()
     code = backend.compile(first, info.target)
     with backend.open(info) as device:
-        with pytest.raises(d4r.DeviceError, match="hipErrorNoBinaryForGpu"):
+        with pytest.raises(CompileError, match="hipErrorNoBinaryForGpu"):
             device.load(first, backend.compile(first, AMD["gfx1201"]))
-        with pytest.raises(d4r.DeviceError, match="hipErrorNotFound"):
+        with pytest.raises(CompileError, match="hipErrorNotFound"):
             device.load(second, code)
-        with pytest.raises(d4r.DeviceError, match="hipErrorOutOfMemory"):
+        with pytest.raises(OutOfMemoryError, match="hipErrorOutOfMemory"):
             device.allocate(1 << 40)
         with pytest.raises(d4r.InputError, match="not a whole AMD code object"):
             device.load(first, code[:-100])
@@ -276,5 +277,5 @@ def test_code_objects_are_cached_and_reproducible(monkeypatch):
 
 def test_a_compiler_failure_gives_its_reason():
     kernel = make_plan(MODEL.graph, AMD["gfx1030"], "f16", Samples("uint8")).stages[0].schedule.kernel
-    with pytest.raises(d4r.DeviceError, match=r"could not compile convolve_direct for gfx9999: .*gfx9999"):
+    with pytest.raises(CompileError, match=r"could not compile convolve_direct for gfx9999: .*gfx9999"):
         compilers.compile_kernel(kernel, "gfx9999")

@@ -1,4 +1,4 @@
-"""The HIP backend: native code objects for Radeon cards, with WMMA on RDNA3 and RDNA4."""
+"""The HIP backend runs native code objects on Radeon cards, with WMMA on RDNA3 and RDNA4."""
 
 from collections.abc import Sequence
 

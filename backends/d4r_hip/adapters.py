@@ -1,4 +1,4 @@
-"""The machine's cards that d4r has kernels for."""
+"""Finds the cards that d4r has kernels for."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _NO_RUNTIME = (
 
 class Adapter(NamedTuple):
     ordinal: int
-    """HIP's number for it, which counts unsupported cards too."""
+    """This is HIP's number for the card, which counts unsupported cards too."""
     info: DeviceInfo
 
 

@@ -1,4 +1,4 @@
-"""HIP source → a code object: through hiprtc where ROCm is installed, or else clang. Neither needs a card."""
+"""Compiles HIP source with hiprtc where ROCm is installed, or else with clang. Neither needs a card."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from typing import Any
 
 from d4r.device.cache import CacheEntry
 from d4r.device.contract import UnavailableError
-from d4r.errors import DeviceError
+from d4r.errors import CompileError
 from d4r_shaders import Kernel
 from d4r_shaders.hip import emit_hip
 
@@ -24,8 +24,8 @@ _CLANG_NAMES = ("clang", *(f"clang-{version}" for version in range(30, _OLDEST_C
 _FLAGS = ("-O3", "-fwrapv", "-mcode-object-version=5")
 
 
-class _CompileError(Exception):
-    """Holds the compiler's log."""
+class _BuildError(Exception):
+    """Its message is the compiler's log."""
 
 
 class _Compiler(ABC):
@@ -48,7 +48,7 @@ class _Hiprtc(_Compiler):
     def _call(self, name: str, *arguments: object) -> Any:
         status, *outputs = getattr(self._hiprtc, name)(*arguments)
         if status != self._hiprtc.hiprtcResult.HIPRTC_SUCCESS:
-            raise _CompileError(f"{name} gave {status.name}")
+            raise _BuildError(f"{name} gave {status.name}")
         return outputs
 
     def _read(self, part: str, program: object) -> bytes:
@@ -63,8 +63,8 @@ class _Hiprtc(_Compiler):
         try:
             self._call("hiprtcCompileProgram", program, len(options), options)
             return self._read("Code", program)
-        except _CompileError as error:
-            raise _CompileError(
+        except _BuildError as error:
+            raise _BuildError(
                 f"{error}\n{self._read('ProgramLog', program).decode(errors='replace')}"
             ) from None
         finally:
@@ -77,12 +77,12 @@ class _Clang(_Compiler):
         self.version = self._run("--version")
         major = re.search(r"clang version (\d+)", self.version)
         if not major or int(major[1]) < _OLDEST_CLANG or "amdgcn" not in self._run("--print-targets"):
-            raise _CompileError("too old, or built without AMD's targets")
+            raise _BuildError("too old, or built without AMD's targets")
 
     def _run(self, *arguments: str | Path) -> str:
         done = subprocess.run([self.name, *arguments], capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise _CompileError(done.stderr)
+            raise _BuildError(done.stderr)
         return done.stdout
 
     def build(self, source: str, architecture: str) -> bytes:
@@ -105,10 +105,10 @@ def _clang_paths() -> Iterator[str]:
 
 @cache
 def _compiler() -> _Compiler:
-    with suppress(ImportError, RuntimeError, _CompileError):
+    with suppress(ImportError, RuntimeError, _BuildError):
         return _Hiprtc()
     for path in _clang_paths():
-        with suppress(OSError, _CompileError):
+        with suppress(OSError, _BuildError):
             return _Clang(path)
     raise UnavailableError(
         f"no HIP compiler was found; install ROCm with 'd4r[hip]', or clang and lld {_OLDEST_CLANG} or "
@@ -123,10 +123,10 @@ def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
     if code is None:
         try:
             code = compiler.build(source, architecture)
-        except _CompileError as failure:
+        except _BuildError as failure:
             lines = str(failure).splitlines() or ["no reason given"]
             reason = next((line for line in lines if "error" in line), lines[0])
-            raise DeviceError(
+            raise CompileError(
                 f"{compiler.name} could not compile {kernel.name} for {architecture}: {reason:.300}"
             ) from None
         entry.write(code)

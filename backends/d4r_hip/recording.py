@@ -1,7 +1,8 @@
-"""Commands to replay on a stream. A run of launches is captured once, as a graph."""
+"""Replays commands on a stream. A run of launches is captured once, as a graph."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby, pairwise
 from typing import cast
@@ -9,18 +10,27 @@ from typing import cast
 from hip import hip
 
 from d4r.device.contract import Command, Download, Launch, Recording, Upload
-from d4r_hip.native import Handle, Owner, call
-from d4r_hip.resources import HipBuffer, HipProgram, HipStaging
+from d4r.errors import DeviceError
+from d4r_hip.native import Handle, Owner, call, current
+from d4r_hip.resources import HipBuffer, HipProgram, HipStaging, Part
 
 Step = Callable[[], object]
+
+
+def abandon_capture(stream: Handle) -> None:
+    """End the capture that an exception has left open on a stream, if there is one."""
+    if call("hipStreamIsCapturing", stream) != hip.hipStreamCaptureStatus.hipStreamCaptureStatusNone:
+        with suppress(DeviceError):  # A capture in which a call failed ends without a graph.
+            call("hipGraphDestroy", call("hipStreamEndCapture", stream))
 
 
 class HipRecording(Owner, Recording):
     """Copies stay outside the graphs, where the card's copy engines can take them."""
 
-    def __init__(self, ordinal: int, stream: Handle, commands: Sequence[Command], timed: bool) -> None:
-        super().__init__(ordinal)
+    def __init__(self, device: Owner, stream: Handle, commands: Sequence[Command], timed: bool) -> None:
+        super().__init__(device)
         self._stream = stream
+        self._commands = commands  # They keep shared memory alive.
         self._steps: list[Step] = []
         self._timestamps: list[Handle] = []
         self._is_pending = False
@@ -33,18 +43,17 @@ class HipRecording(Owner, Recording):
                     else:
                         copies.append(self._copy(command))
                 self._steps += copies or (self._timed(launches) if timed else [self._captured(launches)])
-            self._done = self._event()
-
-    def _event(self) -> Handle:
-        return self.create("hipEventCreate", destroy="hipEventDestroy")
+            self.done = self.create_event()
 
     def _copy(self, command: Upload | Download) -> Step:
-        staging, buffer = cast(HipStaging, command.staging), cast(HipBuffer, command.buffer)
+        staging, buffer = cast(HipStaging | Part, command.staging), cast(HipBuffer, command.buffer)
         if isinstance(command, Upload):
-            route = (buffer.address, staging.address, staging.size, hip.hipMemcpyKind.hipMemcpyHostToDevice)
+            ends, kind = (buffer.address, staging.address), hip.hipMemcpyKind.hipMemcpyHostToDevice
         else:
-            route = (staging.address, buffer.address, staging.size, hip.hipMemcpyKind.hipMemcpyDeviceToHost)
-        return partial(call, "hipMemcpyAsync", *route, self._stream)
+            ends, kind = (staging.address, buffer.address), hip.hipMemcpyKind.hipMemcpyDeviceToHost
+        if staging.is_on_device:
+            kind = hip.hipMemcpyKind.hipMemcpyDeviceToDevice
+        return partial(call, "hipMemcpyAsync", *ends, staging.size, kind, self._stream)
 
     def _launch(self, launch: Launch) -> Step:
         program = cast(HipProgram, launch.program)
@@ -57,22 +66,21 @@ class HipRecording(Owner, Recording):
         )
 
     def _captured(self, launches: list[Step]) -> Step:
-        # In this mode, what other threads do meanwhile does not spoil the capture.
-        call("hipStreamBeginCapture", self._stream, hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
+        # In this mode, other threads do not spoil the capture, and any of them may end it.
+        mode = hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
         try:
+            call("hipStreamBeginCapture", self._stream, mode)
             for launch in launches:
                 launch()
+            graph = self.create("hipStreamEndCapture", self._stream, destroy="hipGraphDestroy")
         except BaseException:
-            status, unwanted = hip.hipStreamEndCapture(self._stream)
-            if status == hip.hipError_t.hipSuccess:
-                call("hipGraphDestroy", unwanted)
+            abandon_capture(self._stream)
             raise
-        graph = self.create("hipStreamEndCapture", self._stream, destroy="hipGraphDestroy")
         replay = self.create("hipGraphInstantiateWithFlags", graph, 0, destroy="hipGraphExecDestroy")
         return partial(call, "hipGraphLaunch", replay, self._stream)
 
     def _timed(self, launches: list[Step]) -> Iterator[Step]:
-        """Launched one by one, because events inside a graph give no times."""
+        """Launch them one by one, because events inside a graph give no times."""
         if not self._timestamps:
             yield self._timestamp()
         for launch in launches:
@@ -80,24 +88,33 @@ class HipRecording(Owner, Recording):
             yield self._timestamp()
 
     def _timestamp(self) -> Step:
-        self._timestamps.append(self._event())
+        self._timestamps.append(self.create_event())
         return partial(call, "hipEventRecord", self._timestamps[-1], self._stream)
 
     def submit(self) -> None:
-        self.make_current()
-        self._is_pending = True
-        try:
-            for step in self._steps:
-                step()
-        finally:  # Steps that did start must be waited for before their memory is freed.
-            call("hipEventRecord", self._done, self._stream)
+        with current(self.ordinal):
+            self._is_pending = True
+            try:
+                for step in self._steps:
+                    step()
+            finally:  # Steps that did start must be waited for before their memory is freed.
+                call("hipEventRecord", self.done, self._stream)
+
+    def submit_after(self, earlier: Recording) -> None:
+        with current(self.ordinal):
+            call("hipStreamWaitEvent", self._stream, cast(HipRecording, earlier).done, 0)
+        self.submit()
 
     def wait(self) -> None:
         if self._is_pending:
-            self.make_current()
-            call("hipEventSynchronize", self._done)
+            with current(self.ordinal):
+                call("hipEventSynchronize", self.done)
             self._is_pending = False
 
     def launch_seconds(self) -> list[float]:
-        self.make_current()
-        return [call("hipEventElapsedTime", *pair) / 1e3 for pair in pairwise(self._timestamps)]
+        with current(self.ordinal):
+            return [call("hipEventElapsedTime", *pair) / 1e3 for pair in pairwise(self._timestamps)]
+
+    def close(self) -> None:
+        super().close()
+        self._commands = ()

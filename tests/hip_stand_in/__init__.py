@@ -29,5 +29,14 @@ def install(rocm):
     subprocess.run([*build, "-xc++", os.devnull, "-o", rocm / "lib/libhiprtc.so"], check=True)
 
 
+def _runtime():
+    return ctypes.CDLL(f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so")
+
+
 def open_handles():
-    return ctypes.CDLL(f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so").stand_in_open_handles()
+    return _runtime().stand_in_open_handles()
+
+
+def host_waits():
+    """Count the times that the host has waited for a stream or an event."""
+    return _runtime().stand_in_host_waits()

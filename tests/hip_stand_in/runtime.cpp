@@ -1,9 +1,12 @@
 // A stand-in libamdhip64.so with the calls that d4r makes. It checks the real code object as the real
 // runtime does, and runs its twin: the same source built for the host (see clang.py).
 //
-// Work on a stream is put off until somebody waits, so a missing wait gives wrong values. It is stricter
-// than the real runtime in two ways: a handle works only while its card is current, and memory with work
-// pending must not be freed.
+// Work on a stream is put off until the host waits for it, or for work that events order after it. So a
+// missing wait gives wrong values. A copy that writes memory which another stream uses, with nothing to order
+// the two, also fails the later stream. Launches count as reading the whole of each allocation that they bind.
+//
+// It is stricter than the real runtime in three ways: a handle works only while its card is current, memory
+// with work pending must not be freed, and the host's end of a copy must be pinned.
 //
 //   STAND_IN_CARDS   architectures, such as gfx1100,gfx1201
 //   STAND_IN_FAIL    NAME:N makes that call's Nth use from now on fail, once
@@ -13,11 +16,14 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "waves.h"
@@ -25,26 +31,41 @@
 enum Status {
   Success = 0, InvalidValue = 1, OutOfMemory = 2, NoDevice = 100, InvalidDevice = 101, InvalidImage = 200,
   NoBinaryForGpu = 209, InvalidHandle = 400, IllegalState = 401, NotFound = 500, NotReady = 600,
-  LaunchFailure = 719, CaptureUnsupported = 900, Unknown = 999,
+  AlreadyRegistered = 712, NotRegistered = 713, LaunchFailure = 719, CaptureUnsupported = 900, Unknown = 999,
 };
 
-using Work = std::vector<std::function<bool()>>;
+struct Access { const char* start; size_t size; bool writes; };
+struct Step { std::function<bool()> run; std::vector<Access> accesses; };
+using Work = std::vector<Step>;
+
+// A clock says how many steps of each queue are known to come first.
+struct Queue;
+using Clock = std::map<Queue*, size_t>;
+struct Queue { std::deque<Step> pending; size_t done = 0; Clock clock; bool has_failed = false; };
+
+// Events and clocks may outlive a stream, so its queue is never freed.
+static std::deque<Queue> queues;
 
 struct Object { virtual ~Object() = default; };
-struct Stream : Object { Work pending, captured; bool is_capturing = false, has_failed = false; };
-struct Event : Object { Stream* stream = nullptr; size_t ahead = 0; double milliseconds = 0; };
+struct Stream : Object { Queue* queue = &queues.emplace_back(); Work captured; bool is_capturing = false; };
+struct Event : Object { Queue* queue = nullptr; Clock clock; std::shared_ptr<double> milliseconds; };
 struct Graph : Object { Work work; };
 struct Replay : Object { Work work; };
 struct Function : Object { Twin twin; };
 struct Module : Object { std::string image; Function function; };
-struct Memory { size_t size; int card; bool is_host; };
+struct Memory { size_t size; int card; bool is_host, is_registered; };
+struct Use : Access { Queue* queue; size_t position; };
 
 constexpr size_t CARD_BYTES = size_t(8) << 30;
 static const size_t PAGE = getpagesize();
 static std::mutex turn;
 static thread_local int current;
+static thread_local Status last_error;
 static std::map<Object*, int> objects;  // To their cards.
 static std::map<char*, Memory> memories;
+static std::map<int, Stream> default_streams;
+static std::vector<Use> uses;  // The host has not yet waited for these.
+static size_t host_waits;
 
 static std::vector<std::string> cards() {
   std::vector<std::string> found;
@@ -61,8 +82,9 @@ static bool should_fail(const std::string& call) {
   return left == 0;
 }
 
-#define ENTER std::lock_guard lock(turn); if (should_fail(__func__)) return Unknown
-#define REQUIRE(condition, status) if (!(condition)) return status
+#define ENTER std::lock_guard lock(turn); if (should_fail(__func__)) return last_error = Unknown
+#define REQUIRE(condition, status) if (!(condition)) return last_error = status
+#define RESOLVE(stream) REQUIRE(!stream || is_valid(stream), InvalidHandle); stream = stream ?: &default_streams[current]
 
 template <class T> static Status make(T** handle) {
   objects[*handle = new T] = current;
@@ -80,16 +102,62 @@ template <class T> static Status destroy(T* handle) {
   return Success;
 }
 
-static Status enqueue(Stream* stream, std::function<bool()> work) {
-  (stream->is_capturing ? stream->captured : stream->pending).push_back(work);
+static bool overlap(const char* a, size_t a_size, const char* b, size_t b_size) {
+  return a < b + b_size && b < a + a_size;
+}
+
+static Status enqueue(Stream* stream, Step step) {
+  if (stream->is_capturing) return stream->captured.push_back(step), Success;
+  Queue* queue = stream->queue;
+  const size_t position = ++queue->clock[queue];
+  for (const Access& access : step.accesses) {
+    for (const Use& use : uses)
+      if ((use.writes || access.writes) && queue->clock[use.queue] < use.position &&
+          overlap(use.start, use.size, access.start, access.size)) {
+        fprintf(stderr, "stand-in HIP: two streams use the same memory, and nothing orders them\n");
+        step.run = [] { return false; };
+      }
+    uses.push_back({access, queue, position});
+  }
+  queue->pending.push_back(step);
   return Success;
 }
 
-static bool holds(const void* start, size_t size, bool is_host) {
+static bool run_until(Queue* queue, size_t position) {
+  for (; queue->done < position; queue->done++, queue->pending.pop_front())
+    queue->has_failed |= !queue->pending.front().run();
+  return !queue->has_failed;
+}
+
+static Status wait_on_host(Queue* queue, Clock& clock) {
+  host_waits++;
+  const bool has_succeeded = run_until(queue, clock[queue]);
+  std::erase_if(uses, [&](const Use& use) { return use.position <= clock[use.queue]; });
+  REQUIRE(has_succeeded, LaunchFailure);
+  return Success;
+}
+
+// Returns the allocation that has the whole range, or an empty one.
+static Access holder(const void* start, size_t size, bool is_host) {
   auto after = memories.upper_bound((char*)start);
-  if (after == memories.begin()) return false;
+  if (after == memories.begin()) return {};
   auto [base, memory] = *--after;
-  return memory.is_host == is_host && memory.card == current && (char*)start + size <= base + memory.size;
+  if (memory.is_host != is_host || memory.card != current || (char*)start + size > base + memory.size) return {};
+  return {base, memory.size};
+}
+
+static bool holds(const void* start, size_t size, bool is_host) { return holder(start, size, is_host).start; }
+
+static size_t free_bytes() {
+  size_t left = CARD_BYTES;
+  for (auto& [_, memory] : memories) left -= memory.card == current && !memory.is_host ? memory.size : 0;
+  return left;
+}
+
+static void forget(char* start) {
+  const size_t size = memories[start].size;
+  std::erase_if(uses, [&](const Use& use) { return overlap(use.start, use.size, start, size); });
+  memories.erase(start);
 }
 
 static size_t padded(size_t size) { return (size + 255) / 256 * 256; }
@@ -97,7 +165,7 @@ static size_t paged(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
 
 // Memory ends at a page that cannot be touched, so a kernel that strays past it crashes, as on a card.
 static Status allocate(void** pointer, size_t size, bool is_host) {
-  REQUIRE(size <= CARD_BYTES, OutOfMemory);
+  REQUIRE(size <= (is_host ? CARD_BYTES : free_bytes()), OutOfMemory);
   char* pages = (char*)mmap(nullptr, paged(size) + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   REQUIRE(pages != MAP_FAILED && !mprotect(pages + PAGE, paged(size), PROT_READ | PROT_WRITE), OutOfMemory);
   char* start = pages + PAGE + paged(size) - padded(size);
@@ -108,8 +176,9 @@ static Status allocate(void** pointer, size_t size, bool is_host) {
 
 static Status release(void* pointer, bool is_host) {
   REQUIRE(memories.count((char*)pointer) && holds(pointer, 1, is_host), InvalidValue);
+  REQUIRE(!memories[(char*)pointer].is_registered, InvalidValue);
   const size_t size = memories[(char*)pointer].size;
-  memories.erase((char*)pointer);
+  forget((char*)pointer);
   munmap((char*)pointer + padded(size) - paged(size) - PAGE, paged(size) + 2 * PAGE);
   return Success;
 }
@@ -119,6 +188,10 @@ static std::string architecture() { return cards()[current].substr(0, cards()[cu
 extern "C" {
 
 size_t stand_in_open_handles() { return objects.size() + memories.size(); }
+size_t stand_in_host_waits() { return host_waits; }
+
+Status hipGetLastError() { return std::exchange(last_error, Success); }
+Status hipGetDevice(int* card) { ENTER; *card = current; return Success; }
 
 Status hipGetDeviceCount(int* count) { ENTER; return (*count = cards().size()) ? Success : NoDevice; }
 Status hipRuntimeGetVersion(int* version) { ENTER; *version = 60342134; return Success; }
@@ -147,19 +220,61 @@ Status hipHostMalloc(void** pointer, size_t size, unsigned) { ENTER; return allo
 Status hipFree(void* pointer) { ENTER; return release(pointer, false); }
 Status hipHostFree(void* pointer) { ENTER; return release(pointer, true); }
 
+Status hipMemGetInfo(size_t* free, size_t* total) { ENTER; *free = free_bytes(), *total = CARD_BYTES; return Success; }
+
+Status hipHostRegister(char* start, size_t size, unsigned) {
+  ENTER;
+  REQUIRE(size && size_t(start) % PAGE == 0 && !msync(start, size, MS_ASYNC), InvalidValue);
+  for (auto& [base, memory] : memories) REQUIRE(!overlap(base, memory.size, start, size), AlreadyRegistered);
+  memories[start] = {size, current, true, true};
+  return Success;
+}
+
+Status hipHostUnregister(char* start) {
+  ENTER;
+  REQUIRE(memories.count(start) && memories[start].is_registered && holds(start, 1, true), NotRegistered);
+  forget(start);
+  return Success;
+}
+
 Status hipStreamCreateWithFlags(Stream** stream, unsigned) { ENTER; return make(stream); }
 Status hipStreamDestroy(Stream* stream) {
   ENTER;
-  REQUIRE(is_valid(stream) && stream->pending.empty() && !stream->is_capturing, InvalidHandle);
+  REQUIRE(is_valid(stream) && stream->queue->pending.empty() && !stream->is_capturing, InvalidHandle);
   return destroy(stream);
 }
 
-Status hipMemcpyAsync(void* to, const void* from, size_t size, int kind, Stream* stream) {
+Status hipStreamSynchronize(Stream* stream) {
   ENTER;
-  REQUIRE(is_valid(stream), InvalidHandle);
+  const bool is_default = !stream;
+  RESOLVE(stream);
+  REQUIRE(!stream->is_capturing, CaptureUnsupported);
+  const Status status = wait_on_host(stream->queue, stream->queue->clock);
+  if (is_default) stream->queue->has_failed = false;  // Later tests use this stream too.
+  return status;
+}
+
+Status hipStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  ENTER;
+  RESOLVE(stream);
+  REQUIRE(is_valid(event), InvalidHandle);
+  REQUIRE(!stream->is_capturing, CaptureUnsupported);
+  if (!event->queue) return Success;
+  Clock& clock = stream->queue->clock;
+  for (auto [queue, position] : event->clock) clock[queue] = std::max(clock[queue], position);
+  return enqueue(stream, {[queue = event->queue, position = event->clock[event->queue]] {
+    return run_until(queue, position);
+  }});
+}
+
+// The kinds are 1 for host to device, 2 for device to host, and 3 for device to device.
+Status hipMemcpyAsync(char* to, const char* from, size_t size, int kind, Stream* stream) {
+  ENTER;
+  RESOLVE(stream);
   auto is_allocated = [=] { return holds(to, size, kind == 2) && holds(from, size, kind == 1); };
-  REQUIRE((kind == 1 || kind == 2) && is_allocated(), InvalidValue);
-  return enqueue(stream, [=] { return is_allocated() && memcpy(to, from, size); });
+  REQUIRE(1 <= kind && kind <= 3 && is_allocated(), InvalidValue);
+  auto copy = [=] { return is_allocated() && memcpy(to, from, size); };
+  return enqueue(stream, {copy, {{to, size, true}, {from, size, false}}});
 }
 
 Status hipModuleLoadData(Module** module, const char* image) {
@@ -206,11 +321,20 @@ Status hipModuleLaunchKernel(Function* function, unsigned x, unsigned y, unsigne
   const size_t count = *(size_t*)extra[3] / sizeof(void*);
   REQUIRE(count <= MAX_ARGUMENTS, InvalidValue);
   memcpy(launch.arguments, extra[1], count * sizeof(void*));
-  return enqueue(stream, [=] {
+  Step step = {[=] {
     for (size_t at = 0; at < count; at++)
       if (!holds(launch.arguments[at], 1, false)) return false;
     return is_valid(function) && run(launch);
-  });
+  }};
+  for (size_t at = 0; at < count; at++) step.accesses.push_back(holder(launch.arguments[at], 1, false));
+  return enqueue(stream, step);
+}
+
+Status hipStreamIsCapturing(Stream* stream, int* status) {
+  ENTER;
+  RESOLVE(stream);
+  *status = stream->is_capturing;
+  return Success;
 }
 
 Status hipStreamBeginCapture(Stream* stream, int) {
@@ -255,34 +379,31 @@ Status hipEventDestroy(Event* event) { ENTER; return destroy(event); }
 
 Status hipEventRecord(Event* event, Stream* stream) {
   ENTER;
-  REQUIRE(is_valid(event) && is_valid(stream), InvalidHandle);
+  RESOLVE(stream);
+  REQUIRE(is_valid(event), InvalidHandle);
   REQUIRE(!stream->is_capturing, CaptureUnsupported);
-  event->stream = stream;
-  event->ahead++;
-  return enqueue(stream, [=] {
-    if (!is_valid(event)) return true;
+  event->milliseconds = std::make_shared<double>();
+  enqueue(stream, {[milliseconds = event->milliseconds] {
     const auto now = std::chrono::steady_clock::now().time_since_epoch();
-    event->milliseconds = std::chrono::duration<double, std::milli>(now).count();
-    event->ahead--;
+    *milliseconds = std::chrono::duration<double, std::milli>(now).count();
     return true;
-  });
+  }});
+  event->queue = stream->queue;
+  event->clock = stream->queue->clock;
+  return Success;
 }
 
 Status hipEventSynchronize(Event* event) {
   ENTER;
   REQUIRE(is_valid(event), InvalidHandle);
-  Stream* stream = event->stream;
-  if (!stream) return Success;
-  REQUIRE(!stream->is_capturing, CaptureUnsupported);
-  for (; event->ahead; stream->pending.erase(stream->pending.begin())) stream->has_failed |= !stream->pending[0]();
-  return stream->has_failed ? LaunchFailure : Success;
+  return event->queue ? wait_on_host(event->queue, event->clock) : Success;
 }
 
 Status hipEventElapsedTime(float* milliseconds, Event* start, Event* stop) {
   ENTER;
-  REQUIRE(is_valid(start) && is_valid(stop) && start->stream && stop->stream, InvalidHandle);
-  REQUIRE(!start->ahead && !stop->ahead, NotReady);
-  *milliseconds = stop->milliseconds - start->milliseconds;
+  REQUIRE(is_valid(start) && is_valid(stop) && start->queue && stop->queue, InvalidHandle);
+  REQUIRE(*start->milliseconds && *stop->milliseconds, NotReady);
+  *milliseconds = *stop->milliseconds - *start->milliseconds;
   return Success;
 }
 
