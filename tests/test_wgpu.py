@@ -262,3 +262,20 @@ def test_the_server_ends_with_its_client_though_a_fork_lives_on(fork):
         assert not has_ended()
         process.kill()
         assert eventually(has_ended)
+
+
+def test_closing_a_device_while_python_shuts_down_does_not_hang():
+    script = """
+        class Holder:
+            def __del__(self, write=os.write):
+                self.device.close()
+                write(1, b"closed")
+
+        holder = Holder()
+        holder.device = open_device()
+    """
+    with python(script) as process:
+        try:
+            assert (process.communicate(timeout=30)[0], process.returncode) == ("closed", 0)
+        finally:
+            process.kill()

@@ -50,6 +50,8 @@ class Reply:
         while self._outcome is None:
             if self._client.ending:
                 raise errors.DeviceLostError(self._client.ending)
+            if sys.is_finalizing():  # The background threads have stopped, so no reply would come.
+                raise errors.DeviceLostError("Python is shutting down")
             self._awaited.acquire(timeout=0.05)  # On Windows, Ctrl-C does not end a wait for a lock.
         error, value = self._outcome
         if error:
