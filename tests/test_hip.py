@@ -270,8 +270,8 @@ def test_the_stand_in_catches_a_missing_wait(cards, monkeypatch):
 def test_code_objects_are_cached_and_reproducible(monkeypatch):
     kernel = make_plan(MODEL.graph, AMD["gfx1100"], "f16", Samples("uint8")).stages[0].schedule.kernel
     code = compilers.compile_kernel(kernel, "gfx1100")
-    assert compilers._compiler().build(emit_hip(kernel), "gfx1100") == code
-    monkeypatch.setattr(compilers._Clang, "build", None)
+    assert compilers.find_compiler().build(emit_hip(kernel), "gfx1100") == code
+    monkeypatch.setattr(compilers.find_compiler(), "build", None)
     assert compilers.compile_kernel(kernel, "gfx1100") == code
 
 

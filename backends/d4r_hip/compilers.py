@@ -104,7 +104,7 @@ def _clang_paths() -> Iterator[str]:
 
 
 @cache
-def _compiler() -> _Compiler:
+def find_compiler() -> _Compiler:
     with suppress(ImportError, RuntimeError, _BuildError):
         return _Hiprtc()
     for path in _clang_paths():
@@ -117,7 +117,7 @@ def _compiler() -> _Compiler:
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
-    compiler, source = _compiler(), emit_hip(kernel)
+    compiler, source = find_compiler(), emit_hip(kernel)
     entry = CacheEntry("hip", compiler.name, compiler.version, architecture, *_FLAGS, source)
     code = entry.read()
     if code is None:
