@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
 
 with atheris.instrument_imports(include=["d4r"], enable_loader_override=False):
-    import d4r.formats.captures
+    import d4r.captures
     import d4r.formats.chains
     import d4r.formats.graphs.ncnn
     import d4r.formats.graphs.onnx  # noqa: F401

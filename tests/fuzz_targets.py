@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 import d4r
+from d4r.captures import Capture, presets
+from d4r.captures.survey import Survey
 from d4r.compiler import Samples, make_plan
 from d4r.files import write_folder
-from d4r.formats import package, presets
-from d4r.formats.captures import Capture
-from d4r.formats.captures.survey import Survey
+from d4r.formats import package
 from d4r.formats.plugin import d4r_load_model
 from d4r.media.pictures import Picture, write_picture
 from d4r.media.sequence import read_sequence

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given, settings
 
 import d4r
+from d4r.captures import presets
+from d4r.captures.presets.packed_layer import pack_layer
 from d4r.files import write_folder
-from d4r.formats import package, presets, raw_weights
-from d4r.formats.presets.packed_layer import pack_layer
+from d4r.formats import package, raw_weights
 from d4r.networks.temporal import KINDS, plain_settings, preset_of
 from d4r.testing.random_presets import random_layer, random_preset
 from helpers import d4r_command, damaged

@@ -9,11 +9,11 @@ import pytest
 import d4r
 import goldens
 from d4r import reference
-from d4r.formats.captures import Capture
+from d4r.captures import Capture
+from d4r.captures.replay import choose_launches, replay
 from d4r.graph import Heads
 from d4r.media.pictures import Picture, write_picture
 from d4r.networks.temporal import Constants
-from d4r.tools.replay import choose_launches, replay
 from helpers import d4r_command
 from recorder import (
     Recorder,

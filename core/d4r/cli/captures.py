@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from d4r.captures import Capture
+from d4r.captures.dumps import FORMATS, ImageDump
+from d4r.captures.survey import Survey
 from d4r.cli import common
 from d4r.errors import InputError
 from d4r.files import check_folder
-from d4r.formats.captures import Capture
-from d4r.formats.captures.dumps import FORMATS, ImageDump
-from d4r.formats.captures.survey import Survey
 
 FrameOption = Annotated[
     int | None, typer.Option("--frame", metavar="N", help="The capture's frame to take, counted from 0.")

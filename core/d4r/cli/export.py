@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from d4r.captures import presets
 from d4r.cli import common
 from d4r.cli.captures import FrameOption, LdrOption
 from d4r.errors import InputError, error_context
 from d4r.files import check_destination, check_folder, replacing, write_folder
-from d4r.formats import cnn2, load, presets
+from d4r.formats import cnn2, load
 from d4r.model import Model
 from d4r.networks.cnn2 import PROFILES, Network, configure, take_apart
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from d4r.captures import Capture, is_capture
 from d4r.cli import common
 from d4r.cli.captures import inspect_capture
 from d4r.compiler.fusion import fuse
@@ -12,7 +13,6 @@ from d4r.device.code_object import read_code_object
 from d4r.errors import InputError
 from d4r.files import check_folder, write_folder
 from d4r.formats import load
-from d4r.formats.captures import Capture, is_capture
 from d4r.graph import Conv, Elementwise, Graph, Op, Pool, Reduce, Resize, WindowLayer
 from d4r.graph.fitting import size_rules
 from d4r.graph.shapes import GRIDS, Grid

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from d4r.captures import Capture
+from d4r.captures import replay as replaying
 from d4r.cli import common
 from d4r.engine.engine import Engine
 from d4r.errors import InputError
-from d4r.formats.captures import Capture
 from d4r.model import Model
-from d4r.tools import replay as replaying
 
 _COLUMNS = ("frame", "stage", "output", "identical", "largest difference", "PSNR", "ms", "result")
 

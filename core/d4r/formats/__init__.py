@@ -89,7 +89,7 @@ def _read(source: str | os.PathLike[str], frame: int | None, ldr: bool) -> Model
         if not (built_in or path.exists()):
             raise InputError(f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}")
         if (frame is not None or ldr) and not built_in:
-            from d4r.formats import captures
+            from d4r import captures
 
             if captures.is_capture(path):
                 return captures.read_model(captures.Capture(path), frame or 0, ldr=ldr)

@@ -39,7 +39,8 @@ def d4r_load_model(path: Path) -> Model | None:
 
 
 def _from_folder(path: Path) -> Model | None:
-    from d4r.formats import captures, presets
+    from d4r import captures
+    from d4r.captures import presets
 
     if presets.is_preset_folder(path):  # It may have a model.json too.
         return presets.read(path)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from d4r.captures import Launch, NotRecordedError, weights
+from d4r.captures.replay_recording import Recorded, Recording
 from d4r.engine.history import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.errors import InputError
-from d4r.formats.captures import Launch, NotRecordedError, weights
 from d4r.graph import (
     Downsample,
     FrameValues,
@@ -27,7 +28,6 @@ from d4r.graph.ops import Floats
 from d4r.graph.shapes import GRIDS, Size
 from d4r.graph.temporal import IMAGES, TemporalStage
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, input_for
-from d4r.tools.replay_recording import Recorded, Recording
 
 _FIRST_RESULTS = ("feature", "packed", "output")
 """The roles of the images that go by their node's own name."""

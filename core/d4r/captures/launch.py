@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from d4r.captures.dumps import BufferDump, Dump, ImageDump, check_length
+from d4r.captures.kernels import HANDLE, recognise
+from d4r.captures.manifest import MAX_MANIFEST_BYTES, Manifest, Pointer, parse_manifest
 from d4r.errors import InputError, error_context
 from d4r.formats.archive import check_size
-from d4r.formats.captures.dumps import BufferDump, Dump, ImageDump, check_length
-from d4r.formats.captures.kernels import HANDLE, recognise
-from d4r.formats.captures.manifest import MAX_MANIFEST_BYTES, Manifest, Pointer, parse_manifest
 
 _MAX_ARGUMENT_BYTES = 1 << 16
 

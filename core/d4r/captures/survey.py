@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from d4r.captures.capture import Capture
+from d4r.captures.dumps import FORMATS, BufferDump, Dump, ImageDump
+from d4r.captures.kernels import HANDLE
+from d4r.captures.launch import Launch, NotRecordedError
+from d4r.captures.preset_k import parameter_block
 from d4r.errors import InputError
-from d4r.formats.captures.capture import Capture
-from d4r.formats.captures.dumps import FORMATS, BufferDump, Dump, ImageDump
-from d4r.formats.captures.kernels import HANDLE
-from d4r.formats.captures.launch import Launch, NotRecordedError
-from d4r.formats.captures.preset_k import parameter_block
 
 
 class Survey:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from d4r.captures.launch import Launch
 from d4r.errors import InputError
-from d4r.formats.captures.launch import Launch
 
 _TABLE_BYTES = 32768
 

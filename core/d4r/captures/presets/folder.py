@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from d4r.captures.presets import hipnet, weight_files
+from d4r.captures.presets.weight_files import MATRICES, OFFSETS, TAGS, VECTORS
 from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
 from d4r.formats.archive import Folder
 from d4r.formats.package import MANIFEST, parse_json
-from d4r.formats.presets import hipnet, weight_files
-from d4r.formats.presets.weight_files import MATRICES, OFFSETS, TAGS, VECTORS
 from d4r.graph import WindowLayer
 from d4r.model import Model
 from d4r.networks.temporal import KINDS, L_INPUT, L_OUTPUT, LAYERS, Preset, plain_settings, preset_of

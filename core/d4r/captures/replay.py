@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from d4r.captures import Capture, Launch, NotRecordedError
+from d4r.captures.kernels import STAGES
+from d4r.captures.replay_recording import Recording
+from d4r.captures.replay_trials import Check, Trial, make_trial
 from d4r.engine.engine import Engine
 from d4r.errors import InputError
-from d4r.formats.captures import Capture, Launch, NotRecordedError
-from d4r.formats.captures.kernels import STAGES
 from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS
 from d4r.tools.agreement import StageAgreement, stage_agreement
-from d4r.tools.replay_recording import Recording
-from d4r.tools.replay_trials import Check, Trial, make_trial
 from d4r.tools.stages import step_through
 
 _STAGE_NAMES = {

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from d4r.captures.capture import Capture
+from d4r.captures.launch import Launch
 from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
-from d4r.formats.captures.capture import Capture
-from d4r.formats.captures.launch import Launch
 from d4r.graph import TokenExpand, TokenMerge, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.model import Model

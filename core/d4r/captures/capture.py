@@ -4,10 +4,10 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from d4r.captures.dumps import Dump, parse_dump
+from d4r.captures.kernels import recognise
+from d4r.captures.launch import Launch
 from d4r.errors import InputError
-from d4r.formats.captures.dumps import Dump, parse_dump
-from d4r.formats.captures.kernels import recognise
-from d4r.formats.captures.launch import Launch
 
 _LAUNCH = re.compile(r"replay-([0-9]+)-(.+)")
 

@@ -6,9 +6,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from d4r.errors import InputError, error_context
-from d4r.formats import raw_weights
-from d4r.formats.presets.packed_layer import (
+from d4r.captures.presets.packed_layer import (
     BIAS_ROWS,
     WORDS,
     PackedLayer,
@@ -17,6 +15,8 @@ from d4r.formats.presets.packed_layer import (
     padded,
     unpack_layer,
 )
+from d4r.errors import InputError, error_context
+from d4r.formats import raw_weights
 from d4r.graph import TokenExpand, TokenMerge, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS, M_CONSTANTS, Constants, Layer, Preset

@@ -3,9 +3,9 @@
 import struct
 from collections.abc import Mapping, Sequence
 
+from d4r.captures.kernels import layer_kernel
 from d4r.errors import InputError
 from d4r.formats import raw_weights
-from d4r.formats.captures.kernels import layer_kernel
 from d4r.graph import WindowLayer
 from d4r.networks.temporal import LAYERS
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from d4r.captures import Launch, NotRecordedError
+from d4r.captures.dumps import RGB10A2, RGBA8, ImageDump, parse_dump, unpack_unorm
 from d4r.errors import InputError
-from d4r.formats.captures import Launch, NotRecordedError
-from d4r.formats.captures.dumps import RGB10A2, RGBA8, ImageDump, parse_dump, unpack_unorm
 from d4r.formats.raw_weights import decode_fp8
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
