@@ -20,7 +20,7 @@ from d4r.captures.survey import Survey
 from d4r.compiler import Samples, make_plan
 from d4r.files import write_folder
 from d4r.formats import package
-from d4r.formats.plugin import d4r_load_model
+from d4r.loading.plugin import d4r_load_model
 from d4r.media.pictures import Picture, write_picture
 from d4r.media.sequence import read_sequence
 from d4r.testing.temporal_suite import without_layers

@@ -1,13 +1,17 @@
 """The hooks that a plugin in the `d4r` entry-point group can implement. None runs per frame."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pluggy
 
-from d4r.device.contract import Backend
-from d4r.graph.ops import Floats
-from d4r.model import Model
+if TYPE_CHECKING:
+    from d4r.device.contract import Backend
+    from d4r.graph.ops import Floats
+    from d4r.model import Model
 
 CONTRACT = 2
 """The contract's version. It rises when the contract gains something; plugins for earlier ones still work."""

@@ -16,8 +16,8 @@ from d4r.device.contract import (
     UnavailableError,
     Upload,
 )
-from d4r.formats.checkpoint import model_from_weights
 from d4r.hooks import CONTRACT, hookimpl
+from d4r.loading.checkpoint import model_from_weights
 from d4r.networks.layers import Layers
 from d4r_shaders import Kernel, MatrixUnits, Target
 from d4r_shaders.hip import emit_hip, entry_point

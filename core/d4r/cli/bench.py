@@ -7,7 +7,7 @@ import typer
 
 from d4r.cli import common, model_options
 from d4r.engine.engine import Engine
-from d4r.formats import load
+from d4r.loading import load
 from d4r.tools.timing import measure
 
 

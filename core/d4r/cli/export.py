@@ -11,7 +11,8 @@ from d4r.cli import common
 from d4r.cli.captures import FrameOption, LdrOption
 from d4r.errors import InputError, error_context
 from d4r.files import check_destination, check_folder, replacing, write_folder
-from d4r.formats import cnn2, load
+from d4r.formats import cnn2
+from d4r.loading import load
 from d4r.model import Model
 from d4r.networks.cnn2 import PROFILES, Network, configure, take_apart
 

@@ -12,10 +12,10 @@ from d4r.compiler.fusion import fuse
 from d4r.device.code_object import read_code_object
 from d4r.errors import InputError
 from d4r.files import check_folder, write_folder
-from d4r.formats import load
 from d4r.graph import Conv, Elementwise, Graph, Op, Pool, Reduce, Resize, WindowLayer
 from d4r.graph.fitting import size_rules
 from d4r.graph.shapes import GRIDS, Grid
+from d4r.loading import load
 from d4r.model import Model
 from d4r.tools import prebuild
 

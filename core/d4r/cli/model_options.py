@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from d4r.formats import load
+from d4r.loading import load
 from d4r.model import Model
 
 Fx = Annotated[

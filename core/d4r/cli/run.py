@@ -18,7 +18,7 @@ from d4r.device.selection import DRIVER_ADVICE
 from d4r.engine.engine import Engine
 from d4r.engine.values import NamedValues
 from d4r.errors import InputError
-from d4r.formats import DEFAULT_TEMPORAL_MODEL
+from d4r.loading import DEFAULT_TEMPORAL_MODEL
 from d4r.media import CONTAINERS, FrameFormat
 from d4r.model import Model
 from d4r.pipelines import Settings

@@ -7,7 +7,7 @@ import typer
 from d4r.cli import common
 from d4r.cli.terminal import Terminal
 from d4r.engine.engine import Engine
-from d4r.formats import load
+from d4r.loading import load
 
 if TYPE_CHECKING:
     from d4r.tools.tuning import Search

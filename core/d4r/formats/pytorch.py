@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED, MAX_BYTES, Zip, check_size
-from d4r.formats.checkpoint import as_floats, element_type
 from d4r.formats.cnn2 import CONFIG_KEYS
+from d4r.formats.elements import as_floats, element_type
 from d4r.formats.unpickle import Storage, Tensor, unpickle
 from d4r.graph.ops import Floats
 

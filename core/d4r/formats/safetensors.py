@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED
-from d4r.formats.checkpoint import as_floats, element_type
+from d4r.formats.elements import as_floats, element_type
 from d4r.graph.ops import Floats
 
 _TYPES = {

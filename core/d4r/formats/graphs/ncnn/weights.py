@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.formats.checkpoint import as_floats, element_type
+from d4r.formats.elements import as_floats, element_type
 from d4r.formats.graphs.views import Array
 from d4r.graph.ops import Floats
 

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from d4r.errors import InputError
-from d4r.formats.checkpoint import as_floats
+from d4r.formats.elements import as_floats
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.blame import node_context
 from d4r.formats.graphs.infer_lengths import Trial

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from d4r.discovery import plugins
 from d4r.errors import InputError
 from d4r.formats.cnn2 import CONFIG_KEYS, from_checkpoint
-from d4r.graph.ops import Floats
+from d4r.formats.elements import as_floats
+from d4r.loading.asking import first_model
 from d4r.model import Model
 from d4r.networks import cnn2, compact, dncnn, rlfn, rrdb, span
 
@@ -19,19 +18,6 @@ ARCHITECTURES = (compact, span, rlfn, dncnn, rrdb)
 # Where trainers put the network, the likeliest to be wanted first: `params_ema` is the averaged one.
 _WRAPPERS = ("params_ema.", "params.", "state_dict.", "model_state_dict.", "model.", "net.", "generator.", "")
 _PARALLEL = "module."
-
-
-def element_type(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
-    return np.dtype(name).newbyteorder("<")
-
-
-def as_floats(values: NDArray[Any]) -> Floats:
-    with np.errstate(all="ignore"):  # The graph refuses what is not finite, by name.
-        return values.astype(np.float32, order="C", copy=False)
 
 
 def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
@@ -50,7 +36,7 @@ def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
             for key, array in weights.items()
             if key.startswith(wrapper)
         }
-        found = plugins().first_model("d4r_recognise_weights", inner) if inner else None
+        found = first_model("d4r_recognise_weights", inner) if inner else None
         if isinstance(found, Model):
             return replace(found, name=name)
         crash = crash or found
