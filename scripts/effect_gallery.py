@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from OpenImageIO import ROI, UINT8, ImageBuf, ImageBufAlgo
 
 import d4r
+from d4r.graph.signatures import EFFECTS
 from d4r.media.pictures import read_picture
-from d4r_kernels.effects.library import EFFECTS
 
 ROOT = Path(__file__).parents[1]
 COLUMNS, WIDTH, GAP = 4, 224, 8

@@ -14,8 +14,8 @@ from d4r.formats.chains import read_chain
 from d4r.graph import Effects
 from d4r.graph.effects import MAX_TERMS
 from d4r.graph.shapes import Shape
+from d4r.graph.signatures import EFFECTS
 from d4r.reference.effects import evaluate_expression
-from d4r_kernels.effects.library import EFFECTS
 from helpers import damaged
 
 TEXT = "(-> (rotate :angle (* t 30)) (hue_shift :degrees 90))"

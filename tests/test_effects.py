@@ -1,6 +1,7 @@
 """What effects mean, and the ways in which we depart from art-dag's compiler (see docs/effects.md)."""
 
 import colorsys
+import inspect
 import json
 import logging
 import re
@@ -10,8 +11,9 @@ import pytest
 
 import d4r
 from d4r.compiler import Samples, make_plan
+from d4r.graph.signatures import ARITY, EFFECTS
 from d4r.networks.effects import with_effects
-from d4r_kernels.effects.library import EFFECTS
+from d4r_kernels.effects import expressions, library
 from d4r_kernels.frame import frame_bytes
 from d4r_shaders import Target
 from d4r_shaders.ir import UNIFORM_VECTORS
@@ -160,6 +162,15 @@ def test_blend_runs_and_frames_are_quiet(run, capfd, caplog):
     assert np.abs(found - (0.75 * FLOATS[:, ::-1] + 0.25 * FLOATS[::-1])).max() < 1e-3
     assert capfd.readouterr() == ("", "")
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_the_kernels_have_the_effects_and_functions_that_the_graph_declares():
+    assert expressions.ARITY == ARITY
+    assert library.EFFECTS.keys() == EFFECTS.keys()
+    for name, (kind, function) in library.EFFECTS.items():
+        assert kind == EFFECTS[name].kind
+        leading = [None] * (2 if kind == "colour" else 1)
+        inspect.signature(function).bind(*leading, **EFFECTS[name].defaults)
 
 
 def test_the_manual_lists_every_effect_and_parameter():

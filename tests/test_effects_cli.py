@@ -8,11 +8,11 @@ import pytest
 
 import d4r
 from d4r.formats import package
+from d4r.graph.signatures import EFFECTS
 from d4r.media.pictures import Picture, read_picture, write_picture
 from d4r.runtime import cache
 from d4r.testing.effects_suite import CHAINS, chained, random_cnn2
 from d4r.testing.graphs import compact, picture
-from d4r_kernels.effects.library import EFFECTS
 from helpers import d4r_command
 
 IMAGE = picture(compact().graph, 14, 10, "uint8")

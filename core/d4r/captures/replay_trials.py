@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from d4r.captures import Launch, NotRecordedError, weights
 from d4r.captures.replay_recording import Recorded, Recording
-from d4r.engine.history import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.errors import InputError
 from d4r.graph import (
     Downsample,
@@ -25,6 +24,7 @@ from d4r.graph import (
     WindowLayer,
 )
 from d4r.graph.ops import Floats
+from d4r.graph.output_size import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.graph.shapes import GRIDS, Size
 from d4r.graph.temporal import IMAGES, TemporalStage
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, input_for

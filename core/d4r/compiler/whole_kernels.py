@@ -8,9 +8,9 @@ from d4r.compiler.lowering import Picker, Slots, picked
 from d4r.compiler.plan import Stage, Stored
 from d4r.graph import Cnn2Inputs, Cnn2Layer, Effects, Graph, Node
 from d4r.graph.ops import Floats
+from d4r.graph.signatures import EFFECTS
 from d4r_kernels.cnn2 import ConvolveCnn2, GatherCnn2Inputs
 from d4r_kernels.effects.chain import EffectChain, Step
-from d4r_kernels.effects.library import EFFECTS
 from d4r_kernels.schedule import Schedule
 from d4r_kernels.tensors import Tensor
 from d4r_shaders import Target

@@ -14,12 +14,12 @@ from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.frame import Pair
 from d4r.graph.ops import Floats
+from d4r.graph.output_size import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
 from d4r.reference import from_unit, to_unit
 from d4r.runtime.runner import Destination, Job, Work
 
-SMALLEST_RENDER, LARGEST_OUTPUT = 64, 16384
 _IMAGES = ("color", "motion", "depth")
 KEYWORDS = ("motion", "depth", "jitter", "reset", "motion_scale", "motion_offset", "depth_inverted")
 

@@ -8,8 +8,8 @@ from typing import Any
 from d4r.errors import InputError
 from d4r.graph import Effects
 from d4r.graph.effects import LARGEST_NUMBER, SIZE_NAMES, TIME_NAMES
+from d4r.graph.signatures import EFFECTS
 from d4r.model import Model
-from d4r_kernels.effects.library import EFFECTS
 
 FRAMES_A_SECOND = 30
 _SMALLEST_DIVISOR = 1.2e-38

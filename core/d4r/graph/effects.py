@@ -9,9 +9,8 @@ from d4r.errors import InputError
 from d4r.graph.checks import check_choice
 from d4r.graph.ops import Op
 from d4r.graph.shapes import Shape, merged_axes
+from d4r.graph.signatures import ARITY, EFFECTS
 from d4r.graph.temporal import IMAGES
-from d4r_kernels.effects.expressions import ARITY
-from d4r_kernels.effects.library import EFFECTS
 
 MAX_EFFECTS = 1000
 MAX_TERMS = 20_000

@@ -9,6 +9,8 @@ from d4r.errors import InputError
 from d4r.graph.shapes import Size
 
 MAX_OUTPUT_PIXELS = 1 << 30
+SMALLEST_RENDER, LARGEST_OUTPUT = 64, 16384
+"""The limits on each side of a temporal model's frames, in pixels."""
 
 
 def check_output_size(width: int, height: int, scale: int = 1) -> None:

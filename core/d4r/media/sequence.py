@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from d4r.engine.history import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.errors import InputError, error_context
 from d4r.graph.frame import Pair
+from d4r.graph.output_size import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
 from d4r.media.exr import ExrImage, find_image

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from d4r.graph.effects import Effects
 from d4r.graph.frame import FrameValues
 from d4r.graph.ops import Floats
+from d4r.graph.signatures import ARITY
 from d4r.reference.bands import Indices, assemble
 from d4r.reference.rounding import Doubles
 from d4r.reference.sampling import Texture, pair
@@ -18,7 +19,7 @@ _RIM = 1 / 256
 _LUMA = np.array([0.299, 0.587, 0.114])
 _SEPIA = np.array([[0.393, 0.769, 0.189], [0.349, 0.686, 0.168], [0.272, 0.534, 0.131]])
 
-_FUNCTIONS: dict[str, np.ufunc | Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -59,8 +60,7 @@ def evaluate_expression(terms: Iterable[float | str], values: Mapping[str, float
     with np.errstate(all="ignore"):
         for term in terms:
             if isinstance(term, str) and term.endswith("()"):
-                function = _FUNCTIONS[term[:-2]]
-                count = function.nin if isinstance(function, np.ufunc) else function.__code__.co_argcount
+                function, count = _FUNCTIONS[term[:-2]], ARITY[term[:-2]]
                 result = float(function(*stack[-count:]))
                 stack[-count:] = [result if np.isfinite(np.float32(result)) else result * np.inf]
             else:

@@ -11,6 +11,7 @@ from d4r.compiler import Precision
 from d4r.engine.engine import Engine
 from d4r.errors import AccuracyWarning
 from d4r.formats.chains import read_chain
+from d4r.graph.signatures import ARITY
 from d4r.model import Model
 from d4r.networks import cnn2
 from d4r.networks.effects import with_effects
@@ -19,7 +20,6 @@ from d4r.testing.graphs import compact, picture
 from d4r.testing.temporal_suite import without_layers
 from d4r.tools.agreement import agreement
 from d4r.tools.probes import natural_picture, rendered_frame
-from d4r_kernels.effects.expressions import ARITY
 
 CHAINS = {
     "geometry": """(-> (zoom :amount (+ 1 t) :center_x 5) (rotate :angle (* t -700) :center_y 3.5) (flip)

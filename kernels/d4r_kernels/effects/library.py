@@ -1,8 +1,8 @@
-"""A new effect is a function here, and its twin in the reference. docs/effects.md has the formulas."""
+"""The effects on the GPU. docs/effects.md has the formulas, and says how to add one."""
 
 import math
 
-from d4r_kernels.effects.registry import EFFECTS, MIDDLE_X, MIDDLE_Y, Affine, Pixel, effect
+from d4r_kernels.effects.registry import EFFECTS, Affine, Pixel, effect
 from d4r_kernels.tensors import mix
 from d4r_kernels.trigonometry import quick_sine, sine_and_cosine
 from d4r_shaders import (
@@ -26,34 +26,25 @@ from d4r_shaders import (
 __all__ = ["EFFECTS"]
 
 
-@effect("affine", angle=0, center_x=MIDDLE_X, center_y=MIDDLE_Y)
+@effect("affine")
 def rotate(size: Value, angle: Value, center_x: Value, center_y: Value) -> Affine:
     sine, cosine = sine_and_cosine(angle, quarter=90)
     return Affine((vector(cosine, sine), vector(-sine, cosine)), vector(center_x, center_y))
 
 
-@effect("affine", nonzero=("amount",), amount=1, center_x=MIDDLE_X, center_y=MIDDLE_Y)
+@effect("affine")
 def zoom(size: Value, amount: Value, center_x: Value, center_y: Value) -> Affine:
     step = select(amount.equals(1.0), 1.0, 1.0 / amount)
     return Affine((vector(step, 0.0), vector(0.0, step)), vector(center_x, center_y))
 
 
-@effect("affine", vertical=0, horizontal=("vertical", 0.5, "le()"))
+@effect("affine")
 def flip(size: Value, vertical: Value, horizontal: Value) -> Affine:
     across, down = (select(switch > 0.5, -1.0, 1.0) for switch in (horizontal, vertical))
     return Affine((vector(across, 0.0), vector(0.0, down)), (size - 1.0) * 0.5)
 
 
-@effect(
-    "shift",
-    nonzero=("frequency",),
-    amplitude=10,
-    frequency=8,
-    decay=2,
-    phase=0,
-    center_x=MIDDLE_X,
-    center_y=MIDDLE_Y,
-)
+@effect("shift")
 def ripple(
     pixel: Pixel,
     amplitude: Value,
@@ -74,17 +65,17 @@ def ripple(
     return away * (wave * fading * closeness)
 
 
-@effect("colour", amount=1)
+@effect("colour")
 def invert(colour: Value, pixel: Pixel, amount: Value) -> Value:
     return select(amount > 0.5, 1.0 - colour, colour)
 
 
-@effect("colour", factor=1)
+@effect("colour")
 def brightness(colour: Value, pixel: Pixel, factor: Value) -> Value:
     return colour * factor
 
 
-@effect("colour", degrees=0)
+@effect("colour")
 def hue_shift(colour: Value, pixel: Pixel, degrees: Value) -> Value:
     shift = clamp(fma(round_even(degrees * (1 / 360)), -360.0, degrees) * (1 / 360), -0.5, 0.5)
     red, green, blue = colour
@@ -99,51 +90,51 @@ def hue_shift(colour: Value, pixel: Pixel, degrees: Value) -> Value:
     return select(shift.equals(0.0), colour, fma(fading, -chroma, most))
 
 
-@effect("colour", speed=1, time=("t",))
+@effect("colour")
 def color_cycle(colour: Value, pixel: Pixel, speed: Value, time: Value) -> Value:
     turns = speed * time
     return hue_shift(colour, pixel, (turns - floor(turns)) * 360.0)
 
 
-@effect("colour", amount=1)
+@effect("colour")
 def grayscale(colour: Value, pixel: Pixel, amount: Value) -> Value:
     return fma(colour, 1.0 - amount, _luma(colour) * amount)
 
 
-@effect("colour", amount=1)
+@effect("colour")
 def saturation(colour: Value, pixel: Pixel, amount: Value) -> Value:
     return grayscale(colour, pixel, 1.0 - amount)
 
 
-@effect("colour", amount=1)
+@effect("colour")
 def sepia(colour: Value, pixel: Pixel, amount: Value) -> Value:
     rows = ((0.393, 0.769, 0.189), (0.349, 0.686, 0.168), (0.272, 0.534, 0.131))
     return mix(colour, vector(*(_dot(colour, vector(*row)) for row in rows)), amount)
 
 
-@effect("colour", amount=1)
+@effect("colour")
 def contrast(colour: Value, pixel: Pixel, amount: Value) -> Value:
     return fma(colour, amount, 0.5 - 0.5 * amount)
 
 
-@effect("colour", brightness=0, contrast=1, saturation=1)
+@effect("colour")
 def color_adjust(colour: Value, pixel: Pixel, **amounts: Value) -> Value:
     contrasted = contrast(colour + amounts["brightness"], pixel, amounts["contrast"])
     return saturation(contrasted, pixel, amounts["saturation"])
 
 
-@effect("colour", levels=4)
+@effect("colour")
 def posterize(colour: Value, pixel: Pixel, levels: Value) -> Value:
     steps = maximum(round_even(levels), 2.0) - 1.0
     return round_even(clamp(colour, 0.0, 1.0) * steps) / steps
 
 
-@effect("colour", level=0.5)
+@effect("colour")
 def threshold(colour: Value, pixel: Pixel, level: Value) -> Value:
     return select(_luma(colour) >= level, vector(1.0, 1.0, 1.0), 0.0)
 
 
-@effect("colour", strength=0.5, radius=0.5)
+@effect("colour")
 def vignette(colour: Value, pixel: Pixel, strength: Value, radius: Value) -> Value:
     away = 2.0 * pixel.place + (1.0 - pixel.size)
     distance = sqrt(_dot(away, away) / _dot(pixel.size, pixel.size))
@@ -151,25 +142,25 @@ def vignette(colour: Value, pixel: Pixel, strength: Value, radius: Value) -> Val
     return colour * (1.0 - strength * ramp * ramp * (3.0 - 2.0 * ramp))
 
 
-@effect("colour", intensity=0.3, spacing=2)
+@effect("colour")
 def scanlines(colour: Value, pixel: Pixel, intensity: Value, spacing: Value) -> Value:
     is_line = (pixel.place[1].to(u32) % round_even(clamp(spacing, 1.0, 2.0**30)).to(u32)).equals(0)
     return colour * select(is_line, 1.0 - intensity, 1.0)
 
 
-@effect("colour", amount=0.1, seed=("frame_num",))
+@effect("colour")
 def noise(colour: Value, pixel: Pixel, amount: Value, seed: Value) -> Value:
     return fma(2.0 * _random(pixel, seed) - 1.0, amount, colour)
 
 
-@effect("colour", amount=0.1, seed=("frame_num",))
+@effect("colour")
 def film_grain(colour: Value, pixel: Pixel, amount: Value, seed: Value) -> Value:
     first, second, _ = _random(pixel, seed)
     tone = clamp(_luma(colour), 0.0, 1.0)
     return colour + (first - second) * amount * (4.0 * tone * (1.0 - tone))
 
 
-@effect("colour", takes_other=True, amount=0.5)
+@effect("colour")
 def blend(colour: Value, pixel: Pixel, amount: Value) -> Value:
     return fma(colour, 1.0 - amount, pixel.other() * amount)
 

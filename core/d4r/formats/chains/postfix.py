@@ -5,8 +5,8 @@ import re
 
 from d4r.formats.chains.forms import TOO_LONG, Place, quoted, unknown
 from d4r.graph.effects import LARGEST_NUMBER, MAX_NAMES, MAX_TERMS, NAME, RESERVED_NAMES, SIZE_NAMES
+from d4r.graph.signatures import ARITY
 from d4r.reference.effects import evaluate_expression
-from d4r_kernels.effects.expressions import ARITY
 
 NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?[fF]?"
 

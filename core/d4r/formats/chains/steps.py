@@ -9,7 +9,7 @@ from d4r.formats.chains.forms import TOO_LONG, Form, refuse_recipe_form, unknown
 from d4r.formats.chains.postfix import OPERATORS, Postfix
 from d4r.formats.chains.prefix import add_expression
 from d4r.graph.effects import MAX_EFFECTS, Step
-from d4r_kernels.effects.library import EFFECTS
+from d4r.graph.signatures import EFFECTS
 
 _SMALLEST_DIVISOR = float(np.finfo(np.float32).tiny)
 """GPUs may take anything smaller for 0."""
