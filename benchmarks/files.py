@@ -23,7 +23,7 @@ import numpy as np
 import d4r
 from d4r.engine.frames import Planes
 from d4r.media import Encoding
-from d4r.media.pictures import Picture, write_picture
+from d4r.media.pictures import Bitmap, write_picture
 from d4r.media.video.encoding import choose_encoder
 from d4r.media.video.formats import planes_of
 from d4r.media.video.source import Source
@@ -108,8 +108,8 @@ def video(path: Path, model: str, backend: str, folder: Path) -> None:
 def large(model: str, backend: str, folder: Path) -> None:
     scale = d4r.load(model).scale
     side, small = 10_000 // scale, np.uint8(natural_picture(3, 500, 500) * 255)
-    write_picture(folder / "small.tif", Picture(small))
-    write_picture(folder / "large.tif", Picture(np.tile(small, (20 // scale + 1,) * 2 + (1,))[:side, :side]))
+    write_picture(folder / "small.tif", Bitmap(small))
+    write_picture(folder / "large.tif", Bitmap(np.tile(small, (20 // scale + 1,) * 2 + (1,))[:side, :side]))
     idle, peak = (
         command(folder / name, "-m", model, "-o", folder / "out.jpg", "--backend", backend)[1]
         for name in ("small.tif", "large.tif")

@@ -21,7 +21,7 @@ from d4r.compiler import Samples, make_plan
 from d4r.files import write_folder
 from d4r.formats import package
 from d4r.loading.plugin import d4r_load_model
-from d4r.media.pictures import Picture, write_picture
+from d4r.media.pictures import Bitmap, write_picture
 from d4r.media.sequence import read_sequence
 from d4r.testing.temporal_suite import without_layers
 from d4r.tools.probes import companions
@@ -163,7 +163,7 @@ def _frames(folder: Path) -> Target:
     raw = {"c.raw": 8, "m.raw": 4, "d.raw": 4}
     _written(folder, {name: bytes(64 * 64 * size) for name, size in raw.items()})
     for name in ("c.exr", "m.exr"):
-        write_picture(folder / name, Picture(np.ones((64, 64, 3), np.float32)))
+        write_picture(folder / name, Bitmap(np.ones((64, 64, 3), np.float32)))
     settings = {"jitter": [0.25, -0.1], "motion_scale": [2, 2], "motion_offset": [0, 0], "reset": True}
     frames = [
         dict(zip(("color", "motion", "depth"), raw, strict=True), render=[64, 64], bits=16, **settings),

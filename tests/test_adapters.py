@@ -6,7 +6,7 @@ import pytest
 import d4r
 from d4r.formats import package
 from d4r.graph import Conv
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.networks.adapters import LUMA
 from d4r.testing.graphs import Sketch, compact, picture
 from helpers import d4r_command
@@ -80,7 +80,7 @@ def test_a_stream_redoes_its_frames_though_their_array_was_reused(unsafe):
 
 def test_the_command_says_that_it_went_on_in_f32(tmp_path):
     image = np.full((4, 4, 3), (255, 7, 99), np.uint8)
-    write_picture(tmp_path / "in.png", Picture(image, None))
+    write_picture(tmp_path / "in.png", Bitmap(image, None))
     model = packed(overflowing(), tmp_path)
     done = d4r_command(
         "run", tmp_path / "in.png", "-o", tmp_path / "out.png", "-m", model, "--backend", "wgpu"

@@ -9,7 +9,7 @@ import pytest
 
 import d4r
 from d4r.formats import package
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.testing.graphs import picture
 from helpers import DATA, NO_DRIVER, d4r_command, edited_package
 
@@ -21,7 +21,7 @@ IMAGE = picture(MODEL.graph, 21, 13, "uint8")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_picture(tmp_path / "in.png", Picture(IMAGE))
+    write_picture(tmp_path / "in.png", Bitmap(IMAGE))
     return tmp_path
 
 
@@ -68,7 +68,7 @@ def test_with_no_driver_auto_takes_the_cpu_and_says_how_to_get_one(folder):
 )
 def test_bad_input_gets_one_message_status_2_and_no_file(folder, arguments, message):
     shutil.copy(CHECKPOINT, "model.pth")
-    write_picture(folder / "in.jpg", Picture(np.tile(IMAGE, (4, 4, 1))))
+    write_picture(folder / "in.jpg", Bitmap(np.tile(IMAGE, (4, 4, 1))))
     for whole, cut in (("in.png", "cut.png"), ("in.jpg", "cut.jpg"), ("model.pth", "cut.pth")):
         content = (folder / whole).read_bytes()
         (folder / cut).write_bytes(content[: len(content) * 2 // 3])
@@ -82,7 +82,7 @@ def test_bad_input_gets_one_message_status_2_and_no_file(folder, arguments, mess
 
 def test_sixteen_bit_grey_with_alpha_stays_so(folder):
     grey, alpha, _ = np.split(picture(MODEL.graph, 9, 7, "uint16"), 3, axis=2)
-    write_picture(folder / "deep.png", Picture(grey, alpha))
+    write_picture(folder / "deep.png", Bitmap(grey, alpha))
     assert d4r_command("run", "deep.png", "-o", "out.png", "--backend", "cpu").returncode == 0
     result = read_picture(folder / "out.png")
     np.testing.assert_allclose(result.colour, on_cpu(grey, d4r.load()), atol=1)
@@ -92,7 +92,7 @@ def test_sixteen_bit_grey_with_alpha_stays_so(folder):
 @pytest.mark.parametrize("suffix", [".png", ".webp", ".tif", ".jxl", ".exr"])
 def test_lossless_formats_keep_every_value(folder, suffix):
     image = IMAGE / np.float32(100) if suffix == ".exr" else IMAGE
-    write_picture(folder / f"picture{suffix}", Picture(image))
+    write_picture(folder / f"picture{suffix}", Bitmap(image))
     np.testing.assert_array_equal(read_picture(folder / f"picture{suffix}").colour, image)
 
 

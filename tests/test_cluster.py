@@ -21,7 +21,7 @@ from distributed import Client, WorkerPlugin
 
 import clips
 import d4r
-from d4r.media.pictures import Picture, write_picture
+from d4r.media.pictures import Bitmap, write_picture
 from d4r.pipelines import cluster, video, worker
 from d4r.pipelines.picture import PictureTask
 from d4r.pipelines.tree import Entry
@@ -47,7 +47,7 @@ def on_cluster(client, tmp_path, monkeypatch):
 def make_folder(count):
     Path("in/deep").mkdir(parents=True)
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (count, 12, 16, 3), np.uint8)):
-        write_picture(Path("in/deep" if number % 2 else "in") / f"{number}.png", Picture(pixels))
+        write_picture(Path("in/deep" if number % 2 else "in") / f"{number}.png", Bitmap(pixels))
 
 
 def contents(root):

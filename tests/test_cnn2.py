@@ -18,7 +18,7 @@ from d4r import cli
 from d4r.formats import cnn2 as cnn2_file
 from d4r.formats import package
 from d4r.graph import Cnn2Inputs, FrameValues, Graph, Sizes
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.networks import cnn2
 from d4r.reference.cnn2 import cnn2_inputs
 from helpers import DATA, ROOT, damaged, unzip, write_zip
@@ -416,8 +416,8 @@ def test_the_example_fits_a_grade(command, tmp_path):
     source = read_picture(ROOT / "examples/chelsea.png").colour[::6, ::6]
     target = (255 * (source / 255) ** [0.7, 1, 1.4]).round().astype(np.uint8)
     paths = [tmp_path / name for name in ("source.png", "target.png", "grade.pth")]
-    write_picture(paths[0], Picture(source))
-    write_picture(paths[1], Picture(target))
+    write_picture(paths[0], Bitmap(source))
+    write_picture(paths[1], Bitmap(target))
     script = [sys.executable, ROOT / "examples/fit_cnn2.py", *paths, "--steps", "300"]
     lines = subprocess.run(script, capture_output=True, text=True, check=True).stdout.splitlines()
     for line in lines[-3:-1]:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from d4r import metrics
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from helpers import ROOT, d4r_command
 
 PHOTO = read_picture(ROOT / "examples/chelsea.png").colour
@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 def compare(folder, a, b, *options):
     for name, each in (("a.png", a), ("b.png", b)):
-        write_picture(folder / name, each if isinstance(each, Picture) else Picture(each))
+        write_picture(folder / name, each if isinstance(each, Bitmap) else Bitmap(each))
     done = d4r_command("compare", "a.png", "b.png", "--json", *options)
     return done, json.loads(done.stdout or "{}", parse_constant=pytest.fail)
 
@@ -56,7 +56,7 @@ def test_shave_difference_and_threshold(folder):
 
 
 def test_alpha_is_compared_too(folder):
-    _, found = compare(folder, PHOTO, Picture(PHOTO, np.full_like(PHOTO[..., :1], 204)))
+    _, found = compare(folder, PHOTO, Bitmap(PHOTO, np.full_like(PHOTO[..., :1], 204)))
     assert (found["largest_error"], found["largest_alpha_error"]) == (0, pytest.approx(0.2))
 
 

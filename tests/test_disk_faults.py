@@ -14,7 +14,7 @@ import pytest
 import clips
 from d4r.files import relayed
 from d4r.media.metadata import Metadata
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from helpers import d4r_command, d4r_process
 
 RUN = ("run", "-m", "bicubic", "--backend", "cpu")
@@ -25,7 +25,7 @@ NOISE = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
 def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("in").mkdir()
-    write_picture(Path("in/a.png"), Picture(NOISE[:40, :40]))
+    write_picture(Path("in/a.png"), Bitmap(NOISE[:40, :40]))
 
 
 def on_a_disk_with(room, *arguments):
@@ -58,7 +58,7 @@ def test_a_full_disk_leaves_the_old_file(name):
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "a.jxl"])
 def test_files_larger_than_a_pipe_are_written(name):
-    write_picture(Path(name), Picture(NOISE, metadata=Metadata(xmp=b"<x/>")))
+    write_picture(Path(name), Bitmap(NOISE, metadata=Metadata(xmp=b"<x/>")))
     assert np.abs(read_picture(Path(name)).colour - NOISE.astype(int)).mean() < 6
 
 
@@ -99,7 +99,7 @@ def test_an_unwritable_folder_is_named(source, output):
     ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
 )
 def test_a_signal_keeps_finished_files_and_no_others(sent, status):
-    write_picture(Path("noise.png"), Picture(NOISE))
+    write_picture(Path("noise.png"), Bitmap(NOISE))
     for number in range(30 * min(16, os.cpu_count()) // 2):
         os.link("noise.png", f"in/{number}.png")
     listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.

@@ -13,7 +13,7 @@ import pytest
 
 import clips
 from d4r.formats import package
-from d4r.media.pictures import Picture, write_picture
+from d4r.media.pictures import Bitmap, write_picture
 from d4r.testing.graphs import compact, picture
 from helpers import DATA, ROOT, d4r_command, d4r_process
 from recorder import record
@@ -34,7 +34,7 @@ SMALLER = {
 
 def make_picture(path, channels=3):
     path.parent.mkdir(exist_ok=True)
-    write_picture(path, Picture(picture(compact().graph, 24, 18, "uint8")[..., :channels].copy()))
+    write_picture(path, Bitmap(picture(compact().graph, 24, 18, "uint8")[..., :channels].copy()))
 
 
 def make_frames(path):

@@ -9,7 +9,7 @@ import pytest
 import d4r
 from d4r.formats import package
 from d4r.graph.signatures import EFFECTS
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.runtime import cache
 from d4r.testing.effects_suite import CHAINS, chained, random_cnn2
 from d4r.testing.graphs import compact, picture
@@ -21,7 +21,7 @@ IMAGE = picture(compact().graph, 14, 10, "uint8")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_picture(tmp_path / "in.png", Picture(IMAGE))
+    write_picture(tmp_path / "in.png", Bitmap(IMAGE))
     return tmp_path
 
 
@@ -43,7 +43,7 @@ def test_the_suite_has_every_effect():
 
 
 def test_effects_alone_with_values_and_alpha(folder):
-    write_picture(folder / "clear.png", Picture(IMAGE, IMAGE[..., :1]))
+    write_picture(folder / "clear.png", Bitmap(IMAGE, IMAGE[..., :1]))
     chain = "(-> (rotate :angle (* t half-turn)) (invert))"
     colour, alpha, *_ = run(folder, "clear.png", "--fx", chain, "--time", 2, "--set", "half-turn=90")
     np.testing.assert_array_equal(colour, 255 - IMAGE[::-1, ::-1])
@@ -53,7 +53,7 @@ def test_effects_alone_with_values_and_alpha(folder):
 def test_a_chain_file_after_a_model_in_a_package(folder):
     (folder / "chain.fx").write_text("(-> (flip) (blend :amount 0.25))")
     other = picture(compact().graph, 28, 20, "uint16")
-    write_picture(folder / "other.png", Picture(other))
+    write_picture(folder / "other.png", Bitmap(other))
     assert d4r_command("pack", "bicubic", "--fx", "chain.fx", "-o", "both.d4r").returncode == 0
     large = on_cpu(d4r.load("bicubic"), IMAGE / np.float32(255))
     expected = (0.75 * large[:, ::-1] + 0.25 * other / 65535).clip(0, 1) * 255
@@ -67,14 +67,14 @@ def test_a_chain_file_after_a_model_in_a_package(folder):
 
 
 def test_grey_stays_grey_unless_it_is_tinted(folder):
-    write_picture(folder / "grey.png", Picture(IMAGE[..., :1]))
+    write_picture(folder / "grey.png", Bitmap(IMAGE[..., :1]))
     np.testing.assert_array_equal(run(folder, "grey.png", "--fx", "(invert)").colour, 255 - IMAGE[..., :1])
     assert run(folder, "grey.png", "--fx", "(sepia)").colour.shape[2] == 3
 
 
 def test_cnn2_options_reach_the_model(folder):
     package.write(random_cnn2((3, 1)), folder / "style.d4r")
-    write_picture(folder / "depth.png", Picture(IMAGE[::-1, :, :1]))
+    write_picture(folder / "depth.png", Bitmap(IMAGE[::-1, :, :1]))
     options = (
         "--profile",
         "late",

@@ -9,7 +9,7 @@ import pytest
 import d4r
 from d4r.discovery import plugins
 from d4r.graph import Conv, GraphBuilder
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.testing.graphs import compact
 from d4r.testing.guard import GuardedBackend
 from d4r.testing.temporal_suite import without_layers
@@ -141,7 +141,7 @@ def test_closing_from_another_thread_ends_a_stream_with_an_error(expected):
 def command(tmp_path, monkeypatch):
     (tmp_path / "in").mkdir()
     for number, each in enumerate(IMAGES):
-        write_picture(tmp_path / "in" / f"{number}.png", Picture(each))
+        write_picture(tmp_path / "in" / f"{number}.png", Bitmap(each))
     monkeypatch.chdir(tmp_path)
 
     def run(backend, *arguments):

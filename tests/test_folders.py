@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from clips import write_clip
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from helpers import d4r_command, d4r_process
 
 
@@ -19,7 +19,7 @@ def plant(*names):
     """Each picture is flat, at ten times its place in the list."""
     for number, path in enumerate(map(Path, names)):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_picture(path, Picture(np.full((5 + number, 6, 3), 10 * number, np.uint8)))
+        write_picture(path, Bitmap(np.full((5 + number, 6, 3), 10 * number, np.uint8)))
 
 
 def run(*arguments):

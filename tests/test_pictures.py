@@ -16,7 +16,7 @@ import d4r
 from d4r.formats import package
 from d4r.graph import Conv
 from d4r.media.metadata import Metadata
-from d4r.media.pictures import Picture, read_header, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_header, read_picture, write_picture
 from d4r.testing.graphs import alone, compact, picture
 from helpers import d4r_command, d4r_process
 
@@ -33,7 +33,7 @@ UPRIGHT_XMP = XMP.replace(b'Orientation="6"', b'Orientation="1"')
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_picture(Path("in.png"), Picture(IMAGE))
+    write_picture(Path("in.png"), Bitmap(IMAGE))
 
 
 def run(source, output, *options, backend="cpu", says=""):
@@ -80,7 +80,7 @@ def test_deep_pictures_do_not_go_through_f16_unless_told_to(name):
     package.write(alone(3, lambda net, x: net.add(identity, net.add(identity, x))), Path("same.d4r"))
     ramp = np.arange(60_000, 60_192, dtype=np.uint16).reshape(8, 8, 3)
     ramp = ramp if name.endswith("png") else ramp / np.float32(7000)
-    write_picture(Path(name), Picture(ramp))
+    write_picture(Path(name), Bitmap(ramp))
     np.testing.assert_array_equal(
         run(name, f"out{name[-4:]}", "-m", "same.d4r", backend="vulkan").colour, ramp
     )
@@ -89,7 +89,7 @@ def test_deep_pictures_do_not_go_through_f16_unless_told_to(name):
 
 
 def test_half_stays_half_and_unclipped_and_a_narrower_format_is_announced():
-    write_picture(Path("in.exr"), Picture(np.full((4, 4, 3), (900, -0.5, 0.25), np.float16)))
+    write_picture(Path("in.exr"), Bitmap(np.full((4, 4, 3), (900, -0.5, 0.25), np.float16)))
     np.testing.assert_allclose(run("in.exr", "out.exr").colour[3, 3], (900, -0.5, 0.25))
     assert read_header(Path("out.exr")).sample == "float16"
     run("in.exr", "out.png", says="holds only 16 bits")
@@ -134,7 +134,7 @@ def disc():
 def test_hidden_colour_does_not_show_at_the_edges():
     alpha = np.uint8(disc() * 255)
     colour = np.where(alpha, np.where(np.arange(20)[:, None] < 10, (250, 0, 0), (0, 0, 250)), (0, 255, 0))
-    write_picture(Path("disc.png"), Picture(np.uint8(colour), alpha))
+    write_picture(Path("disc.png"), Bitmap(np.uint8(colour), alpha))
     result = run("disc.png", "out.png")
     assert result.colour[..., 1].max() == 0 and (result.colour[18:22, 6:10] == (250, 0, 0)).all()
     with d4r.Engine(d4r.load("bicubic"), "cpu") as engine:
@@ -147,7 +147,7 @@ def test_hidden_colour_does_not_show_at_the_edges():
 def test_premultiplied_colour_does_not_darken(source, output):
     is_premultiplied, orange = source != ".png", np.float32([1, 0.5, 0.25])
     colour = orange * (disc() if is_premultiplied else np.ones((20, 20, 1), np.float32))
-    write_picture(Path(f"disc{source}"), Picture(colour, disc(), is_premultiplied))
+    write_picture(Path(f"disc{source}"), Bitmap(colour, disc(), is_premultiplied))
     colour, alpha, is_premultiplied, _ = run(f"disc{source}", f"out{output}")
     assert is_premultiplied == (output != ".png")
     expected = orange * (alpha if is_premultiplied else np.full(alpha.shape, 65535))
@@ -155,12 +155,12 @@ def test_premultiplied_colour_does_not_darken(source, output):
 
 
 def test_light_without_cover_survives_in_exr():
-    write_picture(Path("flare.exr"), Picture(np.full((6, 6, 3), (3, 2, 1), "f4"), np.zeros((6, 6, 1), "f4")))
+    write_picture(Path("flare.exr"), Bitmap(np.full((6, 6, 3), (3, 2, 1), "f4"), np.zeros((6, 6, 1), "f4")))
     np.testing.assert_allclose(run("flare.exr", "out.exr").colour[5, 5], (3, 2, 1), rtol=1e-5)
 
 
 def test_jpeg_is_flattened_on_a_stated_background():
-    write_picture(Path("disc.png"), Picture(np.zeros((20, 20, 1), np.uint8), np.uint8(disc() * 255)))
+    write_picture(Path("disc.png"), Bitmap(np.zeros((20, 20, 1), np.uint8), np.uint8(disc() * 255)))
     assert run("disc.png", "out.jpg", says="flattened on white").colour[0, 0] == 255
     colour = run("disc.png", "out.jpg", "--background", "336699", says="#336699").colour
     np.testing.assert_allclose([colour[0, 0], colour[20, 20]], [(0x33, 0x66, 0x99), (0, 0, 0)], atol=3)
@@ -200,8 +200,8 @@ def test_metadata_is_carried_and_orientation_applied_once(source, output):
 @pytest.mark.parametrize("xmp", [UPRIGHT_XMP, UPRIGHT_XMP + b" ", b"<x/>"], ids=len)
 def test_xmp_with_no_other_metadata_changes_no_pixel(name, options, has_alpha, xmp):
     alpha = IMAGE[..., :1] | 1 if has_alpha and name != "a.jpg" else None
-    write_picture(Path(f"plain-{name}"), Picture(IMAGE, alpha), **options)
-    write_picture(Path(name), Picture(IMAGE, alpha, metadata=Metadata(xmp=xmp)), **options)
+    write_picture(Path(f"plain-{name}"), Bitmap(IMAGE, alpha), **options)
+    write_picture(Path(name), Bitmap(IMAGE, alpha, metadata=Metadata(xmp=xmp)), **options)
     plain, found = read_picture(Path(f"plain-{name}")), read_picture(Path(name))
     assert found.metadata.xmp.rstrip() == xmp.rstrip()
     np.testing.assert_equal(found[:2], plain[:2])
@@ -209,14 +209,14 @@ def test_xmp_with_no_other_metadata_changes_no_pixel(name, options, has_alpha, x
 
 def test_xmp_goes_into_a_bigtiff(monkeypatch):
     monkeypatch.setattr("d4r.media.pictures._LARGEST_PLAIN_TIFF", 0)
-    write_picture(Path("a.tif"), Picture(IMAGE, metadata=Metadata(xmp=UPRIGHT_XMP)))
+    write_picture(Path("a.tif"), Bitmap(IMAGE, metadata=Metadata(xmp=UPRIGHT_XMP)))
     with Image.open("a.tif") as found:
         assert (Path("a.tif").read_bytes()[:4], found.info["xmp"]) == (b"II+\0", UPRIGHT_XMP)
         np.testing.assert_array_equal(found, IMAGE)
 
 
 def test_xmp_too_long_for_jpeg_is_announced():
-    write_picture(Path("in.png"), Picture(IMAGE, metadata=Metadata(xmp=UPRIGHT_XMP.ljust(70_000))))
+    write_picture(Path("in.png"), Bitmap(IMAGE, metadata=Metadata(xmp=UPRIGHT_XMP.ljust(70_000))))
     assert b"Rating" in run("in.png", "out.jpg", says="XMP is too long").metadata.xmp
 
 
@@ -245,7 +245,7 @@ def test_each_orientation_of_a_photograph_comes_out_upright(shared):
     ],
 )
 def test_any_size_is_the_models_result_resampled(options, size):
-    write_picture(Path("grey.tif"), Picture(IMAGE[..., :1] / np.float32(255)))
+    write_picture(Path("grey.tif"), Bitmap(IMAGE[..., :1] / np.float32(255)))
     large = run("grey.tif", "large.tif", "-m", "bicubic-x4").colour[..., 0]
     expected = np.array(Image.fromarray(large).resize(size, Image.Resampling.BICUBIC))
     result = run("grey.tif", "out.tif", "-m", "bicubic-x4", *options).colour[..., 0]
@@ -255,7 +255,7 @@ def test_any_size_is_the_models_result_resampled(options, size):
 @pytest.mark.parametrize("options", [(), ("--scale", 1.5), ("--tile", 7)])
 def test_a_wrapped_texture_is_the_middle_of_nine(options):
     package.write(compact(), Path("model.d4r"))
-    write_picture(Path("nine.png"), Picture(np.tile(IMAGE, (3, 3, 1))))
+    write_picture(Path("nine.png"), Bitmap(np.tile(IMAGE, (3, 3, 1))))
     wrapped = run("in.png", "out.png", "-m", "model.d4r", "--wrap", *options).colour
     height, width, _ = wrapped.shape
     nine = run("nine.png", "out.png", "-m", "model.d4r", *options).colour

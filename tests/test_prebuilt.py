@@ -16,7 +16,7 @@ from d4r.compiler import Samples
 from d4r.device.code_object import read_code_object
 from d4r.device.selection import select
 from d4r.formats import package
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.runner import Work
 from d4r.testing.graphs import picture
@@ -43,7 +43,7 @@ def built(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_picture(tmp_path / "in.png", Picture(IMAGE))
+    write_picture(tmp_path / "in.png", Bitmap(IMAGE))
     return tmp_path
 
 

@@ -12,7 +12,7 @@ from d4r import reference
 from d4r.captures import Capture
 from d4r.captures.replay import choose_launches, replay
 from d4r.graph import Heads
-from d4r.media.pictures import Picture, write_picture
+from d4r.media.pictures import Bitmap, write_picture
 from d4r.networks.temporal import Constants
 from helpers import d4r_command
 from recorder import (
@@ -81,7 +81,7 @@ def test_a_missing_half_history_is_zeros_or_a_file(tmp_path):
     (without,) = outcomes(path, frame=1)
     assert differing(without) == ["tokens"]
     assert "zeros are used" in without.notes[0]
-    write_picture(tmp_path / "half.exr", Picture(two_frames("M", True, True)[1][1]["previous_half"]))
+    write_picture(tmp_path / "half.exr", Bitmap(two_frames("M", True, True)[1][1]["previous_half"]))
     for file in (named, tmp_path / "half.exr"):
         (given,) = outcomes(path, frame=1, half_history=file)
         assert is_identical(given)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import d4r
 from d4r.cli import main
 from d4r.formats import package
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.media.results import result_paths, write_result
 from d4r.media.sequence import read_sequence
 from d4r.media.threads import overlapped
@@ -419,7 +419,7 @@ def test_rgb10a2_in_exact_arithmetic_over_an_older_result(command, models):
 )
 def test_bad_usage_gets_one_message_and_no_file(command, models, folder, arguments, message):
     for name in ("in.png", "frame_0001.png", "frame_0001.exr"):
-        write_picture(Path(name), Picture(COLOR[..., :3]))
+        write_picture(Path(name), Bitmap(COLOR[..., :3]))
     write_json({}, {"color": "frame_0001.exr"})
     before = {path: path.read_bytes() for path in folder.iterdir()}
     status, said = command(*(models["hdr"] if each == "MODEL" else each for each in arguments.split()))

@@ -7,7 +7,7 @@ import d4r
 from d4r.compiler.fusion import fuse
 from d4r.formats import package
 from d4r.graph import Conv
-from d4r.media.pictures import Picture, read_picture, write_picture
+from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import Sketch, compact, picture
 from d4r.tools import verify
@@ -45,7 +45,7 @@ def test_every_device_is_verified(folder):
 
 @pytest.mark.parametrize(("fault", "stage"), [("drift", 0), ("drift", 2), ("nan", 1)])
 def test_the_first_wrong_stage_is_named_and_drawn(folder, wrong, fault, stage):
-    write_picture(folder / "grey.png", Picture(picture(MODEL.graph, 21, 13, "uint16")[..., :1]))
+    write_picture(folder / "grey.png", Bitmap(picture(MODEL.graph, 21, 13, "uint16")[..., :1]))
     arguments = ("model.d4r", "grey.png", "--backend", "wrong", "--difference", "d.png")
     done = d4r_command("verify", *arguments, FAULT=f"{fault}:{stage + 1}", **wrong)
     assert done.returncode == 1 and "differs" in done.stdout

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from d4r.captures.dumps import Dump, parse_dump
 from d4r.captures.kernels import recognise
-from d4r.captures.launch import Launch
+from d4r.captures.launch import CapturedLaunch
 from d4r.errors import InputError
 
 _LAUNCH = re.compile(r"replay-([0-9]+)-(.+)")
@@ -38,10 +38,12 @@ class Capture:
         for dump in self.dumps:
             by_launch[dump.launch, dump.kernel].append(dump)
         turns: Counter[object] = Counter()
-        self.launches: list[Launch] = []
+        self.launches: list[CapturedLaunch] = []
         for number, kernel, folder in _launch_folders(replay):
             role = recognise(kernel)[0] or kernel
-            self.launches.append(Launch(folder, number, kernel, turns[role], by_launch[number, kernel]))
+            self.launches.append(
+                CapturedLaunch(folder, number, kernel, turns[role], by_launch[number, kernel])
+            )
             turns[role] += 1
         if not self.launches:
             raise InputError(f"{replay} holds no launches; they are folders named replay-NUMBER-KERNEL")
@@ -64,7 +66,7 @@ class Capture:
                 return letter
         return None
 
-    def runnable(self) -> list[Launch]:
+    def runnable(self) -> list[CapturedLaunch]:
         """The launches of M or L."""
         letter = self.preset()
         if letter == "K":

@@ -32,7 +32,7 @@ def _read_part(path: Path, start: int, size: int, what: str) -> bytes:
         return file.read(size)
 
 
-class Launch:
+class CapturedLaunch:
     def __init__(self, folder: Path, number: int, kernel: str, turn: int, dumps: Sequence[Dump]) -> None:
         """`turn` counts the recorded launches of the same role before this one."""
         self.folder = folder

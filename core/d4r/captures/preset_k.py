@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from d4r.captures.launch import Launch
+from d4r.captures.launch import CapturedLaunch
 from d4r.errors import InputError
 
 _TABLE_BYTES = 32768
 
 
-class Field(NamedTuple):
+class Parameter(NamedTuple):
     name: str
     form: str
     """In the notation of `struct`."""
@@ -23,26 +23,27 @@ class Field(NamedTuple):
         return values if len(values) > 1 else values[0]
 
 
-def _copied(launch: Launch, *places: tuple[str, int, str]) -> list[Field]:
+def _copied(launch: CapturedLaunch, *places: tuple[str, int, str]) -> list[Parameter]:
     return [
-        Field(name, form, launch.unpack(offset, f"{struct.calcsize(form)}s")) for name, offset, form in places
+        Parameter(name, form, launch.unpack(offset, f"{struct.calcsize(form)}s"))
+        for name, offset, form in places
     ]
 
 
-def _floats(name: str, *values: np.float32) -> Field:
-    return Field(name, f"{len(values)}f", np.array(values, "<f4").tobytes())
+def _floats(name: str, *values: np.float32) -> Parameter:
+    return Parameter(name, f"{len(values)}f", np.array(values, "<f4").tobytes())
 
 
-def _word(name: str, value: int) -> Field:
-    return Field(name, "I", struct.pack("<I", value))
+def _word(name: str, value: int) -> Parameter:
+    return Parameter(name, "I", struct.pack("<I", value))
 
 
-def _number(launch: Launch, offset: int, form: str = "f") -> np.float32:
+def _number(launch: CapturedLaunch, offset: int, form: str = "f") -> np.float32:
     """Arithmetic on these is rounded to f32 at every step, as the blocks require."""
     return np.float32(launch.unpack(offset, form))
 
 
-def _input_block(launch: Launch) -> list[Field]:
+def _input_block(launch: CapturedLaunch) -> list[Parameter]:
     present, previous = (
         _number(launch, 144) * launch.exposure(name) for name in ("exposure", "previous_exposure")
     )
@@ -60,7 +61,7 @@ def _input_block(launch: Launch) -> list[Field]:
     ]
 
 
-def _output_block(launch: Launch) -> list[Field]:
+def _output_block(launch: CapturedLaunch) -> list[Parameter]:
     if any(launch.unpack(89, "3B")):
         raise InputError(f"{launch.arguments_path}: bytes 89 to 91 are not 0, so it is an unknown form of K")
     table = launch.pointer(launch.offset("filter_table")).delta // _TABLE_BYTES
@@ -88,7 +89,7 @@ def _output_block(launch: Launch) -> list[Field]:
     ]
 
 
-def parameter_block(launch: Launch) -> list[Field]:
+def parameter_block(launch: CapturedLaunch) -> list[Parameter]:
     """In order and without gaps: 128 bytes for K's input, 188 for its output, and none for other launches."""
     if launch.preset != "K" or launch.stage not in ("input", "output"):
         return []

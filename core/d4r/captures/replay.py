@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from d4r.captures import Capture, Launch, NotRecordedError
+from d4r.captures import Capture, CapturedLaunch, NotRecordedError
 from d4r.captures.kernels import STAGES
-from d4r.captures.replay_recording import Recording
+from d4r.captures.replay_recording import LaunchRecording
 from d4r.captures.replay_trials import Check, Trial, make_trial
 from d4r.engine.engine import Engine
 from d4r.errors import InputError
@@ -28,10 +28,10 @@ _STAGE_NAMES = {
 
 
 @dataclass
-class Outcome:
+class ReplayOutcome:
     """Of one launch."""
 
-    launch: Launch
+    launch: CapturedLaunch
     results: dict[str, StageAgreement] = field(default_factory=dict)
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Outcome:
     """What the capture lacks, if nothing could be compared."""
 
 
-def choose_launches(capture: Capture, stage: str | None, frame: int | None) -> list[Launch]:
+def choose_launches(capture: Capture, stage: str | None, frame: int | None) -> list[CapturedLaunch]:
     """None stands for all."""
     if stage is not None and stage not in _STAGE_NAMES:
         raise InputError(f"there is no stage {stage!r:.40}; choose from {', '.join(_STAGE_NAMES)}")
@@ -68,7 +68,7 @@ def _judge(check: Check, result: Floats) -> StageAgreement:
     return found
 
 
-def _run(trial: Trial, outcome: Outcome, open_engine: Callable[[Model], Engine]) -> None:
+def _run(trial: Trial, outcome: ReplayOutcome, open_engine: Callable[[Model], Engine]) -> None:
     model = Model(name=str(outcome.launch.stage), architecture=outcome.launch.kernel, graph=trial.graph)
     with open_engine(model) as engine:
         # Drivers may compile a kernel in its first launch, which must not count as its time.
@@ -81,12 +81,12 @@ def _run(trial: Trial, outcome: Outcome, open_engine: Callable[[Model], Engine])
 
 def replay(
     capture: Capture,
-    launches: list[Launch],
+    launches: list[CapturedLaunch],
     open_engine: Callable[[Model], Engine],
     *,
     half_history: Path | None = None,
     next_launch: bool = False,
-) -> Iterator[Outcome]:
+) -> Iterator[ReplayOutcome]:
     """With `next_launch`, a result that was not dumped is taken from the memory of the launch right after."""
     if half_history:
         if not half_history.is_file():
@@ -95,13 +95,13 @@ def replay(
             raise InputError("a half-size history belongs to one frame; choose it with --frame")
     by_number = {launch.number: launch for launch in capture.launches} if next_launch else {}
     for launch in launches:
-        outcome = Outcome(launch)
+        outcome = ReplayOutcome(launch)
         try:
             trial = make_trial(
-                Recording(launch, outcome.notes.append, half_history, by_number.get(launch.number + 1))
+                LaunchRecording(launch, outcome.notes.append, half_history, by_number.get(launch.number + 1))
             )
         except NotRecordedError as error:
-            yield Outcome(launch, skipped=str(error))
+            yield ReplayOutcome(launch, skipped=str(error))
         else:
             _run(trial, outcome, open_engine)
             yield outcome

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4r.captures import Launch, NotRecordedError
+from d4r.captures import CapturedLaunch, NotRecordedError
 from d4r.captures.dumps import RGB10A2, RGBA8, ImageDump, parse_dump, unpack_unorm
 from d4r.errors import InputError
 from d4r.formats.raw_weights import decode_fp8
@@ -63,12 +63,12 @@ def _read_half_history(path: Path, size: Size) -> Floats:
 
 
 @dataclass(frozen=True)
-class Recording:
-    launch: Launch
+class LaunchRecording:
+    launch: CapturedLaunch
     note: Callable[[str], None]
     """Tells the user what was assumed."""
     half_history: Path | None = None
-    successor: Launch | None = None
+    successor: CapturedLaunch | None = None
     """A launch whose memory, as it found it, may stand in for this one's dump."""
 
     def tokens(self, argument: str, size: Size, channels: int) -> Floats:

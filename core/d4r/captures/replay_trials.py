@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from d4r.captures import Launch, NotRecordedError, weights
-from d4r.captures.replay_recording import Recorded, Recording
+from d4r.captures import CapturedLaunch, NotRecordedError, weights
+from d4r.captures.replay_recording import LaunchRecording, Recorded
 from d4r.errors import InputError
 from d4r.graph import (
     Downsample,
@@ -53,7 +53,7 @@ class Trial:
 class _Builder:
     """Checks come first, so that a launch with nothing to compare is passed over before inputs are read."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: LaunchRecording) -> None:
         self.recording = recording
         self.launch = recording.launch
         self._gaps: list[str] = []
@@ -103,19 +103,19 @@ class _Builder:
         return Trial(Graph(self._nodes), frame, self._inputs, self._checks)
 
 
-def _unusable(launch: Launch, name: str, rule: str) -> InputError:
+def _unusable(launch: CapturedLaunch, name: str, rule: str) -> InputError:
     what = launch.describe(launch.offset(name))
     return InputError(f"{launch.arguments_path}: {what} is {launch[name]}, and must be {rule}")
 
 
-def _grid(launch: Launch) -> Size:
+def _grid(launch: CapturedLaunch) -> Size:
     width, height = launch["grid"]
     if not all(4 <= side <= LARGEST_OUTPUT and side % 2 == 0 for side in (width, height)):
         raise _unusable(launch, "grid", f"even, from 4 to {LARGEST_OUTPUT}")
     return width, height
 
 
-def _sizes(launch: Launch, shortest: int = 1) -> Sizes:
+def _sizes(launch: CapturedLaunch, shortest: int = 1) -> Sizes:
     render, fine = launch["render_size"], launch["reconstruction_size"]
     output = fine[0] // 3 * 2, fine[1] // 3 * 2
     if not all(0 < side <= LARGEST_OUTPUT * 3 // 2 and side % 3 == 0 for side in fine):
@@ -125,7 +125,7 @@ def _sizes(launch: Launch, shortest: int = 1) -> Sizes:
     return Sizes(render, output)
 
 
-def _frame(launch: Launch, sizes: Sizes) -> FrameValues:
+def _frame(launch: CapturedLaunch, sizes: Sizes) -> FrameValues:
     """With whichever values this kernel takes. It is an even frame, so layers keep their launch's shift."""
     pairs = ("jitter", "previous_jitter", "motion_scale", "motion_offset")
     values = {name: launch[name] for name in (*pairs, "reset", "depth_inverted") if name in launch.layout}
@@ -135,7 +135,7 @@ def _frame(launch: Launch, sizes: Sizes) -> FrameValues:
     return FrameValues(sizes, **values)
 
 
-def _check_padded(launch: Launch, sizes: Sizes) -> None:
+def _check_padded(launch: CapturedLaunch, sizes: Sizes) -> None:
     if launch["grid"] != (padded := GRIDS["padded"].size(sizes)):
         raise _unusable(launch, "grid", f"the render size rounded up to a multiple of 32, {padded}")
 
@@ -255,7 +255,7 @@ _STAGES = {
 }
 
 
-def make_trial(recording: Recording) -> Trial:
+def make_trial(recording: LaunchRecording) -> Trial:
     """Raises NotRecordedError if the capture lacks an input, or every result."""
     trial = _Builder(recording)
     return trial.build(_STAGES.get(str(recording.launch.stage), _layer)(trial))

@@ -7,7 +7,7 @@ from typing import Any
 from d4r.captures.capture import Capture
 from d4r.captures.dumps import FORMATS, BufferDump, Dump, ImageDump
 from d4r.captures.kernels import HANDLE
-from d4r.captures.launch import Launch, NotRecordedError
+from d4r.captures.launch import CapturedLaunch, NotRecordedError
 from d4r.captures.preset_k import parameter_block
 from d4r.errors import InputError
 
@@ -43,7 +43,7 @@ class Survey:
             if str(error) not in noted:
                 noted.append(str(error))
 
-    def _launch(self, launch: Launch) -> dict[str, Any]:
+    def _launch(self, launch: CapturedLaunch) -> dict[str, Any]:
         entry = {key: getattr(launch, key) for key in ("number", "frame", "stage", "kernel")}
         with self._noting():
             manifest = launch.manifest
@@ -59,7 +59,7 @@ class Survey:
                 entry["parameter_block"] = b"".join(field.content for field in block).hex()
         return entry
 
-    def _resource(self, launch: Launch, offset: int) -> dict[str, Any]:
+    def _resource(self, launch: CapturedLaunch, offset: int) -> dict[str, Any]:
         manifest, dump = launch.manifest, launch.dumps.get(offset)
         entry: dict[str, Any] = {
             "offset": offset,

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from d4r.captures.capture import Capture
-from d4r.captures.launch import Launch
+from d4r.captures.launch import CapturedLaunch
 from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
 from d4r.graph import TokenExpand, TokenMerge, WindowLayer
@@ -18,14 +18,14 @@ LAYER_KINDS = {layer.name: layer.kind for layer in LAYERS}
 
 
 @contextmanager
-def _weights(launch: Launch) -> Iterator[bytes]:
+def _weights(launch: CapturedLaunch) -> Iterator[bytes]:
     """Errors in the block name the allocation's file."""
     raw = launch.before("weights")
     with error_context(launch.allocation_path(launch.pointer(launch.offset("weights")).allocation)):
         yield raw
 
 
-def launch_layer(launch: Launch, kind: str) -> WindowLayer:
+def launch_layer(launch: CapturedLaunch, kind: str) -> WindowLayer:
     """With the shift that it was launched with."""
     shift_x, shift_y = launch["shift"]
     if not {shift_x, shift_y} <= {0, 2}:
@@ -34,12 +34,12 @@ def launch_layer(launch: Launch, kind: str) -> WindowLayer:
         return raw_weights.read_layer(raw, kind, shift_x, shift_y)
 
 
-def launch_dither(launch: Launch) -> Floats:
+def launch_dither(launch: CapturedLaunch) -> Floats:
     with _weights(launch) as raw:
         return raw_weights.read_dither(raw)
 
 
-def first_op(launch: Launch) -> TokenMerge | WindowLayer:
+def first_op(launch: CapturedLaunch) -> TokenMerge | WindowLayer:
     """From an input launch."""
     if launch.preset == "L":
         return launch_layer(launch, L_INPUT.kind)
@@ -47,7 +47,7 @@ def first_op(launch: Launch) -> TokenMerge | WindowLayer:
         return raw_weights.read_merge(raw)
 
 
-def last_op(launch: Launch) -> TokenExpand | WindowLayer:
+def last_op(launch: CapturedLaunch) -> TokenExpand | WindowLayer:
     """From an expansion launch."""
     if launch.preset == "L":
         return launch_layer(launch, L_OUTPUT.kind)
@@ -55,7 +55,7 @@ def last_op(launch: Launch) -> TokenExpand | WindowLayer:
         return raw_weights.read_expand(raw)
 
 
-def launch_constant(launch: Launch, name: str) -> float:
+def launch_constant(launch: CapturedLaunch, name: str) -> float:
     value: float = launch[name]
     if not 0 < value < 100:
         what = launch.describe(launch.offset(name))
@@ -63,7 +63,7 @@ def launch_constant(launch: Launch, name: str) -> float:
     return value
 
 
-def _pick(capture: Capture, stage: str, frame: int, ldr: bool) -> Launch:
+def _pick(capture: Capture, stage: str, frame: int, ldr: bool) -> CapturedLaunch:
     """Launches of the other range serve where there are none of the one that is asked for."""
     launches = [launch for launch in capture.runnable() if launch.stage == stage]
     for launch in launches:

@@ -39,7 +39,7 @@ def inspect_capture(capture: Capture, textures: Path | None, *, overwrite: bool,
 
 
 def _save_textures(capture: Capture, folder: Path) -> None:
-    from d4r.media.pictures import Picture, write_picture
+    from d4r.media.pictures import Bitmap, write_picture
 
     images = [each for each in capture.dumps if isinstance(each, ImageDump) and each.format in FORMATS]
     if not images:
@@ -49,7 +49,7 @@ def _save_textures(capture: Capture, folder: Path) -> None:
         pixels = image.read()
         if pixels.shape[2] == 2:  # As red and green, since two channels would pass for grey and alpha.
             pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 1)))
-        picture = Picture(pixels[..., :3], pixels[..., 3:] if pixels.shape[2] == 4 else None)
+        picture = Bitmap(pixels[..., :3], pixels[..., 3:] if pixels.shape[2] == 4 else None)
         write_picture(folder / f"{image.path.stem}.exr", picture)
     common.say(f"wrote {len(images)} textures into {folder}")
 

@@ -18,7 +18,7 @@ from d4r.graph.output_size import check_output_size
 from d4r.runtime.gpu import GpuRunner
 
 if TYPE_CHECKING:
-    from d4r.media.pictures import Picture
+    from d4r.media.pictures import Bitmap
 
 MODEL_HELP = "A model file, a package, a preset folder, a capture or a built-in name."
 
@@ -104,7 +104,7 @@ def report_unbuilt(engine: Engine) -> None:
         say(f"{len(missing)} of {len(used)} kernels were not prebuilt for this device, and were compiled")
 
 
-def read_picture(path: Path, scale: int = 1) -> "Picture":
+def read_picture(path: Path, scale: int = 1) -> "Bitmap":
     from d4r.media import pictures
 
     with native_messages_hidden():

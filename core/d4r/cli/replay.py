@@ -84,7 +84,7 @@ def replay(
         raise typer.Exit(1)
 
 
-def _describe(outcome: replaying.Outcome, name: str) -> dict[str, Any]:
+def _describe(outcome: replaying.ReplayOutcome, name: str) -> dict[str, Any]:
     found, launch = outcome.results[name], outcome.launch
     return {
         "frame": launch.frame,

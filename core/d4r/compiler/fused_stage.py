@@ -30,7 +30,7 @@ from d4r.graph.shapes import Grid
 from d4r_kernels import fields
 from d4r_kernels.borders import Window
 from d4r_kernels.conversions import Joined, Plane, Rescaling
-from d4r_kernels.convolution import Convolution, Run, Source, candidates
+from d4r_kernels.convolution import Convolution, JoinedInput, Run, candidates
 from d4r_kernels.elementwise import PASS_OVERFLOW
 from d4r_kernels.fields import Apply, Field
 from d4r_kernels.filters import Depthwise, Pooling
@@ -112,13 +112,13 @@ class FusedStage:
         self._data["weights"] = packed.tobytes()
         return chosen
 
-    def _source(self) -> tuple[Source, list[int]]:
+    def _source(self) -> tuple[JoinedInput, list[int]]:
         """What the convolution reads, and where each of its input channels lies in that."""
         wanted: dict[str, list[int]] = {}
         for name, channel in self._part.sources:
             wanted.setdefault(name, []).append(channel // GROUP)
         runs = [Run(self._tensor(name), min(own), max(own) - min(own) + 1) for name, own in wanted.items()]
-        source = Source(tuple(runs))
+        source = JoinedInput(tuple(runs))
         shifts = {
             name: start - run.first for name, run, start in zip(wanted, runs, source.starts, strict=True)
         }

@@ -13,7 +13,7 @@ from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED, MAX_BYTES, Zip, check_size
 from d4r.formats.cnn2 import CONFIG_KEYS
 from d4r.formats.elements import as_floats, element_type
-from d4r.formats.unpickle import Storage, Tensor, unpickle
+from d4r.formats.unpickle import PickledStorage, PickledTensor, unpickle
 from d4r.graph.ops import Floats
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -58,9 +58,9 @@ def read_legacy(content: bytes) -> dict[str, Floats]:
     return _weights(root, lambda key: stored.get(key, b""))
 
 
-def _tensors(tree: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+def _tensors(tree: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, PickledTensor]]:
     """The tensors in nested dicts, under their keys joined with dots."""
-    if isinstance(tree, Tensor):
+    if isinstance(tree, PickledTensor):
         yield prefix.removesuffix("."), tree
     elif isinstance(tree, dict) and depth < _MAX_NESTING and id(tree) not in seen:
         seen.add(id(tree))
@@ -73,7 +73,9 @@ def _weights(root: Any, storage_bytes: Callable[[str], bytes]) -> dict[str, Floa
     weights, total = {}, 0
     for name, (storage, offset, shape, strides) in _tensors(root, "", set()):
         is_tuples = isinstance(shape, tuple) and isinstance(strides, tuple)
-        if not (is_tuples and isinstance(storage, Storage) and len(shape) == len(strides) <= _MAX_AXES):
+        if not (
+            is_tuples and isinstance(storage, PickledStorage) and len(shape) == len(strides) <= _MAX_AXES
+        ):
             raise InputError(f"tensor {name!r:.80} is malformed: {DAMAGED}")
         element, content = element_type(storage.element), storage_bytes(storage.key)
         values = np.frombuffer(content, element, len(content) // element.itemsize)

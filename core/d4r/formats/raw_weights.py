@@ -25,7 +25,7 @@ CHUNK_WIDTH = 32
 """The MLP's hidden channels are stored in chunks of this many."""
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     positions: Mapping[str, Positions]
     size: int
     """In bytes. Any beyond these are spare."""
@@ -102,7 +102,7 @@ class _Sequence:
 
 
 @cache
-def layer_layout(kind: str) -> Layout:
+def layer_layout(kind: str) -> WeightLayout:
     shape = KINDS[kind]
     channels, parts = shape.channels, _Sequence(DITHER_BYTES if shape.embeds else 0)
     at: dict[str, Positions] = {}
@@ -136,19 +136,21 @@ def layer_layout(kind: str) -> Layout:
     at |= {"hidden": np.hstack(hidden), "hidden_bias": np.hstack(hidden_bias), "output": np.vstack(output)}
     if shape.merged:
         at["merge"], at["merge_bias"] = parts.paired_product(4 * channels, shape.merged)
-    return Layout(at, parts.end)
+    return WeightLayout(at, parts.end)
 
 
-def merge_layout() -> Layout:
+def merge_layout() -> WeightLayout:
     parts = _Sequence(DITHER_BYTES)
     weight, bias = parts.paired_product(128, 64)
-    return Layout({"weight": weight, "bias": bias}, parts.end)
+    return WeightLayout({"weight": weight, "bias": bias}, parts.end)
 
 
-def expand_layout() -> Layout:
+def expand_layout() -> WeightLayout:
     """Of each pixel's 32 stored columns, the first 20 are used."""
     parts, used = _Sequence(), np.arange(128) % 32 < 20
-    return Layout({"weight": parts.matrix(64, 128)[:, used], "bias": parts.vector(128)[used]}, parts.end)
+    return WeightLayout(
+        {"weight": parts.matrix(64, 128)[:, used], "bias": parts.vector(128)[used]}, parts.end
+    )
 
 
 def gather(raw: bytes, name: str, positions: Positions) -> Floats:
@@ -174,7 +176,7 @@ def _check_length(raw: bytes, size: int) -> None:
         raise InputError(f"its weights take {size} bytes, and only {len(raw)} follow their pointer")
 
 
-def _read(raw: bytes, layout: Layout) -> dict[str, Any]:
+def _read(raw: bytes, layout: WeightLayout) -> dict[str, Any]:
     _check_length(raw, layout.size)
     return {name: gather(raw, name, positions) for name, positions in layout.positions.items()}
 
@@ -201,7 +203,7 @@ def read_dither(raw: bytes) -> Floats:
     return np.frombuffer(raw, "<u2", DITHER_BYTES // 2).reshape(DITHER_SHAPE).astype(np.float32)
 
 
-def write_weights(arrays: Mapping[str, Floats], layout: Layout) -> bytes:
+def write_weights(arrays: Mapping[str, Floats], layout: WeightLayout) -> bytes:
     """An operation's arrays in a layout. Bytes that it does not use are zeros."""
     raw = bytearray(layout.size)
     for name, positions in layout.positions.items():

@@ -48,12 +48,12 @@ class _ElementType(NamedTuple):
     name: str
 
 
-class Storage(NamedTuple):
+class PickledStorage(NamedTuple):
     key: str
     element: str
 
 
-class Tensor(NamedTuple):
+class PickledTensor(NamedTuple):
     """A view of a storage, counted in elements. Nothing in it has been checked."""
 
     storage: Any
@@ -82,7 +82,7 @@ def _record_type() -> type[dict[Any, Any]]:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, content: bytes) -> None:
         super().__init__(io.BytesIO(content), encoding="latin1")
-        self.storages: dict[str, Storage] = {}
+        self.storages: dict[str, PickledStorage] = {}
         self._record = _record_type()
 
     def find_class(self, module: str, name: str) -> Any:
@@ -90,7 +90,7 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and name in _STORAGE_TYPES:
             return _ElementType(_STORAGE_TYPES[name])
         if full_name in ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: Tensor(storage, offset, shape, strides)
+            return lambda storage, offset, shape, strides, *_: PickledTensor(storage, offset, shape, strides)
         if full_name == "torch._utils._rebuild_parameter":
             return lambda tensor, *_: tensor
         if full_name == "collections.OrderedDict" or full_name in _IGNORED:
@@ -100,11 +100,11 @@ class _Unpickler(pickle.Unpickler):
             "save the weights alone, with torch.save(model.state_dict(), ...)"
         )
 
-    def persistent_load(self, pid: Any) -> Storage:
+    def persistent_load(self, pid: Any) -> PickledStorage:
         match pid:
             # The older container adds a view of another storage, which PyTorch has long left empty.
             case ("storage", _ElementType(element), str(key), _, _, *view) if not any(view):
-                return self.storages.setdefault(key, Storage(key, element))
+                return self.storages.setdefault(key, PickledStorage(key, element))
         raise InputError("it holds something other than tensors; save the model's state_dict")
 
 
@@ -139,7 +139,7 @@ def _length(stream: io.BytesIO) -> int:
     return stream.tell() - start
 
 
-def unpickle(stream: io.BytesIO) -> tuple[Any, dict[str, Storage]]:
+def unpickle(stream: io.BytesIO) -> tuple[Any, dict[str, PickledStorage]]:
     """The next pickle in the stream, and the storages that it names."""
     start = stream.tell()
     try:

@@ -57,7 +57,7 @@ class Header(NamedTuple):
     is_animated: bool
 
 
-class Picture(NamedTuple):
+class Bitmap(NamedTuple):
     """Upright H×W×C arrays of uint8, uint16 or float32. float16 can be written too."""
 
     colour: NDArray[Any]
@@ -149,7 +149,7 @@ def read_header(path: Path) -> Header:
         return Header(size, _sample(spec), is_animated)
 
 
-def read_picture(path: Path) -> Picture:
+def read_picture(path: Path) -> Bitmap:
     with _opened(path) as file:
         spec, form = file.spec(), file.format_name()
         pixels = file.read_image(_sample(spec) if _sample(spec).startswith("uint") else "float")
@@ -167,9 +167,9 @@ def read_picture(path: Path) -> Picture:
         pixels = pixels.swapaxes(0, 1)
     pixels = pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
     if pixels.shape[2] not in (2, 4):
-        return Picture(pixels, metadata=metadata)
+        return Bitmap(pixels, metadata=metadata)
     is_straight = form not in ("openexr", "tiff") or spec.get_int_attribute("oiio:UnassociatedAlpha")
-    return Picture(pixels[..., :-1], pixels[..., -1:], not is_straight, metadata)
+    return Bitmap(pixels[..., :-1], pixels[..., -1:], not is_straight, metadata)
 
 
 def _through_profile(path: Path, profile: bytes, plain: NDArray[Any]) -> NDArray[Any]:
@@ -199,7 +199,7 @@ def writable_format(suffix: str, size: tuple[int, int] = (1, 1), name: object = 
 
 
 def write_picture(
-    path: Path, picture: Picture, form: Format | None = None, *, quality: int | None = None, sample: str = ""
+    path: Path, picture: Bitmap, form: Format | None = None, *, quality: int | None = None, sample: str = ""
 ) -> None:
     """By default in the format that its suffix names, losslessly where that can be, in its own type."""
     colour, alpha, is_premultiplied, metadata = picture
@@ -259,4 +259,4 @@ def _reads_back(path: Path, colour: NDArray[Any]) -> bool:
 def write_difference(path: Path, errors: NDArray[np.float32]) -> None:
     """H×W errors in grey, scaled so that the largest is white, as is any that is not finite."""
     largest = errors.max(initial=0, where=np.isfinite(errors)) or 1
-    write_picture(path, Picture(np.ceil(np.minimum(errors / largest, 1) * 255).astype(np.uint8)[..., None]))
+    write_picture(path, Bitmap(np.ceil(np.minimum(errors / largest, 1) * 255).astype(np.uint8)[..., None]))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from d4r.errors import InputError
 from d4r.files import check_destination, check_folder, remove_unfinished, replacing
 from d4r.media import FrameFormat
-from d4r.media.pictures import Picture, write_picture
+from d4r.media.pictures import Bitmap, write_picture
 
 _MIN_DIGITS = 4
 
@@ -63,4 +63,4 @@ def write_result(path: Path, result: NDArray[Any], form: FrameFormat, *, hdr: bo
     if form == "png":
         colour = _png_codes(hdr=hdr)[colour.view(np.uint16)]
         alpha = _png_codes(hdr=False)[alpha.view(np.uint16)]
-    write_picture(path, Picture(colour, alpha if alpha.size else None))
+    write_picture(path, Bitmap(colour, alpha if alpha.size else None))

@@ -16,7 +16,7 @@ from d4r.files import check_destination
 from d4r.graph import Cnn2Layer, Effects
 from d4r.media.alpha import premultiply, replace_hidden, unpremultiply
 from d4r.media.amending import LONGEST_JPEG_XMP
-from d4r.media.pictures import Picture, bands, read_header, read_picture, writable_format, write_picture
+from d4r.media.pictures import Bitmap, bands, read_header, read_picture, writable_format, write_picture
 from d4r.networks.effects import for_alpha
 from d4r.pipelines import Report, Settings
 
@@ -107,7 +107,7 @@ class PictureTask:
         frame = self.frames["colour"] = context.framer.of_array(colour, context.extra_inputs, context.values)
         frame.is_deep |= self._header.sample == "float32"
 
-    def _notes(self, picture: Picture) -> Iterator[str]:
+    def _notes(self, picture: Bitmap) -> Iterator[str]:
         form, sample = self._form, self._header.sample
         if self._header.is_animated:
             yield "only its first frame or page is used"
@@ -152,7 +152,7 @@ class PictureTask:
         fits_half = (
             self._header.sample == "float16" and max(-colour.min(), colour.max()) <= np.finfo(np.float16).max
         )
-        picture = Picture(colour, alpha, multiplies, self._metadata)
+        picture = Bitmap(colour, alpha, multiplies, self._metadata)
         write_picture(
             self.output,
             picture,

@@ -2,6 +2,6 @@
 
 from d4r_kernels.convolution.base import Convolution, ConvolutionSchedule
 from d4r_kernels.convolution.choice import candidates
-from d4r_kernels.convolution.source import Run, Source
+from d4r_kernels.convolution.source import JoinedInput, Run
 
-__all__ = ["Convolution", "ConvolutionSchedule", "Run", "Source", "candidates"]
+__all__ = ["Convolution", "ConvolutionSchedule", "JoinedInput", "Run", "candidates"]

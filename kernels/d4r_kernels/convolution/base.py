@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r_kernels.borders import Window
-from d4r_kernels.convolution.source import Source
+from d4r_kernels.convolution.source import JoinedInput
 from d4r_kernels.index import Index
 from d4r_kernels.output import Output
 from d4r_kernels.schedule import Schedule
@@ -19,7 +19,7 @@ from d4r_shaders import Value
 class Convolution:
     """Every output channel reads every input channel. The bias is part of `output`."""
 
-    source: Source
+    source: JoinedInput
     window: Window
     output: Output
 

@@ -16,7 +16,7 @@ from d4r_kernels.convolution.tile_writers import (
     bias_of,
     operands_of,
 )
-from d4r_kernels.convolution.tiled import WEIGHTS, Piece, Tiled
+from d4r_kernels.convolution.tiled import WEIGHTS, Tiled, VectorPlace
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP, SIZES
@@ -270,7 +270,7 @@ class Resident(Tiled):
     def _fetch_step(self, pieces: list[_Share], left: Index, first: Value, stop: Value) -> list[Value]:
         left *= self.convolution.window.stride[1]
         places = [
-            Piece(
+            VectorPlace(
                 left + piece.x,
                 piece.row + first,
                 piece.group,

@@ -19,7 +19,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class JoinedInput:
     runs: tuple[Run, ...]
     """Of tensors of one size."""
 

@@ -6,7 +6,7 @@ from itertools import product
 from typing import ClassVar
 
 from d4r_kernels.convolution.tile_writers import Corner, SharedWriter
-from d4r_kernels.convolution.tiled import Piece, Tiled
+from d4r_kernels.convolution.tiled import Tiled, VectorPlace
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
 from d4r_kernels.schedule import Grid, Preparation
@@ -108,7 +108,7 @@ class Streamed(Tiled):
                 for item in items:
                     row, column, group = self._place(item)
                     is_wanted = (item.value < self._items) & (chunk.value < chunks)
-                    pieces.append(Piece(left * across + column, top * down + row, group, is_wanted))
+                    pieces.append(VectorPlace(left * across + column, top * down + row, group, is_wanted))
                 return self.fetch(pieces, chunk * self.staged_groups) if pieces else []
 
             mine = [

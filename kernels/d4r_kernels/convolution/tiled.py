@@ -33,7 +33,7 @@ WEIGHTS = Buffer("weights", u32x4)
 """f16, as [output tile][y][x][input tile][output channel][input channel]."""
 
 
-class Piece(NamedTuple):
+class VectorPlace(NamedTuple):
     """A vector to stage, by its place in the padded source."""
 
     x: Index
@@ -182,7 +182,7 @@ class Tiled(ConvolutionSchedule):
         at = self.staged_at(row, x, Index.of(input_tile) * (self.units.k // GROUP))
         return load_tile("left", staged, at, self.pixel_stride * self.convolution.window.stride[1])
 
-    def fetch(self, pieces: Sequence[Piece], first_group: Index) -> list[Value]:
+    def fetch(self, pieces: Sequence[VectorPlace], first_group: Index) -> list[Value]:
         """Each piece's eight channels, or zeros where there are none. Groups count from `first_group`."""
         source = self.convolution.source
         fetched = [Variable(typed(0, u32x4)) for _ in pieces]

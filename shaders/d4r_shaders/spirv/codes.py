@@ -113,7 +113,7 @@ class Capability(IntEnum):
     CooperativeMatrixKHR = 6022
 
 
-class Storage(IntEnum):
+class StorageClass(IntEnum):
     Input = 1
     Uniform = 2
     Workgroup = 4

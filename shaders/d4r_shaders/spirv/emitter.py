@@ -2,7 +2,7 @@
 
 from d4r_shaders.ir import UNIFORM_VECTORS, Instruction, Kernel, Memory
 from d4r_shaders.spirv import codes
-from d4r_shaders.spirv.codes import BuiltIn, Decoration, Glsl, LoopControl, Op, Scope, Semantics, Storage
+from d4r_shaders.spirv.codes import BuiltIn, Decoration, Glsl, LoopControl, Op, Scope, Semantics, StorageClass
 from d4r_shaders.spirv.module import Module
 from d4r_shaders.types import TileType, Type, boolean, f16, f16x2, f32, u32
 
@@ -74,10 +74,10 @@ def _plain_type(instruction: Instruction) -> Type:
     return instruction.type
 
 
-def _storage(memory: Memory) -> Storage:
+def _storage(memory: Memory) -> StorageClass:
     if memory.is_shared:
-        return Storage.Workgroup
-    return Storage.Uniform if memory.uniform else Storage.StorageBuffer
+        return StorageClass.Workgroup
+    return StorageClass.Uniform if memory.uniform else StorageClass.StorageBuffer
 
 
 class _Emitter:
@@ -99,7 +99,7 @@ class _Emitter:
         for shared in kernel.shared:
             length = module.constant(u32, shared.length or 0)
             array = module.declare_type(Op.TypeArray, module.type(shared.element), length)
-            self._arrays[shared] = module.global_variable(shared.name, Storage.Workgroup, array)
+            self._arrays[shared] = module.global_variable(shared.name, StorageClass.Workgroup, array)
 
     def block(self, body: list[Instruction]) -> None:
         for step in body:
@@ -133,7 +133,7 @@ class _Emitter:
 
     def _builtin(self, step: Instruction) -> int:
         if step.detail not in self._builtins:
-            variable = self.module.global_variable(step.detail, Storage.Input, self._type(step))
+            variable = self.module.global_variable(step.detail, StorageClass.Input, self._type(step))
             self.module.decorate(variable, Decoration.BuiltIn, _BUILTINS[step.detail])
             self._builtins[step.detail] = variable
         return self._result(step, Op.Load, self._builtins[step.detail])
@@ -263,7 +263,7 @@ class _Emitter:
         return self._result(step, Op.CooperativeMatrixLengthKHR, self.module.type(_SUM))
 
     def _tile_value(self, value: Instruction, variable: int, index: int) -> int:
-        pointer = self.module.pointer(Storage.Function, self._type(value))
+        pointer = self.module.pointer(StorageClass.Function, self._type(value))
         return self.module.value(Op.AccessChain, pointer, variable, index)
 
     def _tile_get(self, step: Instruction, variable: int, index: int) -> int:

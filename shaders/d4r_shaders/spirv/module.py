@@ -3,7 +3,7 @@
 import struct
 
 from d4r_shaders.spirv import codes
-from d4r_shaders.spirv.codes import Capability, Decoration, ExecutionMode, Op, Storage
+from d4r_shaders.spirv.codes import Capability, Decoration, ExecutionMode, Op, StorageClass
 from d4r_shaders.target import MatrixUnits
 from d4r_shaders.types import TileType, Type, f16, f32, u32
 
@@ -33,7 +33,7 @@ class Module:
             }
         self._last_id = 0
         self._declared: dict[tuple[int, ...], int] = {}
-        self._globals: dict[int, Storage] = {}
+        self._globals: dict[int, StorageClass] = {}
         self._names: list[int] = []
         self._decorations: list[int] = []
         self._declarations: list[int] = []
@@ -94,7 +94,7 @@ class Module:
             else self.declare_type(Op.TypeBool)
         )
 
-    def pointer(self, storage: Storage, type_id: int) -> int:
+    def pointer(self, storage: StorageClass, type_id: int) -> int:
         return self.declare_type(Op.TypePointer, storage, type_id)
 
     def buffer_type(self, element: Type, length: int | None) -> int:
@@ -119,7 +119,7 @@ class Module:
         (word,) = struct.unpack("<I", struct.pack(layout, number))
         return self.declare_constant(Op.Constant, self.type(type), word)
 
-    def global_variable(self, name: str, storage: Storage, type_id: int) -> int:
+    def global_variable(self, name: str, storage: StorageClass, type_id: int) -> int:
         pointer, result = self.pointer(storage, type_id), self.new_id()
         self._declarations += encode(Op.Variable, pointer, result, storage)
         self._names += encode(Op.Name, result, name)
@@ -127,8 +127,8 @@ class Module:
         return result
 
     def local_variable(self, type_id: int) -> int:
-        pointer, result = self.pointer(Storage.Function, type_id), self.new_id()
-        self._locals += encode(Op.Variable, pointer, result, Storage.Function)
+        pointer, result = self.pointer(StorageClass.Function, type_id), self.new_id()
+        self._locals += encode(Op.Variable, pointer, result, StorageClass.Function)
         return result
 
     def assemble(self, workgroup_size: int) -> bytes:
@@ -138,7 +138,9 @@ class Module:
         has_half = Capability.Float16 in self.capabilities
         is_recent = has_half or self.matrix is not None
         # From SPIR-V 1.4 on, an entry point lists all of its global variables, not only its inputs.
-        interface = [each for each, storage in self._globals.items() if is_recent or storage == Storage.Input]
+        interface = [
+            each for each, storage in self._globals.items() if is_recent or storage == StorageClass.Input
+        ]
         memory_model = codes.VULKAN_MEMORY_MODEL if self.matrix else codes.GLSL450_MEMORY_MODEL
 
         words = [codes.MAGIC, 0x10600 if is_recent else 0x10300, 0, self._last_id + 1, 0]

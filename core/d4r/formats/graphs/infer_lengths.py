@@ -20,7 +20,7 @@ _ROUND = 2**8 * 3**2 * 5 * 7
 _WIDEST_STEP = 256
 
 
-class Sizing:
+class SizeInference:
     """`declared` is the size that the file fixes, if it does. Its numbers are then read as that size's."""
 
     def __init__(self, net: GraphBuilder, declared: Trial | None) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.formats.graphs.infer_lengths import Sizing, Trial
+from d4r.formats.graphs.infer_lengths import SizeInference, Trial
 from d4r.formats.graphs.views import (
     MAX_RANK,
     Array,
@@ -33,7 +33,7 @@ class Layouts:
 
     def __init__(self, channels: int, declared: Trial | None) -> None:
         self.net = GraphBuilder(channels)
-        self.sizing = Sizing(self.net, declared)
+        self.sizing = SizeInference(self.net, declared)
 
     def view(self, tensor: str, layout: str) -> View:
         """`layout` has a letter for each axis, such as `1cyx`."""

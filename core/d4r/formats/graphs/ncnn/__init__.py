@@ -9,9 +9,9 @@ from d4r.formats.archive import read_file
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.blame import node_context
 from d4r.formats.graphs.ncnn import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
-from d4r.formats.graphs.ncnn.call import CONVERTERS, Call
-from d4r.formats.graphs.ncnn.param import Layer, parse
-from d4r.formats.graphs.ncnn.weights import MISMATCH, Weights
+from d4r.formats.graphs.ncnn.call import CONVERTERS, LayerCall
+from d4r.formats.graphs.ncnn.param import ParamLayer, parse
+from d4r.formats.graphs.ncnn.weights import MISMATCH, WeightReader
 from d4r.formats.graphs.views import Operand, View
 from d4r.model import Model
 
@@ -26,7 +26,7 @@ def read(param: Path, weights: Path) -> Model:
     return Model(name=param.stem, architecture="ncnn", graph=views.net.build(result))
 
 
-def convert(listed: list[Layer], content: bytes) -> tuple[Views, str]:
+def convert(listed: list[ParamLayer], content: bytes) -> tuple[Views, str]:
     """The network, at whatever size it comes to, and its output: the last layer's."""
     inputs = [layer for layer in listed if layer.kind == "Input"]
     if len(inputs) != 1:
@@ -36,13 +36,13 @@ def convert(listed: list[Layer], content: bytes) -> tuple[Views, str]:
     # Most files leave the channels unsaid, and only the weights tell.
     for count in [channels] if channels > 0 else [3, 1, 4]:
         try:
-            return _convert(listed, Weights(content), Views(count, declared))
+            return _convert(listed, WeightReader(content), Views(count, declared))
         except InputError as error:
             failures.append(error)
     raise next((each for each in failures if "channels" not in str(each)), failures[0])
 
 
-def _convert(listed: list[Layer], weights: Weights, views: Views) -> tuple[Views, str]:
+def _convert(listed: list[ParamLayer], weights: WeightReader, views: Views) -> tuple[Views, str]:
     blobs: dict[str, Operand] = {}
     for layer in listed:
         views.net.label = layer.name
@@ -53,7 +53,7 @@ def _convert(listed: list[Layer], weights: Weights, views: Views) -> tuple[Views
             for name in layer.inputs:
                 if name not in blobs:
                     raise InputError(f"no earlier layer gives its input {name!r:.80}")
-            call = Call(layer, [blobs[name] for name in layer.inputs], weights, views)
+            call = LayerCall(layer, [blobs[name] for name in layer.inputs], weights, views)
             results = (
                 views.view(views.net.input, "cyx") if layer.kind == "Input" else CONVERTERS[layer.kind](call)
             )

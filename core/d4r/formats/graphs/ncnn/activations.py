@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.formats.graphs.ncnn.call import UNSET, Call, converts
+from d4r.formats.graphs.ncnn.call import UNSET, LayerCall, converts
 from d4r.formats.graphs.views import Array, Operand, View
 
 _FUNCTIONS = {"AbsVal": "abs", "Erf": "erf", "Mish": "mish", "Sigmoid": "sigmoid", "Softplus": "softplus"}
@@ -16,7 +16,7 @@ _BINARY = dict(enumerate(("add", "sub", "mul", "div", "max", "min", "pow", "sub"
 _FIRST_REVERSED = 7
 
 
-def fused_activation(call: Call, x: str) -> str:
+def fused_activation(call: LayerCall, x: str) -> str:
     """What settings 9 and 10 put after a layer with weights."""
     net, kind, values = call.net, call.layer.whole(9), call.layer.numbers(10)
     match kind:
@@ -34,7 +34,7 @@ def fused_activation(call: Call, x: str) -> str:
 
 
 @converts(*_FUNCTIONS)
-def _function(call: Call) -> View:
+def _function(call: LayerCall) -> View:
     return call.views.apply(_FUNCTIONS[call.layer.kind], call.view())
 
 
@@ -52,7 +52,7 @@ def _function(call: Call) -> View:
     "Exp",
     "Log",
 )
-def _composed(call: Call) -> View:
+def _composed(call: LayerCall) -> View:
     net, x, real = call.net, call.view().tensor, call.layer.real
     logarithm = 1 if call.layer.kind not in ("Exp", "Log") or real(0, -1) == -1 else math.log(real(0))
     match call.layer.kind:
@@ -84,7 +84,7 @@ def _composed(call: Call) -> View:
 
 
 @converts("UnaryOp")
-def _unary(call: Call) -> View:
+def _unary(call: LayerCall) -> View:
     views, view, kind = call.views, call.view(), call.layer.whole(0)
     match kind:
         case 1:
@@ -98,7 +98,7 @@ def _unary(call: Call) -> View:
     return views.apply(_UNARY[kind], view)
 
 
-def _aligned(call: Call, operand: Operand, other: Operand) -> Operand:
+def _aligned(call: LayerCall, operand: Operand, other: Operand) -> Operand:
     """ncnn gives the lesser operand more axes at its end, except a vector that does not match the first."""
     own, its = (call.views.shape(each) if isinstance(each, View) else each.shape for each in (operand, other))
     more = len(its) - len(own)
@@ -109,14 +109,14 @@ def _aligned(call: Call, operand: Operand, other: Operand) -> Operand:
     return operand.reshape(own + (1,) * more)
 
 
-def _combine(call: Call, function: str, first: Operand, second: Operand) -> View:
+def _combine(call: LayerCall, function: str, first: Operand, second: Operand) -> View:
     if not (isinstance(first, View) or isinstance(second, View)):
         raise InputError("both of its operands are constants; run the model through ncnnoptimize")
     return call.views.combine(function, _aligned(call, first, second), _aligned(call, second, first))
 
 
 @converts("BinaryOp")
-def _binary(call: Call) -> View:
+def _binary(call: LayerCall) -> View:
     kind = call.layer.whole(0)
     if kind not in _BINARY:
         raise InputError(f"d4r does not have its operation {kind}")
@@ -125,7 +125,7 @@ def _binary(call: Call) -> View:
 
 
 @converts("Eltwise")
-def _eltwise(call: Call) -> View:
+def _eltwise(call: LayerCall) -> View:
     function, terms = (
         {0: "mul", 1: "add", 2: "max"}[call.layer.whole(0)],
         list(map(call.view, range(len(call.inputs)))),
@@ -139,18 +139,18 @@ def _eltwise(call: Call) -> View:
 
 
 @converts("PReLU", "Bias")
-def _per_channel(call: Call) -> View:
+def _per_channel(call: LayerCall) -> View:
     function = "prelu" if call.layer.kind == "PReLU" else "add"
     return _combine(call, function, call.view(), call.weights.plain(call.layer.whole(0)))
 
 
-def _affine(call: Call, view: View, factor: Operand, term: Array | None) -> View:
+def _affine(call: LayerCall, view: View, factor: Operand, term: Array | None) -> View:
     view = _combine(call, "mul", view, factor)
     return view if term is None else _combine(call, "add", view, term)
 
 
 @converts("Scale")
-def _scale(call: Call) -> View:
+def _scale(call: LayerCall) -> View:
     if (count := call.layer.whole(0)) == UNSET:
         return _affine(call, call.view(), call.inputs[1], None)
     factor = call.weights.plain(count)
@@ -158,14 +158,14 @@ def _scale(call: Call) -> View:
 
 
 @converts("BatchNorm")
-def _batch_norm(call: Call) -> View:
+def _batch_norm(call: LayerCall) -> View:
     slope, mean, variance, bias = call.weights.plain(4, call.layer.whole(0)).astype(np.float64)
     factor = slope / np.sqrt(variance + call.layer.real(1))
     return _affine(call, call.view(), factor, bias - mean * factor)
 
 
 @converts("InstanceNorm", "GroupNorm")
-def _group_norm(call: Call) -> View:
+def _group_norm(call: LayerCall) -> View:
     layer, first = call.layer, int(call.layer.kind == "GroupNorm")
     groups = layer.whole(0, 1) if first else None
     tensor = call.net.normalise(call.picture(), layer.real(first + 1, 0.001), "y", "x", groups=groups)
@@ -175,7 +175,7 @@ def _group_norm(call: Call) -> View:
 
 
 @converts("LayerNorm")
-def _layer_norm(call: Call) -> View:
+def _layer_norm(call: LayerCall) -> View:
     views, view, count = call.views, call.view(), call.layer.whole(0)
     if count != views.shape(view)[-1]:
         raise InputError("d4r normalises only along its last axis")
@@ -186,20 +186,20 @@ def _layer_norm(call: Call) -> View:
     return view
 
 
-def _axes_are_current(call: Call, key: int) -> None:
+def _axes_are_current(call: LayerCall, key: int) -> None:
     if not call.layer.whole(key):
         raise InputError("it is from a converter that ncnn itself no longer reads; convert the model again")
 
 
 @converts("Softmax")
-def _softmax(call: Call) -> View:
+def _softmax(call: LayerCall) -> View:
     if axis := call.layer.whole(0):
         _axes_are_current(call, 1)
     return call.views.softmax(call.view(), [axis])
 
 
 @converts("Reduction")
-def _reduction(call: Call) -> View:
+def _reduction(call: LayerCall) -> View:
     views, view, layer, kind = call.views, call.view(), call.layer, call.layer.whole(0)
     if kind not in (0, 1, 2, 3, 4, 5, 7, 8):
         raise InputError(f"d4r does not have its operation {kind}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.graphs.infer_lengths import Trial
-from d4r.formats.graphs.ncnn.call import UNSET, Call, converts
+from d4r.formats.graphs.ncnn.call import UNSET, LayerCall, converts
 from d4r.formats.graphs.ncnn.expressions import measures
 from d4r.formats.graphs.views import Operand, View
 from d4r.graph import Canvas
@@ -16,12 +16,12 @@ _THREE_AXES = [(0, 1, 2), (0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0)]
 
 
 @converts("Split", "Noop")
-def _split(call: Call) -> list[Operand]:
+def _split(call: LayerCall) -> list[Operand]:
     return list(call.inputs) * (len(call.layer.outputs) // len(call.inputs))
 
 
 @converts("MemoryData")
-def _constant(call: Call) -> Operand:
+def _constant(call: LayerCall) -> Operand:
     shape = [size for key in (2, 11, 1, 0) if (size := call.layer.whole(key))]
     if call.layer.whole(21, 1):
         return call.weights.plain(*shape)
@@ -29,7 +29,7 @@ def _constant(call: Call) -> Operand:
 
 
 @converts("PixelShuffle", "Reorg")
-def _shuffle(call: Call) -> View:
+def _shuffle(call: LayerCall) -> View:
     move = call.net.shuffle if call.layer.kind == "PixelShuffle" else call.net.unshuffle
     return call.views.view(
         move(call.picture(), call.layer.whole(0, 1), channels_first=not call.layer.whole(1)), "cyx"
@@ -37,7 +37,7 @@ def _shuffle(call: Call) -> View:
 
 
 @converts("ShuffleChannel")
-def _shuffle_channels(call: Call) -> View:
+def _shuffle_channels(call: LayerCall) -> View:
     source, groups = call.picture(), call.layer.whole(0, 1)
     channels = np.arange(call.net.channels(source)).reshape(
         (-1, groups) if call.layer.whole(1) else (groups, -1)
@@ -46,13 +46,13 @@ def _shuffle_channels(call: Call) -> View:
 
 
 @converts("Concat")
-def _concat(call: Call) -> View:
+def _concat(call: LayerCall) -> View:
     call.view()
     return call.views.concat(call.inputs, call.layer.whole(0))
 
 
 @converts("Slice")
-def _slice(call: Call) -> list[View]:
+def _slice(call: LayerCall) -> list[View]:
     view, layer = call.view(), call.layer
     axis = view.axis(layer.whole(1))
     if view.is_spatial(axis):
@@ -69,7 +69,7 @@ def _part(start: int, end: int) -> slice:
 
 
 @converts("Crop")
-def _crop(call: Call) -> View:
+def _crop(call: LayerCall) -> View:
     view, layer = call.view(), call.layer
     if 19 in layer.texts:
         starts, ends = call.sizes(19), call.sizes(20)
@@ -96,7 +96,7 @@ def _crop(call: Call) -> View:
 
 
 @converts("CopyTo")
-def _copy_to(call: Call) -> View:
+def _copy_to(call: LayerCall) -> View:
     layer, view, new = call.layer, call.view(), call.view(1)
     starts = dict(zip(map(view.axis, layer.wholes(11)), layer.wholes(9), strict=True)) or dict(
         enumerate(map(layer.whole, (2, 1, 0)))
@@ -108,7 +108,7 @@ def _copy_to(call: Call) -> View:
 
 
 @converts("Padding")
-def _padding(call: Call) -> View:
+def _padding(call: LayerCall) -> View:
     layer = call.layer
     for key, what in (
         (6, "a value for each channel"),
@@ -124,7 +124,7 @@ def _padding(call: Call) -> View:
 
 
 @converts("Permute")
-def _permute(call: Call) -> View:
+def _permute(call: LayerCall) -> View:
     view, order = call.view(), call.layer.whole(0)
     if view.rank not in (2, 3) or order < 0:
         raise InputError("d4r reorders only arrays of two or three axes")
@@ -132,7 +132,7 @@ def _permute(call: Call) -> View:
 
 
 @converts("Reshape", "Flatten")
-def _reshape(call: Call) -> Operand:
+def _reshape(call: LayerCall) -> Operand:
     call.refuse(3, "a permutation")
     source, layer = call.inputs[0], call.layer
 
@@ -149,7 +149,7 @@ def _reshape(call: Call) -> Operand:
 
 
 @converts("ExpandDims", "Squeeze")
-def _unit_axes(call: Call) -> View:
+def _unit_axes(call: LayerCall) -> View:
     view, axes = call.view(), call.layer.wholes(3)
     if not axes:
         raise InputError("it does not list its axes; convert the model again")

@@ -7,11 +7,11 @@ from d4r.errors import InputError
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.ncnn.expressions import evaluate
-from d4r.formats.graphs.ncnn.param import Layer
-from d4r.formats.graphs.ncnn.weights import Weights
+from d4r.formats.graphs.ncnn.param import ParamLayer
+from d4r.formats.graphs.ncnn.weights import WeightReader
 from d4r.formats.graphs.views import Operand, View
 
-Converter = Callable[["Call"], Operand | list[Any]]
+Converter = Callable[["LayerCall"], Operand | list[Any]]
 CONVERTERS: dict[str, Converter] = {}
 
 UNSET = -233
@@ -26,8 +26,10 @@ def converts(*kinds: str) -> Callable[[Converter], Converter]:
     return register
 
 
-class Call:
-    def __init__(self, layer: Layer, inputs: Sequence[Operand], weights: Weights, views: Views) -> None:
+class LayerCall:
+    def __init__(
+        self, layer: ParamLayer, inputs: Sequence[Operand], weights: WeightReader, views: Views
+    ) -> None:
         self.layer, self.inputs, self.weights = layer, inputs, weights
         self.views, self.net, self.sizing = views, views.net, views.sizing
 

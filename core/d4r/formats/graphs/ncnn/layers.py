@@ -7,14 +7,14 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.graphs.ncnn.activations import fused_activation
-from d4r.formats.graphs.ncnn.call import Call, converts
+from d4r.formats.graphs.ncnn.call import LayerCall, converts
 from d4r.formats.graphs.views import View
 from d4r.graph import Conv, Pool
 
 _SAME_UPPER, _SAME_LOWER = -233, -234
 
 
-def _read_conv(call: Call) -> Conv:
+def _read_conv(call: LayerCall) -> Conv:
     layer = call.layer
     call.refuse(8, "int8 scales")
     call.refuse(28 if layer.kind.startswith("De") else 19, "weights that are computed")
@@ -28,7 +28,7 @@ def _read_conv(call: Call) -> Conv:
 
 
 @converts("Convolution", "ConvolutionDepthWise")
-def _convolution(call: Call) -> View:
+def _convolution(call: LayerCall) -> View:
     op, view = _read_conv(call), call.view()
     if view.rank == 1 and op.taps == (1, 1) and op.groups == 1:
         view = call.views.dense(view, op.weight[:, :, 0, 0], op.bias)
@@ -42,7 +42,7 @@ def _convolution(call: Call) -> View:
 
 
 @converts("Deconvolution", "DeconvolutionDepthWise")
-def _deconvolution(call: Call) -> View:
+def _deconvolution(call: LayerCall) -> View:
     op, right = _read_conv(call), call.layer.whole(18)
     if min(op.lead + op.trail) < 0 or (call.layer.whole(20) and not any(op.lead + op.trail)):
         raise InputError("it has a fixed output size, which d4r does not support")
@@ -51,7 +51,7 @@ def _deconvolution(call: Call) -> View:
 
 
 @converts("InnerProduct")
-def _inner_product(call: Call) -> View:
+def _inner_product(call: LayerCall) -> View:
     layer, view = call.layer, call.view()
     call.refuse(8, "int8 scales")
     weight = call.weights.tagged(layer.whole(2)).reshape(layer.whole(0), -1)
@@ -63,7 +63,7 @@ def _inner_product(call: Call) -> View:
 
 
 @converts("Gemm")
-def _gemm(call: Call) -> View:
+def _gemm(call: LayerCall) -> View:
     layer = call.layer
     for key, what in (
         (2, "a transposed input"),
@@ -87,7 +87,7 @@ def _gemm(call: Call) -> View:
 
 
 @converts("Pooling")
-def _pooling(call: Call) -> View:
+def _pooling(call: LayerCall) -> View:
     layer, source = call.layer, call.picture()
     function, way = {0: "max", 1: "mean"}[layer.whole(0)], layer.whole(5)
     if layer.whole(4) or (layer.whole(7) and layer.pair(8, 0) == (1, 1)):
@@ -109,7 +109,7 @@ def _pooling(call: Call) -> View:
 
 
 @converts("Interp")
-def _interp(call: Call) -> View:
+def _interp(call: LayerCall) -> View:
     layer, net, view = call.layer, call.net, call.view()
     source = view.tensor if view.rank == 1 and not view.is_spatial(0) else call.picture()
     mode = {1: "nearest", 2: "bilinear", 3: "bicubic"}[layer.whole(0)]

@@ -13,7 +13,7 @@ _ARRAY = -23300
 """Setting n is written as this − n if it is an array that starts with its length."""
 
 
-class Layer(NamedTuple):
+class ParamLayer(NamedTuple):
     kind: str
     name: str
     line: int
@@ -48,7 +48,7 @@ def _whole(key: int, number: float) -> int:
     return int(number)
 
 
-def parse(content: bytes) -> list[Layer]:
+def parse(content: bytes) -> list[ParamLayer]:
     if len(content) > MAX_BYTES:
         raise InputError(f"its .param is larger than {MAX_BYTES >> 20} MiB")
     text = content.decode(
@@ -65,7 +65,7 @@ def parse(content: bytes) -> list[Layer]:
     return [_layer(number, words) for number, words in lines[2:]]
 
 
-def _layer(line: int, words: list[str]) -> Layer:
+def _layer(line: int, words: list[str]) -> ParamLayer:
     try:
         kind, name, inputs, outputs = words[0], words[1], int(words[2]), int(words[3])
         end = 4 + inputs + outputs
@@ -75,7 +75,7 @@ def _layer(line: int, words: list[str]) -> Layer:
         texts = {key: text for key, text in pairs if text.startswith('"') or text[:1].isalpha()}
         settings = dict(_numbers(int(key), text) for key, text in pairs if key not in texts)
         blobs = words[4 : 4 + inputs], words[4 + inputs : end]
-        return Layer(
+        return ParamLayer(
             kind, name, line, *blobs, settings, {int(key): text.strip('"') for key, text in texts.items()}
         )
     except (ValueError, IndexError):

@@ -14,7 +14,7 @@ _INT8 = 0x000D4B38
 MISMATCH = "the two files do not belong together, or one is damaged"
 
 
-class Weights:
+class WeightReader:
     def __init__(self, content: bytes) -> None:
         self._content, self._at = content, 0
 

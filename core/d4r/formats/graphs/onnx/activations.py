@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from d4r.errors import InputError
-from d4r.formats.graphs.onnx.importer import Call, converts
+from d4r.formats.graphs.onnx.importer import NodeCall, converts
 from d4r.formats.graphs.views import Array, Operand, View
 
 _CASTS = (
@@ -23,7 +23,7 @@ def _number(value: float) -> Array:
 
 
 @converts("Identity", "Dropout", "CastLike", "Cast")
-def _identity(call: Call) -> View:
+def _identity(call: NodeCall) -> View:
     if call.op == "Dropout" and call.constant(2, None, False).any():
         raise InputError("it was exported for training; call eval() before exporting")
     is_whole = call.op == "CastLike" and getattr(call.inputs[1], "dtype", np.dtype(int)).kind in "iub"
@@ -47,17 +47,17 @@ def _identity(call: Call) -> View:
     "Sqrt",
     "Tanh",
 )
-def _function(call: Call) -> View:
+def _function(call: NodeCall) -> View:
     return call.views.apply(call.op.lower(), call.view())
 
 
 @converts("Add", "Sub", "Mul", "Div", "Pow", "PRelu")
-def _binary(call: Call) -> View:
+def _binary(call: NodeCall) -> View:
     return call.views.combine(call.op.lower(), call.operand(0), call.operand(1))
 
 
 @converts("Sum", "Mean", "Min", "Max")
-def _variadic(call: Call) -> View:
+def _variadic(call: NodeCall) -> View:
     function = call.op.lower() if call.op in ("Min", "Max") else "add"
     first, *others = sorted(
         map(call.operand, range(len(call.inputs))), key=lambda each: not isinstance(each, View)
@@ -68,17 +68,17 @@ def _variadic(call: Call) -> View:
 
 
 @converts("Neg")
-def _negative(call: Call) -> View:
+def _negative(call: NodeCall) -> View:
     return call.views.combine("mul", call.view(), _number(-1))
 
 
 @converts("Gelu")
-def _gelu(call: Call) -> View:
+def _gelu(call: NodeCall) -> View:
     return call.views.apply("gelu_tanh" if call.attribute("approximate") == "tanh" else "gelu", call.view())
 
 
 @converts("LeakyRelu", "Elu", "Selu", "Celu", "Softsign", "Swish", "HardSigmoid", "HardSwish", "Clip")
-def _composed(call: Call) -> View:
+def _composed(call: NodeCall) -> View:
     net, x = call.net, call.view().tensor
     match call.op:
         case "LeakyRelu":
@@ -107,7 +107,7 @@ def _composed(call: Call) -> View:
 
 
 @converts("Softmax")
-def _softmax(call: Call) -> View:
+def _softmax(call: NodeCall) -> View:
     view = call.view()
     if call.opset >= 13:
         return call.views.softmax(view, [call.attribute("axis", -1)])
@@ -115,7 +115,7 @@ def _softmax(call: Call) -> View:
 
 
 @converts("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2", "ReduceSumSquare")
-def _reduce(call: Call) -> View:
+def _reduce(call: NodeCall) -> View:
     views, view, kind = call.views, call.view(), call.op.removeprefix("Reduce").lower()
     axes = call.integers(1, "axes", []) or range(0 if call.attribute("noop_with_empty_axes") else view.rank)
     if kind in ("l1", "l2", "sumsquare"):
@@ -126,23 +126,23 @@ def _reduce(call: Call) -> View:
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(call: Call) -> View:
+def _global_pool(call: NodeCall) -> View:
     return call.views.reduce(call.view(), "max" if "Max" in call.op else "mean", range(2, call.view().rank))
 
 
-def _scaled(call: Call, view: View, factor: Operand, term: Operand | None) -> View:
+def _scaled(call: NodeCall, view: View, factor: Operand, term: Operand | None) -> View:
     for function, operand, neutral in (("mul", factor, 1), ("add", term, 0)):
         if isinstance(operand, View) or (operand is not None and (operand != neutral).any()):
             view = call.views.combine(function, view, operand)
     return view
 
 
-def _per_channel(call: Call, values: Array) -> Array:
+def _per_channel(call: NodeCall, values: Array) -> Array:
     return values.reshape(-1, *[1] * (call.view().rank - 2))
 
 
 @converts("BatchNormalization")
-def _batch_norm(call: Call) -> View:
+def _batch_norm(call: NodeCall) -> View:
     if call.attribute("training_mode") or call.outputs > 1:
         raise InputError("it was exported for training; call eval() before exporting")
     scale, bias, mean, variance = (
@@ -153,7 +153,7 @@ def _batch_norm(call: Call) -> View:
 
 
 @converts("InstanceNormalization", "GroupNormalization")
-def _group_norm(call: Call) -> View:
+def _group_norm(call: NodeCall) -> View:
     views, view, epsilon = call.views, call.view(), call.attribute("epsilon", 1e-5)
     shape = views.shape(view)
     if call.op == "GroupNormalization":
@@ -167,7 +167,7 @@ def _group_norm(call: Call) -> View:
 
 
 @converts("LayerNormalization", "RMSNormalization")
-def _layer_norm(call: Call) -> View:
+def _layer_norm(call: NodeCall) -> View:
     views, view, epsilon = call.views, call.view(), call.attribute("epsilon", 1e-5)
     axes = range(view.axis(call.attribute("axis", -1)), view.rank)
     if call.op == "LayerNormalization":

@@ -7,19 +7,19 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.graphs.infer_lengths import Trial
-from d4r.formats.graphs.onnx.importer import Call, converts
+from d4r.formats.graphs.onnx.importer import NodeCall, converts
 from d4r.formats.graphs.views import View, counted
 from d4r.graph import Canvas, Length
 from d4r.graph.ops import MAX_CHANNELS
 
 
 @converts("Transpose")
-def _transpose(call: Call) -> View:
+def _transpose(call: NodeCall) -> View:
     return call.views.transpose(call.view(), call.attribute("perm", range(call.view().rank)[::-1]))
 
 
 @converts("Reshape")
-def _reshape(call: Call) -> View:
+def _reshape(call: NodeCall) -> View:
     views, view, given = call.views, call.view(), call.sized(1)
 
     def sizes(trial: Trial) -> list[int]:
@@ -29,14 +29,14 @@ def _reshape(call: Call) -> View:
 
 
 @converts("Flatten")
-def _flatten(call: Call) -> View:
+def _flatten(call: NodeCall) -> View:
     return call.views.reshape(
         call.view(), [math.prod(call.views.shape(call.view())[: call.attribute("axis", 1)]), -1]
     )
 
 
 @converts("Squeeze")
-def _squeeze(call: Call) -> View:
+def _squeeze(call: NodeCall) -> View:
     view = call.view()
     return view.without(
         call.integers(1, "axes", []) or [at for at, each in enumerate(view.dimensions) if not each]
@@ -44,25 +44,25 @@ def _squeeze(call: Call) -> View:
 
 
 @converts("Unsqueeze")
-def _unsqueeze(call: Call) -> View:
+def _unsqueeze(call: NodeCall) -> View:
     return call.view().with_new(call.integers(1, "axes"))
 
 
 @converts("DepthToSpace", "SpaceToDepth")
-def _shuffle(call: Call) -> View:
+def _shuffle(call: NodeCall) -> View:
     move = call.net.shuffle if call.op == "DepthToSpace" else call.net.unshuffle
     tensor = move(call.picture(), call.attribute("blocksize"), channels_first=call.attribute("mode") == "CRD")
     return call.views.view(tensor, "1cyx")
 
 
 @converts("Concat")
-def _concat(call: Call) -> View:
+def _concat(call: NodeCall) -> View:
     parts = [call.operand(place) for place in range(len(call.inputs)) if call.has(place)]
     return call.views.concat(parts, call.attribute("axis"))
 
 
 @converts("Split")
-def _split(call: Call) -> list[View]:
+def _split(call: NodeCall) -> list[View]:
     view = call.view()
     axis = view.axis(call.attribute("axis", 0))
     if view.is_spatial(axis):
@@ -76,7 +76,7 @@ def _split(call: Call) -> list[View]:
 
 
 @converts("Gather")
-def _gather(call: Call) -> View:
+def _gather(call: NodeCall) -> View:
     view, indices = call.view(), call.constant(1)
     axis = view.axis(call.attribute("axis", 0))
     if view.is_spatial(axis):
@@ -88,7 +88,7 @@ def _gather(call: Call) -> View:
 
 
 @converts("ScatterND")
-def _scatter(call: Call) -> View:
+def _scatter(call: NodeCall) -> View:
     """An assignment to some channels. It may list every pixel, so a small picture is tried."""
     view, trial = call.view(), call.sizing.declared or (4 * call.net.multiple, 6 * call.net.multiple)
     places = tuple(np.moveaxis(call.sized(1)(trial), -1, 0))
@@ -109,7 +109,7 @@ def _scatter(call: Call) -> View:
 
 
 @converts("Slice")
-def _slice(call: Call) -> View:
+def _slice(call: NodeCall) -> View:
     view, starts, ends = call.view(), call.sized(1, "starts"), call.sized(2, "ends")
     count = len(starts(call.sizing.typical))
     for place, (axis, step) in enumerate(
@@ -124,7 +124,7 @@ def _slice(call: Call) -> View:
 
 
 @converts("Pad")
-def _pad(call: Call) -> View:
+def _pad(call: NodeCall) -> View:
     view, pads, sizing = call.view(), call.sized(1, "pads"), call.sizing
     axes = [view.axis(axis) for axis in call.integers(3, None, range(view.rank))]
     size, origin = list(call.net.shapes[view.tensor].lengths), [0, 0]
@@ -152,7 +152,7 @@ def _pad(call: Call) -> View:
     return view._replace(tensor=call.net.add(op, view.tensor))
 
 
-def _padded(call: Call, length: Length, axis: int, added: Callable[[Trial], int], lead: int) -> Length:
+def _padded(call: NodeCall, length: Length, axis: int, added: Callable[[Trial], int], lead: int) -> Length:
     sizing = call.sizing
     if not sizing.is_constant(added):
         return sizing.fit(axis, lambda trial: length.at(trial[axis]) + added(trial))
@@ -166,7 +166,7 @@ def _padded(call: Call, length: Length, axis: int, added: Callable[[Trial], int]
 
 
 @converts("Tile", "Expand")
-def _repeat(call: Call) -> View:
+def _repeat(call: NodeCall) -> View:
     views, view, given = call.views, call.view(), call.sized(1)
     counts = given(call.sizing.typical).tolist()
     view = view._replace(dimensions=((),) * (len(counts) - view.rank) + view.dimensions)

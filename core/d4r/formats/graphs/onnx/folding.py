@@ -95,7 +95,7 @@ def at_size(value: Array | Sized, trial: Trial) -> Array:
     return value.at(trial) if isinstance(value, Sized) else value
 
 
-class Folder:
+class ConstantFolder:
     """What it makes may be a few times as large as what the file holds."""
 
     def __init__(self, opset: int, file_bytes: Callable[[], int]) -> None:

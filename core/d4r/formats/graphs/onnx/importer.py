@@ -12,14 +12,14 @@ from d4r.formats.elements import as_floats
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.blame import node_context
 from d4r.formats.graphs.infer_lengths import Trial
-from d4r.formats.graphs.onnx.folding import FOLDED, Folder, Sized, at_size
+from d4r.formats.graphs.onnx.folding import FOLDED, ConstantFolder, Sized, at_size
 from d4r.formats.graphs.onnx.tensors import TensorReader
 from d4r.formats.graphs.views import Array, Operand, View
 from d4r.graph.graph import MAX_NODES
 from d4r.graph.ops import Floats
 
 Value = Array | Sized | View
-Converter = Callable[["Call"], Value | list[Any]]
+Converter = Callable[["NodeCall"], Value | list[Any]]
 
 CONVERTERS: dict[str, Converter] = {}
 """For nodes that take a picture."""
@@ -36,7 +36,7 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
     return register
 
 
-class Call:
+class NodeCall:
     """A node, with its inputs."""
 
     def __init__(
@@ -144,7 +144,7 @@ def _check_supported(nodes: Iterable[onnx.NodeProto], pictures: set[str]) -> Non
 class Importer:
     def __init__(self, views: Views, opset: int, reader: TensorReader, inputs: dict[str, Value]) -> None:
         self._views, self._opset, self._reader, self._values = views, opset, reader, inputs
-        self._folder = Folder(opset, lambda: reader.bytes_read)
+        self._folder = ConstantFolder(opset, lambda: reader.bytes_read)
 
     def run(self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> Value | None:
         values, stored = self._values, {each.name: each for each in graph.initializer}
@@ -163,7 +163,7 @@ class Importer:
         return values.get(graph.output[0].name)
 
     def _convert(self, node: onnx.NodeProto, inputs: list[Any]) -> Value | list[Any]:
-        call = Call(node, inputs, self._views, self._opset)
+        call = NodeCall(node, inputs, self._views, self._opset)
         if node.op_type == "Constant":
             value = helper.get_attribute_value(node.attribute[0])
             if isinstance(value, onnx.TensorProto):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.formats.graphs.onnx.importer import Call, converts
+from d4r.formats.graphs.onnx.importer import NodeCall, converts
 from d4r.formats.graphs.views import View
 from d4r.graph import Conv, Length, Pool
 from d4r.graph.windows import Window
@@ -28,7 +28,7 @@ _ROUNDINGS = {
 }
 
 
-def _placed(call: Call, op: AnyWindow) -> AnyWindow:
+def _placed(call: NodeCall, op: AnyWindow) -> AnyWindow:
     """With the node's strides, dilations and explicit padding."""
     if len(op.taps) != 2:
         raise InputError("d4r has only windows of two dimensions")
@@ -37,7 +37,7 @@ def _placed(call: Call, op: AnyWindow) -> AnyWindow:
     return replace(op, stride=stride, dilation=dilation, padding=padding)
 
 
-def _padded(call: Call, op: AnyWindow) -> AnyWindow:
+def _padded(call: NodeCall, op: AnyWindow) -> AnyWindow:
     op, way = _placed(call, op), call.attribute("auto_pad", "")
     if way.startswith("SAME"):
         return replace(
@@ -46,19 +46,19 @@ def _padded(call: Call, op: AnyWindow) -> AnyWindow:
     return op
 
 
-def _with_weights(call: Call) -> Conv:
+def _with_weights(call: NodeCall) -> Conv:
     return Conv(call.floats(1), call.floats(2) if call.has(2) else None, call.attribute("group", 1))
 
 
 @converts("Conv")
-def _conv(call: Call) -> View:
+def _conv(call: NodeCall) -> View:
     op = _with_weights(call)
     if op.weight.ndim == 3:
         return _across_channels(call, op)
     return call.views.view(call.net.convolve(call.picture(), _padded(call, op)), "1cyx")
 
 
-def _across_channels(call: Call, op: Conv) -> View:
+def _across_channels(call: NodeCall, op: Conv) -> View:
     """The one-dimensional filter that efficient channel attention runs along the channels."""
     count, taps = call.view().channels.size, op.weight.size
     is_plain = all(call.attribute(name, [1]) == [1] for name in ("strides", "dilations"))
@@ -74,7 +74,7 @@ def _across_channels(call: Call, op: Conv) -> View:
 
 
 @converts("ConvTranspose")
-def _conv_transpose(call: Call) -> View:
+def _conv_transpose(call: NodeCall) -> View:
     op, source, way = _placed(call, _with_weights(call)), call.picture(), call.attribute("auto_pad", "")
     weight = op.weight.reshape(op.groups, -1, *op.weight.shape[1:]).swapaxes(1, 2)
     extra, lead, trail = (
@@ -97,7 +97,7 @@ def _conv_transpose(call: Call) -> View:
 
 
 @converts("MaxPool", "AveragePool")
-def _pool(call: Call) -> View:
+def _pool(call: NodeCall) -> View:
     function, size = "max" if call.op == "MaxPool" else "mean", tuple(call.attribute("kernel_shape"))
     counts, rounds_up = (bool(call.attribute(name)) for name in ("count_include_pad", "ceil_mode"))
     source, op = call.picture(), _padded(call, Pool(function, size, counts, rounds_up))
@@ -108,7 +108,7 @@ def _pool(call: Call) -> View:
 
 
 @converts("MatMul", "Gemm")
-def _product(call: Call) -> View:
+def _product(call: NodeCall) -> View:
     if isinstance(call.inputs[1], View):
         raise InputError("it multiplies two tensors that both come from the picture, as attention layers do")
     weight = call.floats(1) * np.float32(call.attribute("alpha", 1))
@@ -120,14 +120,14 @@ def _product(call: Call) -> View:
     return call.views.combine("add", result, call.floats(2) * np.float32(call.attribute("beta", 1)))
 
 
-def _setting(call: Call, name: str, default: str, known: dict[str, str]) -> str:
+def _setting(call: NodeCall, name: str, default: str, known: dict[str, str]) -> str:
     if (value := call.attribute(name, default)) not in known:
         raise InputError(f"its {name} is {value!r:.40}; d4r has {', '.join(known)}")
     return known[value]
 
 
 @converts("Resize", "Upsample")
-def _resize(call: Call) -> View:
+def _resize(call: NodeCall) -> View:
     view, is_old = call.view(), call.op == "Upsample" or call.opset < 11
     layout = "1yxc" if view.rank == 4 and view.picture_axis(1) == 0 else "1cyx"
     source, mode = call.views.tensor(view, layout), _setting(call, "mode", "nearest", _MODES)
