@@ -116,9 +116,9 @@ class Preset:
 
     def model(self, name: str) -> Model:
         architecture = f"Preset {self.letter}, {'HDR' if self.hdr else 'LDR'}"
-        return Model(name=name, architecture=architecture, graph=Graph(self._nodes()))
+        return Model(name=name, architecture=architecture, graph=Graph(self.nodes()))
 
-    def _nodes(self) -> list[Node]:
+    def nodes(self) -> list[Node]:
         constants, letter, hdr = self.constants, self.letter, self.hdr
         nodes = [Node(role, input_for(IMAGES[role])) for role in ("color", "motion", "depth")]
         for role in ("far", "feature", "history", "half", *(["exposure"] if hdr else [])):
@@ -188,6 +188,6 @@ def preset_of(model: Model) -> Preset:
             layers=layers,
             last=last,
         )
-        if outline(preset._nodes()) == outline(model.graph.nodes):
+        if outline(preset.nodes()) == outline(model.graph.nodes):
             return preset
     raise InputError("it is not a temporal upscaler of preset M or L")
