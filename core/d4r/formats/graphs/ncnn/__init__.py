@@ -7,7 +7,7 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.formats.archive import read_file
 from d4r.formats.graphs.arithmetic import Views
-from d4r.formats.graphs.blame import node_context
+from d4r.formats.graphs.converting import node_context
 from d4r.formats.graphs.ncnn import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
 from d4r.formats.graphs.ncnn.call import CONVERTERS, LayerCall
 from d4r.formats.graphs.ncnn.param import ParamLayer, parse

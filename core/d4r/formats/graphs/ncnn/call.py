@@ -1,42 +1,29 @@
 """A layer with its inputs. ncnn's arrays have no batch: a picture is channels, rows and columns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from d4r.errors import InputError
 from d4r.formats.graphs.arithmetic import Views
+from d4r.formats.graphs.converting import Conversion, Converters
 from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.ncnn.expressions import evaluate
 from d4r.formats.graphs.ncnn.param import ParamLayer
 from d4r.formats.graphs.ncnn.weights import WeightReader
 from d4r.formats.graphs.views import Operand, View
 
-Converter = Callable[["LayerCall"], Operand | list[Any]]
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS = Converters()
+converts = CONVERTERS.register
 
 UNSET = -233
 """ncnn's mark for a number that is left to be worked out."""
 
 
-def converts(*kinds: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(kinds, converter))
-        return converter
-
-    return register
-
-
-class LayerCall:
+class LayerCall(Conversion):
     def __init__(
         self, layer: ParamLayer, inputs: Sequence[Operand], weights: WeightReader, views: Views
     ) -> None:
-        self.layer, self.inputs, self.weights = layer, inputs, weights
-        self.views, self.net, self.sizing = views, views.net, views.sizing
-
-    def view(self, place: int = 0) -> View:
-        if not isinstance(value := self.inputs[place], View):
-            raise InputError(f"its input {place + 1} must come from the picture")
-        return value
+        super().__init__(inputs, views)
+        self.layer, self.weights = layer, weights
 
     def picture(self, place: int = 0) -> str:
         return self.views.tensor(self.inputs[place], "cyx")

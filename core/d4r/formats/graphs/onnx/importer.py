@@ -10,7 +10,7 @@ from onnx import helper
 from d4r.errors import InputError
 from d4r.formats.elements import as_floats
 from d4r.formats.graphs.arithmetic import Views
-from d4r.formats.graphs.blame import node_context
+from d4r.formats.graphs.converting import Conversion, Converters, node_context
 from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.onnx.folding import FOLDED, ConstantFolder, Sized, at_size
 from d4r.formats.graphs.onnx.tensors import TensorReader
@@ -19,31 +19,21 @@ from d4r.graph.graph import MAX_NODES
 from d4r.graph.ops import Floats
 
 Value = Array | Sized | View
-Converter = Callable[["NodeCall"], Value | list[Any]]
 
-CONVERTERS: dict[str, Converter] = {}
-"""For nodes that take a picture."""
+CONVERTERS = Converters()
+"""Only the nodes that take a picture have converters."""
+converts = CONVERTERS.register
 
 _TYPE_OR_SIZE_ONLY = {"Shape": 0, "CastLike": 1}
 """The input whose values these do not read."""
 
 
-def converts(*names: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(names, converter))
-        return converter
-
-    return register
-
-
-class NodeCall:
-    """A node, with its inputs."""
-
+class NodeCall(Conversion):
     def __init__(
         self, node: onnx.NodeProto, inputs: Sequence[Value | None], views: Views, opset: int
     ) -> None:
-        self.op, self.outputs, self.inputs = node.op_type, len(node.output), inputs
-        self.views, self.net, self.sizing, self.opset = views, views.net, views.sizing, opset
+        super().__init__(inputs, views)
+        self.op, self.outputs, self.opset = node.op_type, len(node.output), opset
         self._attributes = {each.name: each for each in node.attribute}
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -54,11 +44,6 @@ class NodeCall:
         """Empty arrays stand for inputs that were left out, too."""
         value = self.inputs[place] if place < len(self.inputs) else None
         return value is not None and not (isinstance(value, np.ndarray) and value.size == 0)
-
-    def view(self, place: int = 0) -> View:
-        if not isinstance(value := self.inputs[place], View):
-            raise InputError(f"its input {place + 1} must come from the picture")
-        return value
 
     def picture(self) -> str:
         """The first input, as N×C×H×W."""
