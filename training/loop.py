@@ -31,7 +31,7 @@ def options(description: str, steps: int, batch: int) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     arguments.deadline = time.monotonic() + arguments.seconds
-    torch._dynamo.config.recompile_limit = 32
+    torch._dynamo.config.recompile_limit = 32  # noqa: SLF001 (PyTorch documents it under this name.)
     torch.manual_seed(arguments.seed)
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
     return arguments

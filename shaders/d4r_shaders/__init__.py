@@ -1,5 +1,7 @@
 """The kernel language: Python functions are traced once, and emitters turn the result into GPU code."""
 
+# mypy: implicit-reexport
+# ruff: noqa: F401
 from d4r_shaders.control import barrier, lane_index, local_index, loop, subgroup_index, when, workgroup_id
 from d4r_shaders.half import narrow, narrow_pair, pack_exact, pack_half, unpack_half
 from d4r_shaders.ir import Kernel
@@ -34,59 +36,3 @@ from d4r_shaders.values import (
     typed,
     vector,
 )
-
-__all__ = [
-    "Array",
-    "Buffer",
-    "Kernel",
-    "MatrixUnits",
-    "Shared",
-    "Target",
-    "Tile",
-    "Uniforms",
-    "Value",
-    "Variable",
-    "barrier",
-    "boolean",
-    "clamp",
-    "exp2",
-    "f16",
-    "f32",
-    "f32x4",
-    "floor",
-    "fma",
-    "i32",
-    "inverse_sqrt",
-    "kernel",
-    "lane_index",
-    "load_tile",
-    "local_index",
-    "log2",
-    "loop",
-    "map_tiles",
-    "maximum",
-    "minimum",
-    "multiply_add",
-    "narrow",
-    "narrow_pair",
-    "narrow_tile",
-    "pack_exact",
-    "pack_half",
-    "round_even",
-    "select",
-    "sqrt",
-    "store_tile",
-    "subgroup_index",
-    "tile_from_words",
-    "tile_words",
-    "typed",
-    "u32",
-    "u32x2",
-    "u32x4",
-    "unpack_half",
-    "vector",
-    "when",
-    "widen_tile",
-    "workgroup_id",
-    "zero_tile",
-]

@@ -59,10 +59,8 @@ def _converted(tile: Tile, type: TileType) -> Tile:
 
 def store_tile(tile: Tile, array: Array, index: Value | int, stride: int) -> None:
     """Write a `sum` or a `narrow` tile by rows."""
-    place, access = (
-        (index_of(index), index_of(stride)),
-        TileAccess(array.memory, tile.instruction.type == _NARROW),
-    )
+    place = index_of(index), index_of(stride)
+    access = TileAccess(array.memory, tile.instruction.type == _NARROW)
     _tile_tracer().effect("tile_store", None, *place, tile.instruction, detail=access)
 
 

@@ -2,7 +2,6 @@
 
 import zipfile
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,12 +24,7 @@ def read_file(path: Path) -> bytes:
     return path.read_bytes()
 
 
-class Archive(ABC):
-    @abstractmethod
-    def read(self, name: str) -> bytes: ...
-
-
-class Folder(Archive):
+class Folder:
     def __init__(self, path: Path) -> None:
         self._root = path.resolve()
 
@@ -51,7 +45,7 @@ def _unzipping() -> Iterator[None]:
         raise InputError(f"{DAMAGED} ({error})") from None
 
 
-class Zip(Archive):
+class Zip:
     def __init__(self, path: Path) -> None:
         with _unzipping():
             self._zip = zipfile.ZipFile(path)
@@ -76,3 +70,6 @@ class Zip(Archive):
         # Asking for the stated size keeps an entry that lies about it from being expanded in full.
         with _unzipping(), self._zip.open(entry) as file:
             return file.read(entry.file_size + 1)
+
+
+Archive = Folder | Zip

@@ -87,14 +87,8 @@ def _describe_node(node: Node, weights: dict[str, Floats]) -> dict[str, Any]:
 
 def _describe_length(length: Length) -> dict[str, int]:
     over = math.lcm(length.ratio.denominator, length.offset.denominator)
-    terms: tuple[Fraction | int, ...] = (
-        length.ratio * over,
-        length.offset * over,
-        over,
-        length.multiple,
-        length.minimum,
-    )
-    return dict(zip(_LENGTH_TERMS, map(math.floor, terms), strict=True))
+    terms = int(length.ratio * over), int(length.offset * over), over, length.multiple, length.minimum
+    return dict(zip(_LENGTH_TERMS, terms, strict=True))
 
 
 def _read_length(entry: Any) -> Length:
@@ -166,11 +160,8 @@ def _member(parent: Any, key: str, kind: Any, default: Any = None) -> Any:
 
 
 def _read_node(entry: Any, weights: dict[str, Floats]) -> Node:
-    name, kind, inputs = (
-        _member(entry, "name", str),
-        _member(entry, "op", str),
-        _member(entry, "inputs", list, []),
-    )
+    name, kind = _member(entry, "name", str), _member(entry, "op", str)
+    inputs = _member(entry, "inputs", list, [])
     if kind not in OPS:
         raise InputError(f"layer {name!r:.80} uses the unknown operation {kind!r:.40}; upgrade d4r")
     settings = dict(_member(entry, "settings", dict, {}))

@@ -1,5 +1,7 @@
 """The stage graph: what a network computes, with nothing said about how."""
 
+# mypy: implicit-reexport
+# ruff: noqa: F401
 from d4r.graph.axes import Length
 from d4r.graph.builder import GraphBuilder
 from d4r.graph.cnn2 import Cnn2Inputs, Cnn2Layer
@@ -24,38 +26,3 @@ OPS: dict[str, type[Op]] = {
         *(Exposure, InputFeatures, Heads, Reconstruct, Downsample),
     )
 }
-
-__all__ = [
-    "OPS",
-    "Canvas",
-    "Channels",
-    "Cnn2Inputs",
-    "Cnn2Layer",
-    "Concat",
-    "Conv",
-    "Downsample",
-    "Effects",
-    "Elementwise",
-    "Exposure",
-    "FrameValues",
-    "Graph",
-    "GraphBuilder",
-    "Heads",
-    "Input",
-    "InputFeatures",
-    "Length",
-    "Node",
-    "Op",
-    "PixelShuffle",
-    "PixelUnshuffle",
-    "Pool",
-    "Previous",
-    "Reconstruct",
-    "Reduce",
-    "Resize",
-    "Shape",
-    "Sizes",
-    "TokenExpand",
-    "TokenMerge",
-    "WindowLayer",
-]

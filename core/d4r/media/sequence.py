@@ -66,14 +66,14 @@ class Sequence:
 
     def _read(self, number: int) -> dict[str, Any]:
         frame = self._frames[number]
-        with _blaming(f"{self.path}, frame {number}"):
+        with _reading(f"{self.path}, frame {number}"):
             arrays = {role: image.read(frame.render) for role, image in frame.images.items()}
         return arrays | {"depth": arrays["depth"][..., 0]} | frame.settings
 
 
 def read_sequence(path: Path) -> Sequence:
     """Checks every key, and that every image is there and has the right size."""
-    with _blaming(str(path)):
+    with _reading(str(path)):
         top = _parse(path)
         _check_keys(top, _TOP_KEYS, required=_TOP_KEYS)
         output = _size(top, "output")
@@ -83,13 +83,13 @@ def read_sequence(path: Path) -> Sequence:
             raise _wrong(top, "frames", "a list of at least one frame")
     frames = []
     for number, entry in enumerate(top["frames"]):
-        with _blaming(f"{path}, frame {number}"):
+        with _reading(f"{path}, frame {number}"):
             frames.append(_frame(entry, path.parent, output, is_first=number == 0))
     return Sequence(path, output, tuple(frames))
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _reading(place: str) -> Iterator[None]:
     with error_context(place):
         try:
             yield

@@ -176,10 +176,8 @@ def preset_of(model: Model) -> Preset:
         and isinstance(first, WindowLayer) == isinstance(last, WindowLayer)
         and len(layers) == len(LAYERS)
     ):
-        change, shape = (
-            (features.change_scale, features.change_gain),
-            (heads.sharpness_limit, heads.correlation_gain),
-        )
+        change = features.change_scale, features.change_gain
+        shape = heads.sharpness_limit, heads.correlation_gain
         preset = Preset(
             hdr=features.hdr,
             dither=features.dither,

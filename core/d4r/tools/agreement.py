@@ -71,11 +71,8 @@ def stage_agreement(
         errors = np.where(actual == expected, 0, np.abs(actual - expected))
         finite = np.isfinite(expected)
         peak = float(np.abs(expected).max(initial=0, where=finite)) or 1.0
-        identical, largest, decibels = (
-            float(np.mean(errors == 0)),
-            float(errors.max()),
-            psnr(errors, np.zeros(1), peak),
-        )
+        identical, largest = float(np.mean(errors == 0)), float(errors.max())
+        decibels = psnr(errors, np.zeros(1), peak)
     if storage == "fp8":
         # One step of FP8 at the peak, and at least 1.
         step = max(1.0, 2.0 ** (math.floor(math.log2(peak)) - 3))
@@ -85,9 +82,8 @@ def stage_agreement(
         is_same = decibels >= 39.0
     elif storage in CODE_LIMITS:
         steps = errors * np.array(CODE_LIMITS[storage][: errors.shape[2]])
-        is_same = bool(np.mean(steps < (4.5 if storage == "unorm11" else 1.5)) >= 0.995) and math.isfinite(
-            largest
-        )
+        share = float(np.mean(steps < (4.5 if storage == "unorm11" else 1.5)))
+        is_same = share >= 0.995 and math.isfinite(largest)
     else:
         is_same = decibels >= 60.0
     return StageAgreement(identical, largest, decibels, is_same)

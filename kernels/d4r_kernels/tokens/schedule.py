@@ -136,12 +136,8 @@ class _Workgroup:
     """Each step starts with its input visible to all, and ends with a barrier."""
 
     def __init__(self, schedule: TokenSchedule) -> None:
-        self.schedule, self.layer, self.math, self.teams = (
-            schedule,
-            schedule.layer,
-            schedule.math,
-            schedule.teams,
-        )
+        self.schedule, self.layer = schedule, schedule.layer
+        self.math, self.teams = schedule.math, schedule.teams
         self.weights, self.constants = self.layer.weights, self.layer.constants
         width = self.layer.width
         self.lines = Staged(Shared("tokens", u32x4, schedule.tokens * pitch_for(width)), width)

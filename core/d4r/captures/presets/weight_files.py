@@ -93,7 +93,7 @@ def _product(matrix: bytes, bias: bytes, rows: int, columns: int) -> tuple[Float
     return weight, one_copy("bias", copies)
 
 
-def _blaming_layer(layer: Layer) -> AbstractContextManager[None]:
+def _layer_context(layer: Layer) -> AbstractContextManager[None]:
     return error_context(f"layer {layer.name}, where {OFFSETS} puts it in {MATRICES} and {VECTORS}")
 
 
@@ -116,7 +116,7 @@ def read(files: Mapping[str, bytes], *, hdr: bool) -> Preset:
     vectors = _pieces(files, VECTORS, vector_bytes, [each[1] for each in records] + own_vectors)
     ops = []
     for layer, record, *strings in zip(layers, records, matrices, vectors, strict=False):
-        with _blaming_layer(layer):
+        with _layer_context(layer):
             packed = PackedLayer(strings[0], strings[1], record[2:])
             ops.append(unpack_layer(packed, layer.kind, layer.shift, layer.shift))
     with error_context(f"the dither table in {VECTORS}"):
@@ -129,8 +129,8 @@ def read(files: Mapping[str, bytes], *, hdr: bool) -> Preset:
         return Preset(
             hdr=hdr, dither=dither, constants=constants, first=ops[0], layers=ops[1:-1], last=ops[-1]
         )
-    with _blaming_layer(L_INPUT):
+    with _layer_context(L_INPUT):
         first = TokenMerge(*_product(matrices[-2], vectors[-3], 128, 64))
-    with _blaming_layer(L_OUTPUT):
+    with _layer_context(L_OUTPUT):
         last = TokenExpand(*_product(matrices[-1], vectors[-2], 64, 80))
     return Preset(hdr=hdr, dither=dither, constants=M_CONSTANTS, first=first, layers=ops, last=last)

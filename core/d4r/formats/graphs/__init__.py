@@ -14,11 +14,8 @@ def read(path: Path, start: bytes) -> Model | None:
     if is_param or (path.suffix.lower() == ".bin" and companion(path, ".param").is_file()):
         from d4r.formats.graphs.ncnn import read as read_ncnn
 
-        return (
-            read_ncnn(path, companion(path, ".bin"))
-            if is_param
-            else read_ncnn(companion(path, ".param"), path)
-        )
+        param, weights = (path, companion(path, ".bin")) if is_param else (companion(path, ".param"), path)
+        return read_ncnn(param, weights)
     # A model's first field is its IR version, a small number.
     if (start[:1] == b"\x08" and b"\x03" <= start[1:2] <= b"\x20") or path.suffix.lower() == ".onnx":
         from d4r.formats.graphs.onnx import read as read_onnx

@@ -121,12 +121,8 @@ class Text(Copied):
     def _send(self, packet: Any) -> None:
         if lines := self._source.codec_context.decode2(packet):
             new = self._stream.codec_context.encode_subtitle(lines)
-            new.pts, new.dts, new.duration, new.time_base = (
-                packet.pts,
-                packet.pts,
-                packet.duration,
-                packet.time_base,
-            )
+            new.pts = new.dts = packet.pts
+            new.duration, new.time_base = packet.duration, packet.time_base
             super()._send(new)
 
 

@@ -126,10 +126,8 @@ def _binary(call: LayerCall) -> View:
 
 @converts("Eltwise")
 def _eltwise(call: LayerCall) -> View:
-    function, terms = (
-        {0: "mul", 1: "add", 2: "max"}[call.layer.whole(0)],
-        list(map(call.view, range(len(call.inputs)))),
-    )
+    function = {0: "mul", 1: "add", 2: "max"}[call.layer.whole(0)]
+    terms = list(map(call.view, range(len(call.inputs))))
     if function == "add" and (shares := call.layer.numbers(1)):
         terms = [
             each._replace(tensor=call.net.affine(each.tensor, share, 0))
@@ -205,13 +203,8 @@ def _reduction(call: LayerCall) -> View:
         raise InputError(f"d4r does not have its operation {kind}")
     if layer.wholes(3):
         _axes_are_current(call, 5)
-    view = (
-        views.apply("abs", view)
-        if kind in (1, 7)
-        else views.combine("mul", view, view)
-        if kind in (2, 8)
-        else view
-    )
+    if kind in (1, 2, 7, 8):
+        view = views.apply("abs", view) if kind in (1, 7) else views.combine("mul", view, view)
     axes = range(view.rank) if layer.whole(1, 1) else layer.wholes(3)
     view = views.reduce(
         view, {3: "mean", 4: "max", 5: "min"}.get(kind, "sum"), axes, keeps=bool(layer.whole(4))

@@ -110,16 +110,11 @@ def _copy_to(call: LayerCall) -> View:
 @converts("Padding")
 def _padding(call: LayerCall) -> View:
     layer = call.layer
-    for key, what in (
-        (6, "a value for each channel"),
-        (7, "padding of channels"),
-        (8, "padding of channels"),
-    ):
-        call.refuse(key, what)
-    padding, border = (
-        [layer.whole(key) for key in (0, 2, 1, 3)],
-        {0: "constant", 1: "edge", 2: "reflect"}[layer.whole(4)],
-    )
+    call.refuse(6, "a value for each channel")
+    call.refuse(7, "padding of channels")
+    call.refuse(8, "padding of channels")
+    padding = [layer.whole(key) for key in (0, 2, 1, 3)]
+    border = {0: "constant", 1: "edge", 2: "reflect"}[layer.whole(4)]
     return call.views.view(call.net.pad(call.picture(), padding, border, layer.real(5)), "cyx")
 
 

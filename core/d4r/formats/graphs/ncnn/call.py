@@ -19,6 +19,8 @@ UNSET = -233
 
 
 class LayerCall(Conversion):
+    inputs: Sequence[Operand]
+
     def __init__(
         self, layer: ParamLayer, inputs: Sequence[Operand], weights: WeightReader, views: Views
     ) -> None:

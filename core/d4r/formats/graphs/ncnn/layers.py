@@ -65,13 +65,10 @@ def _inner_product(call: LayerCall) -> View:
 @converts("Gemm")
 def _gemm(call: LayerCall) -> View:
     layer = call.layer
-    for key, what in (
-        (2, "a transposed input"),
-        (4, "a constant input"),
-        (14, "a transposed output"),
-        (18, "int8 scales"),
-    ):
-        call.refuse(key, what)
+    call.refuse(2, "a transposed input")
+    call.refuse(4, "a constant input")
+    call.refuse(14, "a transposed output")
+    call.refuse(18, "int8 scales")
     if len(call.inputs) > 1 or layer.whole(10) not in (-1, 0, 4):
         raise InputError("d4r multiplies only a pixel's channels by one matrix")
     outputs, inputs = layer.whole(8), layer.whole(9)

@@ -11,18 +11,12 @@ from d4r.formats.archive import DAMAGED, read_file
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.onnx import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
 from d4r.formats.graphs.onnx.importer import Importer, needed_nodes
-from d4r.formats.graphs.onnx.tensors import TensorReader
+from d4r.formats.graphs.onnx.tensors import FLOATS, TensorReader
 from d4r.formats.graphs.views import View
 from d4r.model import Model
 
 OPSETS = range(7, 27)
 
-_FLOATS = (
-    onnx.TensorProto.FLOAT,
-    onnx.TensorProto.FLOAT16,
-    onnx.TensorProto.DOUBLE,
-    onnx.TensorProto.BFLOAT16,
-)
 # What ONNX's metadata for pictures calls each range → the factor and term that take 0..1 there.
 _RANGES = {"nominalrange_0_255": (255, 0), "normalized_1_1": (2, -1), "nominalrange_16_235": (219, 16)}
 
@@ -45,12 +39,7 @@ def convert(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views, str]:
     if output.rank not in (3, 4):
         raise InputError(f"its output has {output.rank} axes, so it is no picture")
     is_last = bool(output.dimensions[-1]) and not output.is_spatial(-1)
-    result = views.tensor(
-        output,
-        ("1yxc" if is_last else "1cyx")[-output.rank :]
-        if output.rank == 4
-        else ("yxc" if is_last else "cyx"),
-    )
+    result = views.tensor(output, ("1yxc" if is_last else "1cyx")[-output.rank :])
     factor, term, is_bgr = _convention(proto, proto.graph.output[0])
     result = views.net.affine(result, 1 / factor, -term / factor)
     return views, views.net.pick(result, [2, 1, 0]) if is_bgr else result
@@ -84,14 +73,14 @@ def convert_to_view(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views
 
 def _views(picture: onnx.ValueInfoProto, graph: onnx.GraphProto) -> tuple[Views, str]:
     described = picture.type.tensor_type
-    if described.elem_type not in _FLOATS:
+    if described.elem_type not in FLOATS:
         raise InputError("its input is not of floats; export it without the conversion from integers")
     sizes = [max(each.dim_value, 0) for each in described.shape.dim] or [0] * 4
     if len(sizes) not in (3, 4):
         raise InputError(f"its input has {len(sizes)} axes, so it is no picture")
     layout = "1cyx"[-len(sizes) :]
     if sizes[-1] in (1, 3, 4) and not 1 <= sizes[-3] <= 4 and (not sizes[-3] or sizes[-3] > sizes[-1] * 3):
-        layout = "1yxc"[-len(sizes) :] if len(sizes) == 4 else "yxc"
+        layout = "1yxc"[-len(sizes) :]
     channels, height, width = (sizes[layout.index(letter)] for letter in "cyx")
     if not channels:
         weights = {each.name: each.dims for each in graph.initializer}

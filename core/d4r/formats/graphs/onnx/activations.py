@@ -4,18 +4,11 @@ import math
 from functools import reduce
 
 import numpy as np
-import onnx
 
 from d4r.errors import InputError
 from d4r.formats.graphs.onnx.importer import NodeCall, converts
+from d4r.formats.graphs.onnx.tensors import FLOATS
 from d4r.formats.graphs.views import Array, Operand, View
-
-_CASTS = (
-    onnx.TensorProto.FLOAT,
-    onnx.TensorProto.FLOAT16,
-    onnx.TensorProto.DOUBLE,
-    onnx.TensorProto.BFLOAT16,
-)
 
 
 def _number(value: float) -> Array:
@@ -27,7 +20,7 @@ def _identity(call: NodeCall) -> View:
     if call.op == "Dropout" and call.constant(2, None, False).any():
         raise InputError("it was exported for training; call eval() before exporting")
     is_whole = call.op == "CastLike" and getattr(call.inputs[1], "dtype", np.dtype(int)).kind in "iub"
-    if is_whole or (call.op == "Cast" and call.attribute("to") not in _CASTS):
+    if is_whole or (call.op == "Cast" and call.attribute("to") not in FLOATS):
         raise InputError("d4r keeps a picture's values as floats; export it without this conversion")
     return call.view()
 

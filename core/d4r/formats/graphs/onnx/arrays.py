@@ -177,10 +177,8 @@ def _repeat(call: NodeCall) -> View:
     if is_point and view.rank == 4 and not any(view.dimensions[2:]) and min(counts[2:]) > 1:
         # A pooled value is spread over the picture again.
         size = [call.sizing.resized(view.tensor, own, call.element(1, own - 2)) for own in (0, 1)]
-        view, counts[2:] = (
-            views.view(call.net.stretch(views.tensor(view, "1cyx"), size, "nearest"), "1cyx"),
-            [1, 1],
-        )
+        view = views.view(call.net.stretch(views.tensor(view, "1cyx"), size, "nearest"), "1cyx")
+        counts[2:] = [1, 1]
     if min(counts) < 1 or math.prod(counts) > MAX_CHANNELS:
         raise InputError("d4r repeats only channels, and pooled values")
     return views.rearranged(view, lambda channels: np.tile(channels, counts))

@@ -29,6 +29,8 @@ _TYPE_OR_SIZE_ONLY = {"Shape": 0, "CastLike": 1}
 
 
 class NodeCall(Conversion):
+    inputs: Sequence[Value | None]
+
     def __init__(
         self, node: onnx.NodeProto, inputs: Sequence[Value | None], views: Views, opset: int
     ) -> None:

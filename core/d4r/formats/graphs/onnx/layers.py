@@ -77,11 +77,8 @@ def _across_channels(call: NodeCall, op: Conv) -> View:
 def _conv_transpose(call: NodeCall) -> View:
     op, source, way = _placed(call, _with_weights(call)), call.picture(), call.attribute("auto_pad", "")
     weight = op.weight.reshape(op.groups, -1, *op.weight.shape[1:]).swapaxes(1, 2)
-    extra, lead, trail = (
-        np.array(call.attribute("output_padding", (0, 0))),
-        np.array(op.lead),
-        np.array(op.trail),
-    )
+    extra = np.array(call.attribute("output_padding", (0, 0)))
+    lead, trail = np.array(op.lead), np.array(op.trail)
     lengths = np.array([call.sizing.length(source, axis) for axis in (0, 1)])
     wanted = call.attribute("output_shape", lengths * op.stride if way.startswith("SAME") else None)
     if call.attribute("output_shape") and not call.sizing.declared:

@@ -4,12 +4,13 @@ import math
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED, check_size
 from d4r.formats.graphs.views import Array
+
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
 
 
 class TensorReader:
@@ -19,16 +20,16 @@ class TensorReader:
         self._roots = {path.parent.resolve(), path.resolve().parent}
         self.bytes_read = length
 
-    def read(self, tensor: onnx.TensorProto) -> Array:
+    def read(self, tensor: TensorProto) -> Array:
         name = f"tensor {tensor.name!r:.80}"
         try:
             kind = helper.tensor_dtype_to_np_dtype(tensor.data_type)
             if kind.kind in "OSUc" or len(tensor.dims) > 8 or min(tensor.dims, default=0) < 0:
                 raise InputError(f"{name} is not an array of numbers")
             size = math.prod(tensor.dims) * kind.itemsize
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            if tensor.data_location == TensorProto.EXTERNAL:
                 content = self._external(name, {each.key: each.value for each in tensor.external_data}, size)
-                tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
+                tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
             elif size > 16 * tensor.ByteSize():
                 raise InputError(f"{name} is larger than the file; {DAMAGED}")
             return np.asarray(numpy_helper.to_array(tensor))
