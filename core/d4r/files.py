@@ -21,7 +21,7 @@ _UNFINISHED = ".part"
 
 
 def is_pipe(path: Path) -> bool:
-    """Whether it can be read or written only once, from start to end."""
+    """Tell whether a path can be read or written only once, from start to end."""
     return path == PIPE or path.is_fifo() or path.is_char_device()
 
 
@@ -64,7 +64,7 @@ def companion(path: Path, ending: str) -> Path:
 
 
 def remove_unfinished(paths: Iterable[Path]) -> None:
-    """What a killed process left of its attempts to write these."""
+    """Remove what a killed process left of its attempts to write these files."""
     stems = {companion(path, "") for path in paths if not is_pipe(path)}
     for folder in {stem.parent for stem in stems}:
         with suppress(OSError):
@@ -109,7 +109,7 @@ def relayed(path: Path) -> Iterator[str]:
         "stdout": subprocess.DEVNULL,
         "stderr": subprocess.PIPE,
     }
-    # It inherits the mask. If Ctrl-C could end it, the library would wait for ever to write.
+    # `tee` inherits the mask. If Ctrl-C could end it, the library would wait for ever to write.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
     try:
         tee = subprocess.Popen(["tee", path.absolute()], restore_signals=False, **pipes)

@@ -22,7 +22,7 @@ hookimpl = pluggy.HookimplMarker("d4r")
 
 @hookspec
 def d4r_backends() -> Sequence[Backend]:  # type: ignore[empty-body]
-    """The plugin's backends. Called once in a process, for every plugin."""
+    """Return the plugin's backends. This is called once in a process, for every plugin."""
 
 
 @hookspec(firstresult=True)

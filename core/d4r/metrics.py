@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 _SSIM_TAPS = np.exp(-0.5 * (np.arange(-5, 6) / 1.5) ** 2)
 _SSIM_BAND = 128
-"""Rows at a time, which bounds the temporaries."""
+"""SSIM takes this many rows at a time, which bounds the temporaries."""
 
 
 def psnr(a: NDArray[Any], b: NDArray[Any], peak: float = 1.0) -> float:
-    """In dB: infinite for equal pictures, and NaN if either holds one."""
+    """Return the PSNR in dB: infinite for equal pictures, and NaN if either holds one."""
     with np.errstate(all="ignore"):
         error = float(np.mean(np.square(np.subtract(a, b, dtype=np.float64))))
     return math.inf if error == 0 else 10 * (2 * math.log10(peak) - math.log10(error))
@@ -26,7 +26,7 @@ def luma(rgb: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def pixel_errors(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float32]:
-    """Each pixel's largest error over its channels. A NaN counts as infinitely wrong."""
+    """Return each pixel's largest error over its channels. A NaN counts as infinitely wrong."""
     with np.errstate(all="ignore"):
         errors: NDArray[np.float32] = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf).max(axis=2)
     return errors

@@ -12,7 +12,7 @@ _LOWEST_SAFE_PSNR = 50.0
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Model:
-    """What `d4r.load` returns and `d4r.Engine` runs."""
+    """A loaded network, which `d4r.load` returns and `d4r.Engine` runs."""
 
     name: str
     architecture: str
@@ -23,9 +23,9 @@ class Model:
     kernels: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """Prebuilt code, by its name in the package."""
     value_places: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Where each named value first stands in the text of its effects, for messages."""
+    """The place where each named value first stands in the text of its effects, for messages."""
     extras: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    """What an exact export needs besides the graph, by file name."""
+    """The files that an exact export needs besides the graph, by name."""
 
     def __post_init__(self) -> None:
         if not is_fitted(self.graph):
@@ -33,17 +33,17 @@ class Model:
 
     @property
     def is_temporal(self) -> bool:
-        """Whether it takes motion and depth, and carries a history from frame to frame."""
+        """True if the model takes motion and depth, and carries a history from frame to frame."""
         return self.graph.is_temporal
 
     @property
     def scale(self) -> int:
-        """Output size over input size; for a temporal model, where no other size is asked for."""
+        """The output's size over the input's. A temporal model uses it where no other size is asked for."""
         return self.graph.scale
 
     @property
     def reach(self) -> int:
-        """How many input pixels away a change can still show."""
+        """The distance in input pixels at which a change can still show."""
         return self.graph.reach
 
     @property

@@ -11,7 +11,7 @@ def moved(place: Value, pixels: int) -> Value:
 
 
 def bordered(place: Value, length: Value, border: str) -> tuple[Value, Value]:
-    """Where to read for a place, and whether to. Only a `constant` border has places with nothing to read."""
+    """Return where to read for a place, and whether to. Only a `constant` border has nothing to read."""
     if border == "constant":
         return place, place < length
     signed = place.to(i32)
@@ -28,7 +28,7 @@ def bordered(place: Value, length: Value, border: str) -> tuple[Value, Value]:
 
 @dataclass(frozen=True)
 class Window:
-    """Pairs are y, x."""
+    """The taps of a sliding window. Pairs are y, x."""
 
     taps: tuple[int, ...]
     stride: tuple[int, ...]
@@ -38,7 +38,7 @@ class Window:
     border: str = "constant"
 
     def covered(self, axis: int, outputs: int) -> int:
-        """How many source pixels lie under so many neighbouring windows."""
+        """Count the source pixels that lie under `outputs` neighbouring windows."""
         return (outputs - 1) * self.stride[axis] + (self.taps[axis] - 1) * self.dilation[axis] + 1
 
     def locate(self, x: Index, y: Index, width: Value, height: Value) -> tuple[Index, Index, Value]:

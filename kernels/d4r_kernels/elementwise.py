@@ -19,7 +19,7 @@ def sigmoid(x: Value, steepness: float = 1.0) -> Value:
 
 
 def _erfc(size: Value) -> Value:
-    """For sizes from 0 on, within 1.5e-7: Abramowitz and Stegun's 7.1.26."""
+    """This is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 for sizes from 0 on."""
     t = 1.0 / fma(size, 0.3275911, 1.0)
     series = polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
     return series * t * exp2(size * size * -_LOG2_E)

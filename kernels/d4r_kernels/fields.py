@@ -88,7 +88,7 @@ class Apply(Field):
     function: str
     operands: tuple[Field, ...]
     guarded: bool = False
-    """Whether to pass on what is not finite, so that an overflow of f16 shows in the network's output."""
+    """True if values that are not finite are passed on, so that an overflow of f16 shows in the output."""
 
     @property
     def parts(self) -> tuple[Field, ...]:
@@ -124,7 +124,7 @@ class Concatenated(Field):
 
 @dataclass(frozen=True)
 class Moved(Field, ABC):
-    """Its source's values, in other places."""
+    """A field that has its source's values, in other places."""
 
     source: Field
 
@@ -159,7 +159,7 @@ class Spread(Moved):
     """A source with one column, row or channel, repeated."""
 
     along: tuple[bool, bool, bool]
-    """x, y and channels."""
+    """The flags stand for x, y and channels."""
 
     def _compute(self, site: Site) -> Value:
         x, y, channel = (

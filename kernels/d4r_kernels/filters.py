@@ -17,7 +17,7 @@ from d4r_kernels.tensors import GROUP, Tensor
 from d4r_shaders import Buffer, Value, Variable, f32, f32x4, fma, loop, select, typed
 
 _WEIGHTS = Buffer("weights", f32x4)
-"""f32, as [y][x][channel]."""
+"""The weights are f32, as [y][x][channel]."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,7 @@ class Depthwise(_Filter):
 class Pooling(_Filter):
     accumulator: Accumulator
     counted_padding: tuple[int, ...] | None
-    """At both ends together, for y and x, if a mean counts it."""
+    """The padding of both ends together, for y and x, if a mean counts it."""
 
     def sums(self, output: Output, x: Index, y: Index, group: Index) -> Sequence[Value]:
         width, height, _ = self.source.extent()

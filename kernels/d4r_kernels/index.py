@@ -46,7 +46,7 @@ class Index:
         return Index(minimum(self.value, limit))
 
     def beyond(self, start: int) -> "Index":
-        """How far it lies past `start`. Before that it means nothing, but does not wrap."""
+        """Return the distance past `start`. Before `start` the result means nothing, but does not wrap."""
         if self.base is None:
             return Index.of(max(self.offset - start, 0))
         if start % self.step or self.offset >= self.step:

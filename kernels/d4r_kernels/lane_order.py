@@ -24,7 +24,7 @@ from d4r_shaders import (
 
 
 def suits_lane_order(units: MatrixUnits) -> bool:
-    """Whether a lane's part of either operand is one vector, and no two lanes hold the same."""
+    """Tell whether a lane's part of either operand is one vector, and no two lanes hold the same."""
     return (
         units.m == units.n
         and units.operand_registers == 4
@@ -34,7 +34,7 @@ def suits_lane_order(units: MatrixUnits) -> bool:
 
 @dataclass(frozen=True)
 class IntoLaneOrder(Schedule):
-    """In place, for tiles that lie whole, one after another. Its grid's width counts vectors."""
+    """Reorders in place tiles that lie whole, one after another. The grid's width counts vectors."""
 
     side: Literal["left", "right"]
 

@@ -26,7 +26,7 @@ class Output:
     value: Field
     shuffle: int = 1
     reports_overflow: bool = False
-    """Whether a picture's value that is not finite sets the flag in OVERFLOW."""
+    """True if a picture's value that is not finite sets the flag in OVERFLOW."""
 
     @property
     def group_size(self) -> int:
@@ -54,7 +54,7 @@ class Output:
         return width // self.shuffle, height // self.shuffle
 
     def channels(self, group: Index) -> list[Index]:
-        """Of a group's members, where there is no shuffle."""
+        """List the channels of a group's members, where there is no shuffle."""
         return [self._place(group, member)[2] for member in range(self.group_size)]
 
     def read_extents(self) -> None:
@@ -64,7 +64,7 @@ class Output:
                 field.extent()
 
     def _place(self, group: Index, member: int) -> tuple[Index, Index, Index]:
-        """Where a member of a group goes: x and y within the pixel's block, and channel."""
+        """Return where a member of a group goes: x and y within the pixel's block, and channel."""
         if isinstance(self.tensor, Picture):
             x, channel = divmod(member, self.tensor.channels)
             return Index.of(x), group, Index.of(channel)
@@ -75,7 +75,7 @@ class Output:
         return block_pixel % self.shuffle, block_pixel // self.shuffle, group % per_pixel * GROUP + member
 
     def channel_order(self) -> list[int | None]:
-        """For each sum that a convolution keeps, its output channel, or None for padding."""
+        """List the output channel of each sum that a convolution keeps, or None for padding."""
         order: list[int | None] = []
         for group in range(self.groups):
             for member in range(self.group_sums):

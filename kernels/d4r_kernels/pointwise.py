@@ -17,7 +17,7 @@ class Gather(ABC):
 
     @abstractmethod
     def sums(self, output: Output, x: Index, y: Index, group: Index) -> Sequence[Value]:
-        """One for each member of the group."""
+        """Return one sum for each member of the group."""
 
 
 @dataclass(frozen=True)

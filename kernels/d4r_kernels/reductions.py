@@ -33,7 +33,7 @@ _THREADS = 128
 class Accumulator:
     function: str
     guarded: bool
-    """As in `Apply`."""
+    """True if values that are not finite are passed on, as in `Apply`."""
 
     def start(self) -> Variable[Value]:
         return Variable(typed(_STARTS[self.function], f32))

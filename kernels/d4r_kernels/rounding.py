@@ -7,7 +7,7 @@ LARGEST_F16 = 65504.0
 
 
 def _nearest(value: Value, mantissa_bits: int, least_exponent: int) -> Value:
-    """Ties to even. Adding a number whose last place is the wanted step leaves the rounding to the adder."""
+    """Round with ties to even: adding a number whose last place is the wanted step makes the adder do it."""
     power = maximum((value.bits_as(u32) & 0x7F800000).bits_as(f32), 2.0**least_exponent)
     shift = 23 - mantissa_bits
     # The same number is added as a product and taken away as bits, so that no compiler cancels the two.
@@ -16,7 +16,7 @@ def _nearest(value: Value, mantissa_bits: int, least_exponent: int) -> Value:
 
 
 def nearest_fp8(value: Value) -> Value:
-    """E4M3, for values that are known to lie within ±448. f16 values must come in pairs."""
+    """Round to E4M3 values that are known to lie within ±448."""
     if value.type.element != f16:
         return _nearest(value, 3, -6)
     power = maximum((value.bits_as(u32) & 0x7C007C00).bits_as(f16), 2.0**-6)
@@ -28,19 +28,19 @@ def to_fp8(value: Value) -> Value:
 
 
 def nearest_f16(value: Value) -> Value:
-    """For values that are known to lie within f16's range."""
+    """Round values that are known to lie within f16's range."""
     return value if value.type.element == f16 else _nearest(value, 10, -14)
 
 
 def near_f16(value: Value) -> Value:
-    """To f16's precision in two steps, with ties away from zero and no regard for its range."""
+    """Round to f16's precision in two steps, with ties away from zero and no regard for its range."""
     if value.type.element == f16:
         return value
     return ((value.bits_as(u32) + 0x1000) & 0xFFFFE000).bits_as(f32)
 
 
 def is_finite(value: Value) -> Value:
-    """Whether all its lanes are."""
+    """Tell whether all of a value's lanes are finite."""
     largest, *others = ((lane.bits_as(u32) & 0x7FFFFFFF) for lane in lanes(value))
     for other in others:
         largest = maximum(largest, other)
@@ -48,7 +48,7 @@ def is_finite(value: Value) -> Value:
 
 
 def is_beyond(value: Value) -> Value:
-    """Whether it is not finite."""
+    """Tell whether a value is infinite or NaN."""
     return (value.bits_as(u32) & 0x7FFFFFFF) >= 0x7F800000
 
 

@@ -22,7 +22,7 @@ class Schedule(ABC):
 
     @property
     def fits(self) -> bool:
-        """Whether the target has the workgroup memory, threads and registers for it."""
+        """True if the target has the workgroup memory, threads and registers for this schedule."""
         return True
 
     @property
@@ -33,7 +33,7 @@ class Schedule(ABC):
         return replace(self, **settings)
 
     def neighbours(self) -> Iterator[Self]:
-        """Those that fit, and differ by one step in one setting."""
+        """Yield the schedules that fit, and differ from this by one step in one setting."""
         for name, own in self.settings.items():
             lower, higher = ([each for each in self.choices[name] if side(each, own)] for side in (lt, gt))
             changed = (self.with_settings({name: each}) for each in (*lower[-1:], *higher[:1]))
@@ -60,7 +60,7 @@ class Preparation(NamedTuple):
 
     schedule: Schedule
     start: int
-    """In vectors of 16 bytes, and a multiple of 16."""
+    """The start counts vectors of 16 bytes, and is a multiple of 16."""
     vectors: int
 
 

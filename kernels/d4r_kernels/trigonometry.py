@@ -18,15 +18,15 @@ def polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
 
 
 def quick_sine(turns: Value, amplitude: Value) -> Value:
-    """Within 1e-5 of the amplitude."""
+    """Return amplitude · sin(2π · turns), to within 1e-5 of the amplitude."""
     rest = turns - round_even(turns)
     return rest * polynomial(rest * rest, [amplitude * each for each in _IN_TURNS])
 
 
 def sine_and_cosine(angle: Value, quarter: float = math.pi / 2) -> tuple[Value, Value]:
-    """To the last bit or two. A quarter turn is `quarter`; at whole ones, in degrees, they are exact."""
+    """Both are right to the last bit or two. `quarter` is a quarter turn; whole ones of 90 are exact."""
     quarters = round_even(angle * (1 / quarter))
-    # In two parts, of which the first has so few bits that its product is exact.
+    # The quarter is split in two, and the first part has so few bits that its product is exact.
     coarse = round(quarter * 128) / 128
     x = fma(quarters, coarse - quarter, fma(quarters, -coarse, angle)) * (math.pi / 2 / quarter)
     x = clamp(x, -1.0, 1.0)  # Only an angle so large that it has no fraction left gets here.

@@ -37,10 +37,10 @@ def local_index() -> Value:
 
 
 def subgroup_index() -> Value:
-    """Which of the workgroup's subgroups this is. Only for kernels that use matrix tiles."""
+    """The subgroup's index in its workgroup. Only kernels that use matrix tiles may ask for it."""
     return Value(tracer().pure("builtin", u32, detail="subgroup_index"))
 
 
 def lane_index() -> Value:
-    """Which of its subgroup's lanes this is. Only for kernels that use matrix tiles."""
+    """The lane's index in its subgroup. Only kernels that use matrix tiles may ask for it."""
     return Value(tracer().pure("builtin", u32, detail="lane_index"))

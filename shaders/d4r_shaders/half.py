@@ -28,7 +28,7 @@ def pack_exact(low: Value, high: Value) -> Value:
 
 
 def narrow(value: Value) -> Value:
-    """As f16 where the target has it, and else as it is. For maths that may round to f16 but need not."""
+    """Convert to f16 if the target has it. This suits maths that may round to f16 but need not."""
     return value.to(f16) if tracer().target.has_f16 else value
 
 

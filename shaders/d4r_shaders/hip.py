@@ -175,12 +175,12 @@ class _HipEmitter(TextEmitter):
 
 
 def entry_point(kernel: Kernel) -> str:
-    """It holds the key, so a code object cannot be launched as another kernel."""
+    """The name holds the key, so a code object cannot be launched as another kernel."""
     return f"{kernel.name}_{kernel.key}"
 
 
 def emit_hip(kernel: Kernel) -> str:
-    """Source for waves of 32 lanes. The function takes one pointer for each of the kernel's buffers."""
+    """Emit source for waves of 32 lanes. The function takes one pointer for each of the kernel's buffers."""
     emitter, threads = _HipEmitter(kernel), kernel.workgroup_size
     parameters = [
         f"    {'' if buffer.writable else 'const '}{buffer.element}* __restrict {buffer.name}"

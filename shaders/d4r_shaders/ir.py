@@ -63,7 +63,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class TileAccess:
-    """Where a tile lies, and whether its values are f16 there."""
+    """The memory that a tile lies in, and whether its values are f16 there."""
 
     memory: Memory
     half: bool
@@ -74,7 +74,7 @@ class Instruction:
     op: str
     type: Type | TileType | None
     operands: tuple["Instruction", ...] = field(default=(), repr=False)
-    """Printing them would repeat each value for every path to it, and fill the memory."""
+    """Printing the operands would repeat each value for every path to it, and fill the memory."""
     detail: Any = None
     body: list["Instruction"] = field(default_factory=list)
 
@@ -92,7 +92,7 @@ class Kernel:
     name: str
     workgroup_size: int
     buffers: tuple[Memory, ...]
-    """In binding order."""
+    """The buffers are in binding order."""
     shared: tuple[Memory, ...]
     body: list[Instruction]
     matrix: MatrixUnits | None

@@ -17,7 +17,7 @@ WEBGPU = Target()
 _RDNA2 = Target(
     workgroup_memory=64 << 10, workgroup_size=1024, binding_size=1 << 31, bindings=16, has_f16=True
 )
-_RDNA3 = _with_tiles(_RDNA2, 8)  # It keeps each operand twice, once in each half of a wave.
+_RDNA3 = _with_tiles(_RDNA2, 8)  # RDNA3 keeps each operand twice, once in each half of a wave.
 _RDNA4 = _with_tiles(_RDNA2, 4)
 
 AMD = {
@@ -42,4 +42,4 @@ VULKAN = {
     "f16": _NVIDIA,
     "plain": replace(_NVIDIA, has_f16=False),
 }
-"""What common cards report through Vulkan."""
+"""The targets that common cards report through Vulkan."""

@@ -12,9 +12,9 @@ class MatrixUnits:
     k: int
     subgroup_size: int
     operand_registers: int
-    """32-bit registers that each lane spends on one k×n tile."""
+    """The number of 32-bit registers that each lane spends on one k×n tile."""
     registers: int
-    """32-bit registers that a lane can use before it spills."""
+    """The number of 32-bit registers that a lane can use before it spills."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,19 +22,19 @@ class Target:
     """A kind of device to build kernels for. The defaults are WebGPU's, which every GPU meets."""
 
     workgroup_memory: int = 16384
-    """Bytes."""
+    """The bytes of memory that a workgroup can share."""
     workgroup_size: int = 256
     binding_size: int = 128 << 20
-    """Bytes."""
+    """The most bytes in one binding."""
     bindings: int = 8
-    """Buffers in one kernel."""
+    """The most buffers in one kernel."""
     grid_size: int = 65535
-    """Workgroups along one axis of a launch."""
+    """The most workgroups along one axis of a launch."""
     has_f16: bool = False
-    """Whether it has f16 conversions and arithmetic that round to nearest even. Matrix units need them."""
+    """True if f16 conversions and arithmetic exist and round to nearest even. Matrix units need them."""
     matrix: MatrixUnits | None = None
     compute_units: int | None = None
-    """Multiprocessors, where the driver tells. It shapes launches, never a kernel's code."""
+    """The number of multiprocessors, if known. It shapes launches, never a kernel's code."""
     architecture: str | None = None
     """The instruction set, such as gfx1100, for backends that compile to machine code."""
     software: bool = False

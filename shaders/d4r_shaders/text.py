@@ -36,7 +36,7 @@ COMMON_TEMPLATES = {
 class TextEmitter(ABC):
     templates: ClassVar[dict[str, str]]
     definition: ClassVar[str]
-    """How {name} of {type} is bound to {value}."""
+    """The statement that binds {name} of {type} to {value}."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel

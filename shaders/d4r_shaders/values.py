@@ -186,7 +186,7 @@ def clamp(value: Value, low: Operand, high: Operand) -> Value:
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
-    """a · b + c."""
+    """Return a · b + c."""
     return _apply("fma", a, b, c)
 
 

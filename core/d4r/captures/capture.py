@@ -18,7 +18,7 @@ def _launch_folders(replay: Path) -> list[tuple[int, str, Path]]:
 
 
 def is_capture(path: Path) -> bool:
-    """Whether it is a capture's folder, or the `replay` folder in one."""
+    """Tell whether a path is a capture's folder, or the `replay` folder in one."""
     return path.is_dir() and ((path / "replay").is_dir() or bool(_launch_folders(path)))
 
 
@@ -33,7 +33,7 @@ class Capture:
         self.name = self.root.resolve().name
         found = (parse_dump(each) for each in sorted((self.root / "dump").glob("*.bin")) if each.is_file())
         self.dumps = [dump for dump in found if dump]
-        """All of them, with those whose launch is not in `replay/`."""
+        """The list includes dumps whose launch is not in `replay/`."""
         by_launch: defaultdict[tuple[int, str], list[Dump]] = defaultdict(list)
         for dump in self.dumps:
             by_launch[dump.launch, dump.kernel].append(dump)
@@ -50,11 +50,11 @@ class Capture:
 
     @property
     def frames(self) -> int:
-        """Whole or not."""
+        """Count the frames, whole or not."""
         return max((launch.frame + 1 for launch in self.launches if launch.role), default=0)
 
     def preset(self) -> str | None:
-        """M, L or K. None if it has only launches that M and L share, or unknown ones."""
+        """Return M, L or K, or None if there are only launches that M and L share, or unknown ones."""
         for launches in ([each for each in self.launches if each.stage == "input"], self.launches):
             first = {launch.preset: launch for launch in reversed(launches)}
             if "M" in first and "L" in first:

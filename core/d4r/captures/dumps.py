@@ -19,7 +19,7 @@ class PixelFormat(NamedTuple):
     name: str
     element: str
     channels: int | None = None
-    """Elements in a pixel, where the format fixes them."""
+    """The number of elements in a pixel, where the format fixes it."""
     normalised: bool = False
 
 
@@ -40,7 +40,7 @@ FORMATS = {
         for step in range(3)
     },
 }
-"""By CUDA's array format number."""
+"""The keys are CUDA's array format numbers."""
 
 _NAME = re.compile(
     r"launch-(?P<launch>[0-9]+)-(?P<kernel>.+)-arg(?P<offset>[0-9]+)-(?:"
@@ -58,7 +58,7 @@ def check_length(path: Path, expected: int, because: str) -> None:
 
 
 def unpack_unorm(words: NDArray[np.uint32], *bits: int) -> Floats:
-    """H×W words → H×W×C values in 0..1, from fields of these widths, the lowest first."""
+    """Unpack H×W words to H×W×C values in 0..1, from fields of these widths, the lowest first."""
     shifts, limits = np.cumsum((0, *bits[:-1]), dtype=np.uint32), (1 << np.array(bits, np.uint32)) - 1
     values: Floats = (words[..., None] >> shifts & limits).astype(np.float32) / limits.astype(np.float32)
     return values
@@ -70,7 +70,7 @@ class Dump:
     launch: int
     kernel: str
     offset: int
-    """Of the argument, in bytes."""
+    """The argument's offset, in bytes."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class ImageDump(Dump):
         return form
 
     def read(self) -> Floats:
-        """H×W×C, as a kernel would sample it."""
+        """Read an H×W×C array, as a kernel would sample it."""
         form = self.check()
         stored = np.fromfile(self.path, form.element).reshape(self.height, self.width, -1)
         if self.format == RGB10A2:
@@ -110,7 +110,7 @@ class ImageDump(Dump):
 
 
 def parse_dump(path: Path) -> Dump | None:
-    """None for a file of any other name."""
+    """Parse a dump's file name, or return None for any other name."""
     if not (name := _NAME.fullmatch(path.name)):
         return None
     owner = (path, int(name["launch"]), name["kernel"], int(name["offset"]))

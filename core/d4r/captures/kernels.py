@@ -10,7 +10,7 @@ HANDLE = "Q"
 """A pointer, texture or surface."""
 
 Arguments = Mapping[str, tuple[int, str]]
-"""By name: the byte offset, and the type in the notation of `struct`. Pairs are x, then y."""
+"""Each name maps to a byte offset and a type in the notation of `struct`. Pairs are x, then y."""
 
 STAGES = ("input", *(layer.name for layer in LAYERS), "expansion", "reconstruction", "downsample")
 """The launches of one frame of M or L."""
@@ -33,7 +33,7 @@ _INPUT = {
     "depth_origin": (144, "2i"),
     "jitter": (168, "2f"),
     "previous_jitter": (176, "2f"),
-    "motion_scale": (200, "2f"),  # From texels to reconstruction pixels.
+    "motion_scale": (200, "2f"),  # This converts texels to reconstruction pixels.
     "motion_offset": (208, "2f"),
     "depth_inverted": (216, "?"),
     "reconstruction_size": (248, "2i"),
@@ -92,11 +92,11 @@ class Role(NamedTuple):
     """A kernel's part in a frame. Kernels of the same role take turns."""
 
     stages: tuple[str, ...]
-    """One for each of its launches in a frame."""
+    """The role has one stage for each of its launches in a frame."""
     preset: str | None = None
-    """None where M and L share the kernel."""
+    """This is None where M and L share the kernel."""
     hdr: bool | None = None
-    """None where one kernel serves both ranges."""
+    """This is None where one kernel serves both ranges."""
     motion_at_output_size: bool = False
 
 

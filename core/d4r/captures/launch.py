@@ -122,7 +122,7 @@ class CapturedLaunch:
         return pointer
 
     def allocation_path(self, number: int) -> Path:
-        """Checks the file."""
+        """Return the allocation's file, after checking its length."""
         path = self.folder / f"alloc-{number}.bin"
         if number not in self.manifest.allocations:
             raise InputError(f"{path} is missing: the recorder could not read that allocation")
@@ -130,7 +130,7 @@ class CapturedLaunch:
         return path
 
     def read(self, pointer: Pointer, size: int | None, what: str) -> bytes:
-        """Memory as the launch found it: `size` bytes, or all to the allocation's end."""
+        """Read memory as the launch found it: `size` bytes, or all to the allocation's end."""
         path = self.allocation_path(pointer.allocation)
         return _read_part(path, pointer.delta, size or path.stat().st_size - pointer.delta, what)
 
@@ -144,7 +144,7 @@ class CapturedLaunch:
                 check_length(dump.path, allocation.size, "its allocation has")
 
     def after(self, name: str, size: int) -> bytes:
-        """Memory as the launch left it."""
+        """Read memory as the launch left it."""
         offset, address = self.offset(name), self[name]
         for dump in self.dumps.values():
             if isinstance(dump, BufferDump):

@@ -20,7 +20,7 @@ _RECORDS = {
 
 class Allocation(NamedTuple):
     base: int
-    """Its device address."""
+    """The allocation's device address."""
     size: int
 
     def holds(self, address: int) -> bool:
@@ -30,7 +30,7 @@ class Allocation(NamedTuple):
 class Pointer(NamedTuple):
     allocation: int
     delta: int
-    """In bytes from the allocation's start."""
+    """The offset from the allocation's start, in bytes."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class Manifest:
     shared_bytes: int
     argument_bytes: int
     allocations: dict[int, Allocation] = field(default_factory=dict)
-    """By number. One that the recorder failed to read is absent, though pointers name it."""
+    """The keys are numbers. One that the recorder failed to read is absent, though pointers name it."""
     pointers: dict[int, Pointer] = field(default_factory=dict)
-    """By the argument's byte offset, as are the handles."""
+    """The keys of pointers and handles are the arguments' byte offsets."""
     handles: dict[int, str] = field(default_factory=dict)
-    """`texture` or `surface`."""
+    """Each value is `texture` or `surface`."""
 
 
 def _fields(lines: list[str], place: int, kind: str, pattern: str) -> tuple[str, ...]:

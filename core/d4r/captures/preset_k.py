@@ -14,7 +14,7 @@ _TABLE_BYTES = 32768
 class Parameter(NamedTuple):
     name: str
     form: str
-    """In the notation of `struct`."""
+    """The type, in the notation of `struct`."""
     content: bytes
 
     @property
@@ -90,7 +90,7 @@ def _output_block(launch: CapturedLaunch) -> list[Parameter]:
 
 
 def parameter_block(launch: CapturedLaunch) -> list[Parameter]:
-    """In order and without gaps: 128 bytes for K's input, 188 for its output, and none for other launches."""
+    """List the parameters in order: 128 gapless bytes for K's input, 188 for its output, and else none."""
     if launch.preset != "K" or launch.stage not in ("input", "output"):
         return []
     with np.errstate(all="ignore"):

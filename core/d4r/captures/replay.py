@@ -29,7 +29,7 @@ _STAGE_NAMES = {
 
 @dataclass
 class ReplayOutcome:
-    """Of one launch."""
+    """The result of replaying one launch."""
 
     launch: CapturedLaunch
     results: dict[str, StageAgreement] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class ReplayOutcome:
 
 
 def choose_launches(capture: Capture, stage: str | None, frame: int | None) -> list[CapturedLaunch]:
-    """None stands for all."""
+    """Choose the launches to replay. A stage or frame of None stands for all."""
     if stage is not None and stage not in _STAGE_NAMES:
         raise InputError(f"there is no stage {stage!r:.40}; choose from {', '.join(_STAGE_NAMES)}")
     launches = capture.runnable()

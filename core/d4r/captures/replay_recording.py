@@ -66,7 +66,7 @@ def _read_half_history(path: Path, size: Size) -> Floats:
 class LaunchRecording:
     launch: CapturedLaunch
     note: Callable[[str], None]
-    """Tells the user what was assumed."""
+    """This tells the user what was assumed."""
     half_history: Path | None = None
     successor: CapturedLaunch | None = None
     """A launch whose memory, as it found it, may stand in for this one's dump."""
@@ -86,7 +86,7 @@ class LaunchRecording:
             raise
 
     def image_size(self, *roles: str) -> Size | None:
-        """Of the first of these that was dumped."""
+        """Return the size of the first of these images that was dumped."""
         dumps = (self.launch.dumps.get(self.launch.offset(role)) for role in roles)
         return next(((each.width, each.height) for each in dumps if isinstance(each, ImageDump)), None)
 

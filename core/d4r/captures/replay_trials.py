@@ -38,7 +38,7 @@ class Check(NamedTuple):
     tensor: str
     expected: Recorded
     through_layer: bool = False
-    """Whether FP8 codes are computed on the way to it, so that flipped ones spread."""
+    """True if FP8 codes are computed on the way to the tensor, so that flipped ones spread."""
     merged: bool = False
 
 
@@ -90,7 +90,7 @@ class _Builder:
         self._nodes.append(Node(name, op, inputs))
 
     def add_stage(self, name: str, op: TemporalStage, frame: FrameValues) -> None:
-        """Its inputs are the launch's images, but for the network's values."""
+        """Add a stage whose inputs, apart from the network's values, are the launch's images."""
         for role in op.roles:
             if role != "values":
                 self._inputs[role] = self.recording.input(role, frame)
@@ -126,7 +126,7 @@ def _sizes(launch: CapturedLaunch, shortest: int = 1) -> Sizes:
 
 
 def _frame(launch: CapturedLaunch, sizes: Sizes) -> FrameValues:
-    """With whichever values this kernel takes. It is an even frame, so layers keep their launch's shift."""
+    """Read the frame values that this kernel takes. The frame is even, so layers keep their shift."""
     pairs = ("jitter", "previous_jitter", "motion_scale", "motion_offset")
     values = {name: launch[name] for name in (*pairs, "reset", "depth_inverted") if name in launch.layout}
     for name in pairs:
@@ -256,6 +256,6 @@ _STAGES = {
 
 
 def make_trial(recording: LaunchRecording) -> Trial:
-    """Raises NotRecordedError if the capture lacks an input, or every result."""
+    """Build the trial, or raise NotRecordedError if the capture lacks an input, or every result."""
     trial = _Builder(recording)
     return trial.build(_STAGES.get(str(recording.launch.stage), _layer)(trial))

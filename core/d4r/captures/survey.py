@@ -17,9 +17,9 @@ class Survey:
 
     def __init__(self, capture: Capture) -> None:
         self.problems: list[str] = []
-        """Damage."""
+        """Messages about damage."""
         self.gaps: list[str] = []
-        """What a sound capture may lack."""
+        """Messages about what even a sound capture may lack."""
         preset = None
         with self._noting():
             preset = capture.preset()

@@ -14,7 +14,6 @@ from d4r.model import Model
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS, M_CONSTANTS, Constants, Preset
 
 LAYER_KINDS = {layer.name: layer.kind for layer in LAYERS}
-"""By stage."""
 
 
 @contextmanager
@@ -26,7 +25,7 @@ def _weights(launch: CapturedLaunch) -> Iterator[bytes]:
 
 
 def launch_layer(launch: CapturedLaunch, kind: str) -> WindowLayer:
-    """With the shift that it was launched with."""
+    """Read a window layer, with the shift that it was launched with."""
     shift_x, shift_y = launch["shift"]
     if not {shift_x, shift_y} <= {0, 2}:
         raise InputError(f"{launch.arguments_path}: its shift is {shift_x}, {shift_y}; each must be 0 or 2")
@@ -40,7 +39,7 @@ def launch_dither(launch: CapturedLaunch) -> Floats:
 
 
 def first_op(launch: CapturedLaunch) -> TokenMerge | WindowLayer:
-    """From an input launch."""
+    """Read the network's first operation from an input launch."""
     if launch.preset == "L":
         return launch_layer(launch, L_INPUT.kind)
     with _weights(launch) as raw:
@@ -48,7 +47,7 @@ def first_op(launch: CapturedLaunch) -> TokenMerge | WindowLayer:
 
 
 def last_op(launch: CapturedLaunch) -> TokenExpand | WindowLayer:
-    """From an expansion launch."""
+    """Read the network's last operation from an expansion launch."""
     if launch.preset == "L":
         return launch_layer(launch, L_OUTPUT.kind)
     with _weights(launch) as raw:
@@ -78,7 +77,7 @@ def _pick(capture: Capture, stage: str, frame: int, ldr: bool) -> CapturedLaunch
 
 
 def read_model(capture: Capture, frame: int = 0, *, ldr: bool = False) -> Model:
-    """Its even frames take the shifts of `frame`. A capture with only LDR launches gives an LDR model."""
+    """Read the model, whose even frames take the shifts of `frame`. Only LDR launches give an LDR model."""
     capture.runnable()  # Preset K is refused before anything else is.
     capture.check_frame(frame)
     entry, expansion = (_pick(capture, stage, frame, ldr) for stage in ("input", "expansion"))

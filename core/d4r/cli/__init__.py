@@ -33,7 +33,7 @@ for command in (
 
 
 def main() -> None:
-    """Exits with 0 when done, 1 on a failure, and 2 for bad usage or unusable input."""
+    """Exit with 0 when done, 1 on a failure, and 2 for bad usage or unusable input."""
     warnings.showwarning = lambda message, *_, **__: say(str(message))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unfinished files are removed.
     try:

@@ -47,7 +47,7 @@ def _save_textures(capture: Capture, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for image in images:
         pixels = image.read()
-        if pixels.shape[2] == 2:  # As red and green, since two channels would pass for grey and alpha.
+        if pixels.shape[2] == 2:  # Save red and green: two channels would pass for grey and alpha.
             pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 1)))
         picture = Bitmap(pixels[..., :3], pixels[..., 3:] if pixels.shape[2] == 4 else None)
         write_picture(folder / f"{image.path.stem}.exr", picture)

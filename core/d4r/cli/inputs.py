@@ -23,11 +23,11 @@ Kind = Literal["a picture", "a video", "a folder", "a frames.json"]
 class Given(NamedTuple):
     kind: Kind
     name: Path
-    """As the user gave it."""
+    """The path as the user gave it."""
     path: Path
-    """Where it can be read."""
+    """The path at which the input can be read."""
     content: BinaryIO | None = None
-    """Instead, for a video from a pipe."""
+    """A video from a pipe is read from this stream instead."""
 
 
 class Result(NamedTuple):
@@ -54,7 +54,7 @@ def lists_frames(source: Path) -> bool:
 
 @contextmanager
 def recognised(source: Path, wanted_suffix: str) -> Iterator[Given]:
-    """By its first bytes. An animation is a video if the result is to be one."""
+    """Recognise the input by its first bytes. An animation is a video if the result is to be one."""
     if source != PIPE and source.is_dir():
         yield Given("a folder", source, source)
     elif lists_frames(source):
@@ -82,7 +82,7 @@ def recognised(source: Path, wanted_suffix: str) -> Iterator[Given]:
 
 
 def _output(given: Given, output: Path | None, label: str, suffix: str) -> Path:
-    """By default beside the input. A folder that exists takes it under that same name."""
+    """Name the output, by default beside the input. An existing folder takes it under the same name."""
     if is_pipe(given.name) and not (output and output.is_dir()):
         return output or PIPE
     name = f"{given.name.stem}_{label}{suffix}"

@@ -16,13 +16,13 @@ MAGIC = b"CNN2"
 CONFIG_KEYS = ("kernel_sizes", "kernel_size", "num_layers", "mip_level")
 
 _HEADER = struct.Struct("<4s3I")
-"""Magic, version, layers, weights. Version 2 adds the mip level."""
+"""The header holds the magic, the version, and counts of layers and weights. Version 2 adds the mip level."""
 _MIP_LEVEL = struct.Struct("<I")
 _RECORD = struct.Struct("<5I")
-"""Kernel size, inputs, outputs, first weight, weights."""
+"""A record holds the kernel size, inputs, outputs, first weight and number of weights."""
 _HALF = np.dtype("<f2")
 _PROFILES = {1: "early", 2: "late"}
-"""By version. The file does not say which it was trained for."""
+"""Each version's profile is assumed, since the file does not say which it was trained for."""
 
 
 def read(name: str, content: bytes) -> Model:
@@ -61,7 +61,7 @@ def _check_record(size: int, inputs: int, outputs: int, count: int) -> None:
 
 
 def write(network: cnn2.Network) -> bytes:
-    """Version 1, which every reader knows, unless that would lose the mip level."""
+    """Write version 1, which every reader knows, unless that would lose the mip level."""
     table, stored, total = [], [], 0
     for at, weight in enumerate(network.weights):
         with np.errstate(over="ignore"):

@@ -8,7 +8,7 @@ from d4r.formats.archive import check_size
 
 PREFIX = "hf://"
 _COMPANIONS = {".param": [".bin"], ".bin": [".param"], ".onnx": [".onnx.data", ".onnx_data"]}
-"""Files that belong with one that ends so, if they exist."""
+"""A file with the key's ending is fetched with these others, if they exist."""
 
 
 def fetch(address: str) -> Path:

@@ -62,7 +62,7 @@ def write(model: Model, path: Path) -> None:
 
 
 def _narrowed(array: Floats) -> NDArray[Any]:
-    """As f16, if that loses nothing."""
+    """Convert an array to f16, if that loses nothing."""
     with np.errstate(all="ignore"):
         halves = array.astype(np.float16)
     return halves if (halves == array).all() else array

@@ -28,11 +28,11 @@ CHUNK_WIDTH = 32
 class WeightLayout(NamedTuple):
     positions: Mapping[str, Positions]
     size: int
-    """In bytes. Any beyond these are spare."""
+    """The length in bytes. Any bytes beyond these are spare."""
 
 
 def is_fp8(name: str) -> bool:
-    """Whether an operation's array of this name is a matrix. The others are f16."""
+    """Tell whether an operation's array of this name is an FP8 matrix. The others are f16."""
     return not name.endswith(("bias", "gain"))
 
 
@@ -60,7 +60,7 @@ def _shuffled_bits(number: Positions, *sources: int) -> Positions:
 
 
 def pair_order(count: int) -> Positions:
-    """Where each channel is stored, within its group of 32."""
+    """Return where each channel is stored, within its group of 32."""
     index = np.arange(count)
     return index & ~31 | _shuffled_bits(index, 1, 4, 3, 2, 0)
 
@@ -188,17 +188,17 @@ def read_layer(raw: bytes, kind: str, shift_x: int, shift_y: int) -> WindowLayer
 
 
 def read_merge(raw: bytes) -> TokenMerge:
-    """Preset M's input product."""
+    """Read preset M's input product."""
     return TokenMerge(**_read(raw, merge_layout()))
 
 
 def read_expand(raw: bytes) -> TokenExpand:
-    """Preset M's expansion product."""
+    """Read preset M's expansion product."""
     return TokenExpand(**_read(raw, expand_layout()))
 
 
 def read_dither(raw: bytes) -> Floats:
-    """From the input kernel's weights, of either preset."""
+    """Read the dither table from the input kernel's weights, of either preset."""
     _check_length(raw, DITHER_BYTES)
     return np.frombuffer(raw, "<u2", DITHER_BYTES // 2).reshape(DITHER_SHAPE).astype(np.float32)
 
@@ -212,12 +212,12 @@ def write_weights(arrays: Mapping[str, Floats], layout: WeightLayout) -> bytes:
 
 
 def spare_name(layer: Layer) -> str:
-    """In a model's `extras`."""
+    """Name a layer's spare bytes in a model's `extras`."""
     return f"{layer.name}.spare"
 
 
 def spare_bytes(allocations: Sequence[bytes]) -> dict[str, bytes]:
-    """What follows the weights of each of LAYERS. Nothing reads it, but an exact export holds it."""
+    """Return what follows the weights of each of LAYERS. Nothing reads it, but an exact export holds it."""
     return {
         spare_name(layer): spare
         for layer, raw in zip(LAYERS, allocations, strict=True)

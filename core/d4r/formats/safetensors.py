@@ -26,7 +26,7 @@ _TYPES = {
 
 
 def is_safetensors(start: bytes) -> bool:
-    """They begin with the length of a JSON header, as a u64."""
+    """These files begin with the length of a JSON header, as a u64."""
     return start[4:9] == b"\0\0\0\0{"
 
 

@@ -33,7 +33,7 @@ from d4r.graph.shapes import Shape
 from d4r.graph.windows import MAX_PADDING, Conv
 
 _MAX_WEIGHTS = 1 << 26
-"""In a layer whose weights are made here, and so are not bounded by a file's length."""
+"""This limits a layer whose weights are made here, and so are not bounded by a file's length."""
 
 
 class GraphBuilder:
@@ -41,7 +41,7 @@ class GraphBuilder:
         self.nodes: dict[str, Node] = {}
         self.shapes: dict[str, Shape] = {}
         self.label: str | None = None
-        """What to call the next nodes, which is numbered if there are several."""
+        """The name for the next nodes, which is numbered if there are several."""
         self.multiple = 1
         """The network is right only for inputs whose width and height are multiples of this."""
         self.input = self.add(Input(channels), name="input")
@@ -152,7 +152,7 @@ class GraphBuilder:
         return source
 
     def normalise(self, source: str, epsilon: float, *axes: str, groups: int | None = None) -> str:
-        """To a mean of 0 and a variance of 1 over some axes, and within so many `groups` of channels."""
+        """Normalise to mean 0 and variance 1 over some axes, and within `groups` groups of channels."""
         channels = self.channels(source)
         if groups is not None and (groups < 1 or channels % groups):
             raise InputError(f"{channels} channels do not make {groups} equal groups")
@@ -172,7 +172,7 @@ class GraphBuilder:
     # Sizes
 
     def pad(self, source: str, padding: Sequence[int], border: str = "constant", value: float = 0.0) -> str:
-        """Top, left, bottom, right. Less than 0 crops."""
+        """Pad the top, left, bottom and right. A negative amount crops."""
         if not any(padding):
             return source
         top, left, bottom, right = map(int, padding)
@@ -235,7 +235,7 @@ class GraphBuilder:
         return self.add(op, source)
 
     def dense(self, source: str, weight: Floats, bias: Floats | None = None) -> str:
-        """[output][input], on each pixel."""
+        """Multiply each pixel's channels by an [output][input] matrix."""
         return self.add(Conv(np.ascontiguousarray(weight[:, :, None, None]), bias), source)
 
     def convolve_transposed(self, source: str, op: Conv) -> str:

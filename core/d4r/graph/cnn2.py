@@ -47,12 +47,12 @@ class Cnn2Layer(PictureOp):
 
     kind = "cnn2_layer"
     weight: Floats
-    """[4][12][k][k]."""
+    """The shape is [4][12][k][k]."""
     activation: str
     wave: str
     border: str = "zero"
     channels: int = 4
-    """3 leaves out its alpha."""
+    """With 3 channels, the layer leaves out its alpha."""
     blend: float | None = None
 
     @property

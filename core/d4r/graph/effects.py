@@ -14,7 +14,7 @@ from d4r.graph.temporal import IMAGES
 
 MAX_EFFECTS = 1000
 MAX_TERMS = 20_000
-"""In all of a chain's expressions, defaults included. Each becomes code."""
+"""This limits all of a chain's expressions together, defaults included. Each becomes code."""
 MAX_NAMES = 256
 LARGEST_NUMBER = 3.4e38
 
@@ -52,7 +52,7 @@ def _check_expression(terms: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Effects(Op):
-    """Geometry first, with one sample; then colour, in order. Grey becomes RGB, and alpha only moves.
+    """Moves pixels first, with one sample, and then changes colour. Grey becomes RGB, and alpha only moves.
 
     With `blend` in it, it takes a second picture of the same size.
     """

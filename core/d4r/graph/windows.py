@@ -13,7 +13,7 @@ from d4r.graph.shapes import Shape
 MAX_KERNEL_SIZE = 64
 MAX_PADDING = 1024
 MAX_STRIDE = 64
-"""Of dilations too."""
+"""This limits dilations too."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,11 +52,11 @@ class Window(PictureOp):
 class Conv(Window):
     kind = "conv"
     weight: Floats
-    """[output][input of its group][y][x]."""
+    """The shape is [output][input of its group][y][x]."""
     bias: Floats | None = None
     groups: int = 1
     border: str = "constant"
-    """What the padding holds: one of BORDERS. The constant is 0."""
+    """The padding's content, which is one of BORDERS. The constant is 0."""
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -64,7 +64,7 @@ class Conv(Window):
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether each of several channels is filtered alone."""
+        """True if each of several channels is filtered alone."""
         return self.weight.shape[:2] == (self.groups, 1) and self.groups > 1
 
     @property
@@ -101,9 +101,9 @@ class Pool(Window):
     function: str
     size: tuple[int, ...]
     counts_padding: bool = False
-    """Whether a mean takes the padding for zeros."""
+    """True if a mean counts the padding as zeros."""
     rounds_up: bool = False
-    """Whether a last window may hang over the padding's end, as long as it starts on the picture."""
+    """True if a last window may hang over the padding's end, as long as it starts on the picture."""
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from d4r.networks import cnn2, compact, dncnn, rlfn, rrdb, span
 
 ARCHITECTURES = (compact, span, rlfn, dncnn, rrdb)
 
-# Where trainers put the network, the likeliest to be wanted first: `params_ema` is the averaged one.
+# Trainers put the network under these keys. `params_ema`, the averaged one, is likeliest to be wanted.
 _WRAPPERS = ("params_ema.", "params.", "state_dict.", "model_state_dict.", "model.", "net.", "generator.", "")
 _PARALLEL = "module."
 

@@ -42,7 +42,7 @@ def _from_folder(path: Path) -> Model | None:
     from d4r import captures
     from d4r.captures import presets
 
-    if presets.is_preset_folder(path):  # It may have a model.json too.
+    if presets.is_preset_folder(path):  # A preset folder may have a model.json too.
         return presets.read(path)
     if captures.is_capture(path):
         return captures.read_model(captures.Capture(path))

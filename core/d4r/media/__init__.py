@@ -4,7 +4,7 @@ import re
 from typing import Literal, NamedTuple
 
 FrameFormat = Literal["exr", "png", "rgb10a2"]
-"""How a sequence's results are written. It is also their files' suffix."""
+"""The file format of a sequence's results, which is also their suffix."""
 
 PICTURE_SUFFIXES = frozenset(
     f".{each}"
@@ -15,7 +15,7 @@ VIDEO_SUFFIXES = frozenset(
     for each in "mp4 m4v mov mkv webm avi wmv flv mpg mpeg vob ts mts m2ts ogv 3gp mxf y4m nut".split()  # noqa: SIM905
 )
 CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm", ".nut": "nut"}
-"""Those that can be written, with FFmpeg's names."""
+"""The containers that can be written, with FFmpeg's names."""
 
 SIGNATURE_BYTES = 12
 _PICTURE_SIGNATURE = re.compile(
@@ -26,7 +26,7 @@ _PICTURE_SIGNATURE = re.compile(
 
 
 class Encoding(NamedTuple):
-    """What the user asked of the video encoder."""
+    """The user's settings for the video encoder."""
 
     codec: str | None = None
     crf: float | None = None

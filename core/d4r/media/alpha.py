@@ -16,7 +16,7 @@ from d4r.reference import from_unit, to_unit
 _CLEAR = 2.0**-12
 """A float alpha below this says too little about a premultiplied colour to divide by."""
 _SPREAD = 16
-"""Pixels. Networks make little of what lies further off."""
+"""Colours spread this many pixels. Networks make little of what lies further off."""
 _CHUNK = 1 << 18
 _NEIGHBOURS = [step for step in product((-1, 0, 1), repeat=2) if any(step)]
 
@@ -26,7 +26,7 @@ def _is_visible(alpha: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def unpremultiply(colour: NDArray[Any], alpha: NDArray[Any]) -> NDArray[Any] | None:
-    """Returns the light that clear pixels give off, as flames and flares do in a render, if there is any."""
+    """Divide by alpha. Return any light that clear pixels give off, as flames and flares do in a render."""
     is_visible = _is_visible(alpha)[..., None]
     glow = None
     if colour.dtype.kind == "f" and np.any(colour > _CLEAR, where=~is_visible):
@@ -38,7 +38,7 @@ def unpremultiply(colour: NDArray[Any], alpha: NDArray[Any]) -> NDArray[Any] | N
 
 
 def premultiply(colour: NDArray[Any], alpha: NDArray[Any], background: Sequence[float] = (0,)) -> None:
-    """With a background, this flattens."""
+    """Multiply the colour by its alpha. With a background, this flattens the picture."""
     for rows in bands(colour):
         share = to_unit(alpha[rows])
         mixed = to_unit(colour[rows]) * share + np.array(background, np.float32) * (1 - share)

@@ -48,7 +48,7 @@ def _png_xmp(xmp: bytes) -> bytes:
 
 
 def _into_jpeg(file: BinaryIO, xmp: bytes) -> None:
-    """It follows the JFIF and EXIF segments. XML may end in spaces, so it never needs to be shorter."""
+    """The packet follows the JFIF and EXIF segments. XML may end in spaces, so it never has to shrink."""
     start, body = 2, _JPEG_XMP + xmp
     while True:
         file.seek(start)
@@ -66,7 +66,7 @@ def _riff_chunk(name: bytes, body: bytes) -> bytes:
 
 
 def _into_webp(file: BinaryIO, xmp: bytes, size: tuple[int, int]) -> None:
-    """Only the extended layout, which starts with a VP8X chunk, can hold it."""
+    """Only the extended layout, which starts with a VP8X chunk, can hold XMP."""
     head = file.read(25)
     if head[12:16] == b"VP8X":
         _splice(file, 20, 21, bytes([head[20] | _WEBP_HAS_XMP]))
@@ -91,7 +91,7 @@ def _into_tiff(file: BinaryIO, xmp: bytes) -> None:
     listed = file.read(count.unpack(file.read(count.size))[0] * entry.size)
     entries = {each[0]: each for each in entry.iter_unpack(listed)}
 
-    xmp = xmp.ljust(offset.size + 1)  # Or it would have to stand in its entry.
+    xmp = xmp.ljust(offset.size + 1)  # A shorter packet would have to stand in its entry.
     end = file.seek(0, os.SEEK_END)
     entries[TIFF_XMP] = (TIFF_XMP, 1, len(xmp), offset.pack(end + end % 2))
     file.write(bytes(end % 2) + xmp + bytes(len(xmp) % 2))

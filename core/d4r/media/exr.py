@@ -36,7 +36,7 @@ _ROLES = {
 
 class Channel(NamedTuple):
     name: str
-    """With its layer, as in `ViewLayer.Depth.Z`."""
+    """The name includes the layer, as in `ViewLayer.Depth.Z`."""
     part: int
     place: int
     sample: str
@@ -74,7 +74,7 @@ class ExrImage:
         return size in (self.data.size, self.display.size)
 
     def read(self, size: Size) -> NDArray[Any]:
-        """H×W×C: the data window if it has that size, or else the display window, with zeros for no data."""
+        """Read H×W×C: the data window if it has that size, or else the display window, zero-filled."""
         places = [channel.place for channel in self.channels]
         sample = "half" if all(channel.sample == "half" for channel in self.channels) else "float"
         with closing(_open(self.path)) as file:
@@ -184,7 +184,7 @@ def _check_ends(path: Path, file: Any, part: int, spec: Any) -> None:
 
 
 def find_image(path: Path, choice: str, role: str, longest_side: int) -> ExrImage:
-    """Reads the header and two rows. `role` is `color`, `motion` or `depth`."""
+    """Read the header and two rows. `role` is `color`, `motion` or `depth`."""
     with closing(_open(path)) as file:
         try:
             parts = _parts(file)

@@ -21,7 +21,7 @@ _XMP_ORIENTATION = re.compile(rb"""(tiff:Orientation\s*(?:=\s*["']|>)\s*)[2-8]""
 _PROFILE_SPACES = {1: b"GRAY", 3: b"RGB "}
 _PNG_COLOUR = (b"gAMA", b"cHRM", b"sRGB", b"cICP", b"mDCV", b"cLLI")
 PNG_HEAD = 33
-"""Bytes of the signature and the first chunk."""
+"""The signature and the first chunk take this many bytes."""
 TIFF_XMP = 700
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF")
 
@@ -31,7 +31,7 @@ class Metadata:
     attributes: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     """Types and values, by OpenImageIO's names."""
     profile: bytes | None = None
-    """ICC."""
+    """The ICC profile."""
     xmp: bytes | None = None
     png_colour: bytes = b""
     """A PNG's chunks that say what its colours mean."""
@@ -39,7 +39,7 @@ class Metadata:
 
 @contextmanager
 def through_pillow(path: Path) -> Iterator[Any]:
-    """Its pixels are not decoded until they are asked for. We have our own limit on their number."""
+    """Open a file without decoding it. Pillow's limit on pixels is lifted, since we have our own."""
     from PIL import Image
 
     Image.MAX_IMAGE_PIXELS = None
@@ -48,7 +48,7 @@ def through_pillow(path: Path) -> Iterator[Any]:
 
 
 def read_metadata(path: Path, spec: Any, form: str, *, is_transposed: bool) -> Metadata:
-    """For the upright picture."""
+    """Read the metadata, and adjust it to the upright picture."""
     attributes = {}
     for each in spec.extra_attribs:
         with suppress(UnicodeDecodeError):
@@ -71,7 +71,7 @@ def _xmp(path: Path) -> bytes:
 
 
 def _tiff_xmp(path: Path) -> bytes:
-    """From the directory alone, since Pillow does not open a TIFF of floats."""
+    """Read XMP from the directory alone, since Pillow does not open a TIFF of floats."""
     from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
     with path.open("rb") as file:
@@ -95,7 +95,7 @@ def _png_colour_chunks(path: Path) -> Iterator[bytes]:
 
 
 def describe(spec: Any, metadata: Metadata, form: str, channels: int) -> None:
-    """Put it into the description of a file that is to be written."""
+    """Put metadata into the description of a file that is to be written."""
     for name, (kind, value) in metadata.attributes.items():
         spec.attribute(name, kind, value)
     if metadata.profile and metadata.profile[16:20] == _PROFILE_SPACES[channels]:
@@ -103,4 +103,4 @@ def describe(spec: Any, metadata: Metadata, form: str, channels: int) -> None:
             "ICCProfile", f"uint8[{len(metadata.profile)}]", np.frombuffer(metadata.profile, np.uint8)
         )
     if form == "png":
-        spec["oiio:ColorSpace"] = "unknown"  # Or it would claim sRGB, even beside a profile.
+        spec["oiio:ColorSpace"] = "unknown"  # Otherwise the file would claim sRGB, even beside a profile.

@@ -21,15 +21,15 @@ from d4r.media.metadata import Metadata, describe, read_metadata, through_pillow
 
 class Format(NamedTuple):
     name: str
-    """OpenImageIO's."""
+    """OpenImageIO's name for the format."""
     longest_side: int = 1 << 20
     samples: tuple[str, ...] = ("uint8", "uint16", "float16", "float32")
-    """The types that it holds. The last stands in for any other."""
+    """The sample types that the format holds. The last stands in for any other."""
     has_alpha: bool = True
     lossy: str | None = None
-    """Its compression that takes a quality."""
+    """The name of the compression that takes a quality."""
     seeks: bool = False
-    """Whether its writer goes back in the file."""
+    """True if the format's writer goes back in the file."""
 
 
 _JPEG = Format("jpeg", 65500, ("uint8",), has_alpha=False, lossy="jpeg")
@@ -52,7 +52,7 @@ _LARGEST_PLAIN_TIFF = 3 << 30
 
 class Header(NamedTuple):
     size: tuple[int, int]
-    """Upright."""
+    """The size of the upright picture."""
     sample: str
     is_animated: bool
 
@@ -67,13 +67,13 @@ class Bitmap(NamedTuple):
 
 
 def bands(picture: NDArray[Any]) -> Iterator[slice]:
-    """Runs of rows, so that work on a large picture needs little memory of its own."""
+    """Yield runs of rows, so that work on a large picture needs little memory of its own."""
     rows = max(1, _BAND_PIXELS // picture.shape[1] // 32) * 32
     return (slice(first, min(first + rows, len(picture))) for first in range(0, len(picture), rows))
 
 
 def complaint(source: Any) -> str:
-    """Takes the pending error of OpenImageIO or of one of its files. It may quote a damaged file's bytes."""
+    """Take the pending error of OpenImageIO or of one of its files. It may quote a damaged file's bytes."""
     try:
         return str(source.geterror())
     except UnicodeDecodeError as error:
@@ -173,11 +173,11 @@ def read_picture(path: Path) -> Bitmap:
 
 
 def _through_profile(path: Path, profile: bytes, plain: NDArray[Any]) -> NDArray[Any]:
-    """CMYK as sRGB, as the inks would look."""
+    """Convert CMYK to sRGB, as the inks would look."""
     from PIL import ImageCms
 
     with through_pillow(path) as inks:
-        getattr(inks, "tag_v2", {}).pop(274, None)  # Or it would turn a TIFF upright itself.
+        getattr(inks, "tag_v2", {}).pop(274, None)  # Otherwise Pillow would turn a TIFF upright itself.
         inks.getexif().pop(274, None)
         colours = ImageCms.profileToProfile(
             inks, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
@@ -186,7 +186,7 @@ def _through_profile(path: Path, profile: bytes, plain: NDArray[Any]) -> NDArray
 
 
 def writable_format(suffix: str, size: tuple[int, int] = (1, 1), name: object = "the picture") -> Format:
-    """Refuses, before the work, a result that the format could not hold."""
+    """Refuse, before the work, a result that the format could not hold."""
     form = WRITABLE.get(suffix.lower())
     if form is None:
         raise InputError(f"cannot write {name}: its name must end in one of {', '.join(WRITABLE)}")
@@ -201,7 +201,7 @@ def writable_format(suffix: str, size: tuple[int, int] = (1, 1), name: object = 
 def write_picture(
     path: Path, picture: Bitmap, form: Format | None = None, *, quality: int | None = None, sample: str = ""
 ) -> None:
-    """By default in the format that its suffix names, losslessly where that can be, in its own type."""
+    """Write a picture: by default in its suffix's format and its own type, and losslessly if possible."""
     colour, alpha, is_premultiplied, metadata = picture
     height, width, channels = colour.shape
     form = form or writable_format(path.suffix, (width, height), path)
@@ -257,6 +257,6 @@ def _reads_back(path: Path, colour: NDArray[Any]) -> bool:
 
 
 def write_difference(path: Path, errors: NDArray[np.float32]) -> None:
-    """H×W errors in grey, scaled so that the largest is white, as is any that is not finite."""
+    """Write H×W errors in grey, scaled so that the largest is white, as is any that is not finite."""
     largest = errors.max(initial=0, where=np.isfinite(errors)) or 1
     write_picture(path, Bitmap(np.ceil(np.minimum(errors / largest, 1) * 255).astype(np.uint8)[..., None]))

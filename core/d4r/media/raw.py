@@ -18,14 +18,14 @@ class RawImage:
     bits: int
 
     def length(self, size: Size) -> int:
-        """In bytes."""
+        """Return the file's length in bytes for a size."""
         return size[0] * size[1] * self.channels * self.bits // 8
 
     def covers(self, size: Size) -> bool:
         return self.path.stat().st_size == self.length(size)
 
     def read(self, size: Size) -> NDArray[Any]:
-        """H×W×C."""
+        """Read an H×W×C array."""
         pixels = np.empty((size[1], size[0], self.channels), f"<f{self.bits // 8}")
         with self.path.open("rb") as file:
             if file.readinto(pixels.data) != pixels.nbytes or file.read(1):

@@ -27,7 +27,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def check_results(paths: list[Path], *, overwrite: bool, sources: Iterable[Path]) -> None:
-    """Their folder may be absent, or hold other files."""
+    """The results' folder may be absent, or hold other files."""
     folder = paths[0].parent
     if folder.suffix.lower() in (".exr", ".png") and not folder.is_dir():
         raise InputError(f"each frame gets a file of its own, so give a folder's name, not {folder}")

@@ -56,11 +56,11 @@ class Sequence:
 
     @property
     def files(self) -> set[Path]:
-        """All that it reads."""
+        """Every file that the sequence reads."""
         return {self.path, *(image.path for frame in self._frames for image in frame.images.values())}
 
     def frames(self) -> Generator[dict[str, Any], None, None]:
-        """Each frame as the keywords of `Engine.run`. The next few are read in the background."""
+        """Yield each frame as the keywords of `Engine.run`. The next few are read in the background."""
         pixels = max(frame.render[0] * frame.render[1] for frame in self._frames)
         return overlapped(self._read, range(len(self)), lambda _: pixels * _PIXEL_BYTES)
 
@@ -72,7 +72,7 @@ class Sequence:
 
 
 def read_sequence(path: Path) -> Sequence:
-    """Checks every key, and that every image is there and has the right size."""
+    """Check every key, and that every image is there and has the right size."""
     with _reading(str(path)):
         top = _parse(path)
         _check_keys(top, _TOP_KEYS, required=_TOP_KEYS)
@@ -210,7 +210,7 @@ def _image(entry: dict[str, Any], role: str, folder: Path) -> _Image:
     if not isinstance(text, str) or not text:
         raise _wrong(entry, role, "a file's name")
     exr = _EXR_NAME.fullmatch(text)
-    name = (exr[1] if exr else text).replace("\\", "/")  # As written on Windows.
+    name = (exr[1] if exr else text).replace("\\", "/")  # Windows writes backslashes.
     # macOS may list an accented name in another form than the one that its copy elsewhere has.
     paths = [folder / each for each in (name, normalize("NFC", name), normalize("NFD", name))]
     path = next(filter(Path.is_file, paths), None)

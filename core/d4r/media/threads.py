@@ -16,7 +16,7 @@ _MEMORY_BUDGET = 512 << 20
 def overlapped(
     work: Callable[[Item], Result], items: Iterable[Item], bytes_of: Callable[[Item], int]
 ) -> Generator[Result, None, None]:
-    """As `map`, with the next few items under way in threads, as far as the memory that they hold allows.
+    """Map `work` over items, with the next few under way in threads, as far as their memory allows.
 
     `items` is advanced by the caller's thread alone. Work that has begun is finished, however this ends.
     """

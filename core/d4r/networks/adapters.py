@@ -41,7 +41,7 @@ def _around(graph: Graph, channels: int, adapt: Callable[[GraphBuilder, _Network
 
 
 def with_range(model: Model, white: float) -> Model:
-    """For a network that takes and gives values from 0 to `white`."""
+    """Adapt a network that takes and gives values from 0 to `white`."""
     if not (isinstance(white, int | float) and 0 < white < math.inf):
         raise InputError(f"the value range must be a positive number, such as 255, not {white!r:.40}")
 
@@ -52,13 +52,13 @@ def with_range(model: Model, white: float) -> Model:
 
 
 def is_grey(graph: Graph) -> bool:
-    """Whether its network takes and gives one channel."""
+    """Tell whether a graph's network takes and gives one channel."""
     last = next((node.inputs[0] for node in graph.nodes if isinstance(node.op, Effects)), graph.output)
     return graph.input_channels == graph.shapes[last].channels == 1
 
 
 def for_colour(model: Model, way: str | None = None) -> Model:
-    """A one-channel model for RGB. An upscaler takes the luma by default, and any other each channel."""
+    """Adapt a one-channel model to RGB. By default an upscaler takes the luma, and others each channel."""
     if not is_grey(model.graph):
         raise InputError("`colour` is for models that take and give one channel; leave it out")
     way = way or ("luma" if model.scale > 1 else "channels")

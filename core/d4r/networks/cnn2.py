@@ -23,7 +23,7 @@ PROFILES = {"early": {"activation": "clamp", "wave": "u"}, "late": {"activation"
 class Network:
     weights: Sequence[Floats]
     activation: str = "clamp"
-    """Of the first and last layer."""
+    """The activation of the first and the last layer."""
     wave: str = "u"
     border: str = "zero"
     mip_level: int = 0
@@ -77,7 +77,7 @@ def build(name: str, weights: Sequence[Floats], **options: Any) -> Model:
 
 
 def configure(model: Model, **options: Any) -> Model:
-    """Changes only the options given. Effects that follow the network stay."""
+    """Change only the options given. Effects that follow the network stay."""
     try:
         network, following = take_apart(model)
     except InputError as error:

@@ -12,7 +12,7 @@ from d4r.model import Model
 
 
 def count(weights: Mapping[str, Floats], pattern: str) -> int:
-    """How many of the names match a regular expression."""
+    """Count the names that match a regular expression."""
     return sum(re.fullmatch(pattern, name) is not None for name in weights)
 
 
@@ -37,13 +37,13 @@ class Layers(GraphBuilder):
         return self._weights[name]
 
     def conv(self, source: str, layer: str, **settings: Any) -> str:
-        """With the weights LAYER.weight and, if there is one, LAYER.bias."""
+        """Add a convolution with the weights LAYER.weight and, if there is one, LAYER.bias."""
         op = Conv(kernel_of(self._weights, layer), self._weights.get(f"{layer}.bias"), **settings)
         self._unused -= {f"{layer}.weight", f"{layer}.bias"}
         return self.add(op, source, name=None if layer in self.nodes else layer)
 
     def shuffle_to_picture(self, source: str) -> str:
-        """With the factor that leaves as many channels as the input has."""
+        """Add a pixel shuffle by the factor that leaves as many channels as the input has."""
         outputs, channels = self.channels(source), self.channels(self.input)
         factor = math.isqrt(outputs // channels)
         if outputs != channels * factor**2:

@@ -44,7 +44,7 @@ def build(weights: Mapping[str, Floats]) -> Model | None:
 
 
 def _folded(weights: Mapping[str, Floats]) -> dict[str, Floats]:
-    """One convolution for each layer. Beside training branches, the stored `eval_conv` may be stale."""
+    """Fold each layer into one convolution. Beside training branches, a stored `eval_conv` may be stale."""
     folded = {name.replace(".eval_conv.", "."): array for name, array in weights.items()}
     for layer in (name.removesuffix(".sk.weight") for name in weights if name.endswith(".sk.weight")):
         widen, middle, narrow, skip = (

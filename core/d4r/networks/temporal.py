@@ -75,9 +75,9 @@ class Constants(NamedTuple):
 
 
 M_CONSTANTS = Constants(9.045065879821777, 0.22356846928596497, 8.0, 0.07863261550664902, 2.7530112)
-"""Fixed. L's come with its weights."""
+"""M's constants are fixed. L's come with its weights."""
 
-# Where each role's image comes from, in the whole frame.
+# These tensors of the whole frame supply the roles' images.
 _SOURCES = {
     "far": "features.far",
     "near": "features.near",
@@ -100,14 +100,14 @@ def input_for(shape: Shape) -> Input:
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """What tells one temporal model from another. M has products round its layers, and L two more layers."""
+    """A temporal model's weights and settings. M has products round its layers, and L two more layers."""
 
     hdr: bool
     dither: Floats
     constants: Constants
     first: TokenMerge | WindowLayer
     layers: Sequence[WindowLayer]
-    """As in LAYERS."""
+    """The layers are in the order of LAYERS."""
     last: TokenExpand | WindowLayer
 
     @property
@@ -152,7 +152,7 @@ class Preset:
 
 
 def plain_settings(op: Op) -> dict[str, Any]:
-    """All but its arrays."""
+    """Return all of an operation's settings but its arrays."""
     arrays = op.arrays
     return {each.name: getattr(op, each.name) for each in fields(op) if each.name not in arrays}
 

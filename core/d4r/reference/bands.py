@@ -14,18 +14,18 @@ _RUN_VALUES = 1 << 17
 
 
 def runs(count: int, values_each: int) -> Iterator[Indices]:
-    """0 to `count` in pieces. Each starts at an even number, since some stages pair their rows."""
+    """Split 0 to `count` into runs. Each starts at an even number, since some stages pair their rows."""
     length = 2 * max(1, _RUN_VALUES // (2 * values_each))
     for first in range(0, count, length):
         yield np.arange(first, min(first + length, count))
 
 
 def assemble(height: int, row_values: int, band: Callable[[Indices], Sequence[Reals]]) -> tuple[Floats, ...]:
-    """Images whose rows come from `band`, which is given runs of row numbers."""
+    """Assemble images whose rows come from `band`, which is given runs of row numbers."""
     pieces = [[each.astype(np.float32, copy=False) for each in band(y)] for y in runs(height, row_values)]
     return tuple(np.concatenate(image) for image in zip(*pieces, strict=True))
 
 
 def reflect(positions: Indices, length: int) -> Indices:
-    """Mirrored about the first and last position, which are not repeated."""
+    """Mirror positions about the first and the last, which are not repeated."""
     return np.asarray(np.minimum(np.abs(positions), 2 * length - 2 - np.abs(positions)).clip(min=0))

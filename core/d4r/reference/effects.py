@@ -15,7 +15,7 @@ from d4r.reference.rounding import Doubles
 from d4r.reference.sampling import Texture, pair
 
 _RIM = 1 / 256
-"""How far past the outermost pixel centres a place still counts as inside."""
+"""A place still counts as inside this far past the outermost pixel centres."""
 _LUMA = np.array([0.299, 0.587, 0.114])
 _SEPIA = np.array([[0.393, 0.769, 0.189], [0.349, 0.686, 0.168], [0.272, 0.534, 0.131]])
 
@@ -72,9 +72,9 @@ class _Pixels(NamedTuple):
     """Some rows of the result."""
 
     place: Doubles
-    """In the whole picture, with centres at whole numbers."""
+    """The position in the whole picture, with centres at whole numbers."""
     size: Doubles
-    """Of the whole picture."""
+    """The size of the whole picture."""
     other: Doubles | None
 
 
@@ -185,7 +185,7 @@ def _hash(value: NDArray[np.uint32]) -> NDArray[np.uint32]:
 
 
 def _random(pixels: _Pixels, seed: float, count: int) -> Doubles:
-    """`count` numbers for each pixel, from 0 up to 1."""
+    """Return `count` numbers for each pixel, from 0 up to 1."""
     x, y = pixels.place.astype(np.uint32)
     start = np.floor(np.clip([seed], -(2**30), 2**30)).astype(np.int32).view(np.uint32)
     own = _hash(x + _hash(y + _hash(start)))
@@ -211,7 +211,7 @@ def _by_name(*functions: Callable[..., Doubles]) -> dict[str, Callable[..., Doub
 
 
 _MAPS = _by_name(_rotate, _zoom, _flip)
-"""From a place in the effect's result to the place in its input."""
+"""These map a place in the effect's result to the place in its input."""
 _SHIFTS = _by_name(_ripple)
 _COLOURS = _by_name(
     *(_invert, _brightness, _hue_shift, _color_cycle, _grayscale, _saturation, _sepia, _contrast),
@@ -222,7 +222,7 @@ _Step = tuple[str, dict[str, float]]
 
 
 def _moved(texture: Texture, pixels: _Pixels, geometry: Sequence[_Step]) -> Doubles:
-    """The one sample. A chain with geometry is never tiled, so `texture` is the whole picture."""
+    """Take the one sample. A chain with geometry is never tiled, so `texture` is the whole picture."""
     place = pixels.place
     for name, parameters in reversed(geometry):
         if name in _MAPS:

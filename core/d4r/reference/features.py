@@ -19,7 +19,7 @@ _CHANGE_SLOT = 29
 
 
 def dithered_fp8(values: Reals, noise: NDArray[np.uint16]) -> Doubles:
-    """Adds 7 bits of noise below an FP8 value's last place, and truncates. What is not finite gives 0."""
+    """Add 7 bits of noise below an FP8 value's last place, and truncate. What is not finite gives 0."""
     half = np.where(np.isfinite(values), values, 0).clip(-1024, 1024).astype(np.float16)
     power = half.view(np.uint16) & 0xFC00
     noisy = round_f16(half.astype(np.float64) + (power | noise).view(np.float16)) - power.view(np.float16)
@@ -37,7 +37,7 @@ class _Stage:
         )
 
     def band(self, x: bands.Indices, y: bands.Indices) -> list[Floats]:
-        """Features and motion candidates at these columns and rows of the padded grid."""
+        """Compute features and motion candidates at these columns and rows of the padded grid."""
         centre = centres(*map(bands.reflect, (x, y), self._render))
         far, near, own = (self._motion_at(place) for place in (*self._depth_extremes(centre), centre))
         page = self._op.dither[self._frame.number % 8].astype(np.uint16)
@@ -48,7 +48,7 @@ class _Stage:
         return [features, *(stored(channels_last(motion), "f16") for motion in (far, near, own))]
 
     def _depth_extremes(self, centre: Doubles) -> tuple[Doubles, Doubles]:
-        """Where the farthest and the nearest of 3×3 pixels are. Among equals the first visited stays."""
+        """Find the farthest and the nearest of 3×3 pixels. Among equals the first visited stays."""
         lowest = highest = self._depth.texel(*centre)
         lowest_at = highest_at = centre
         for row, column in np.ndindex(3, 3):
@@ -60,7 +60,7 @@ class _Stage:
         return (lowest_at, highest_at) if self._frame.depth_inverted else (highest_at, lowest_at)
 
     def _motion_at(self, place: Doubles) -> Doubles:
-        """In reconstruction pixels."""
+        """Return the motion in reconstruction pixels."""
         motion = pair(self._frame.motion_scale) * (
             self._motion.texel(*place) + pair(self._frame.motion_offset)
         )
@@ -69,7 +69,7 @@ class _Stage:
     def _quantities(
         self, centre: Doubles, far: Doubles, near: Doubles, own: Doubles
     ) -> list[tuple[list[int], Doubles]]:
-        """Values, and the slots that they go to. Other slots hold 0."""
+        """List values, and the slots that they go to. Other slots hold 0."""
         frame, light, colour = self._frame, self._light, self._color.texel(*centre)
         quantities = [(_COLOUR_SLOTS, light.admit(colour))]
         fallback = light.compress(light.exposure * colour)

@@ -32,7 +32,7 @@ def exposure(color: Floats, frame: FrameValues) -> Floats:
 
 @dataclass(frozen=True)
 class Light:
-    """How a frame's colours are scaled. For LDR, nothing is."""
+    """The scaling of a frame's colours. For LDR, it changes nothing."""
 
     hdr: bool
     exposure: float = 1.0
@@ -40,7 +40,7 @@ class Light:
 
     @classmethod
     def of(cls, images: dict[str, Floats], frame: FrameValues) -> Self:
-        """From a stage's inputs, by role. A stored exposure of 0 means 1."""
+        """Read the exposures from a stage's inputs, by role. A stored exposure of 0 means 1."""
         roles = ("exposure",) if frame.reset else ("exposure", "previous_exposure")
         return cls("exposure" in images, *(images[role].item() or 1.0 for role in roles if role in images))
 

@@ -23,7 +23,7 @@ def _logistic(x: Floats) -> Floats:
 
 
 def _erf(x: Floats) -> Floats:
-    """NumPy has none. Between these values of Python's, a straight line is within 3e-8."""
+    """NumPy has no erf. Between these values of Python's, a straight line is within 3e-8."""
     return np.asarray(np.interp(x, _ERF_PLACES, _ERF_VALUES), np.float32)
 
 

@@ -15,7 +15,7 @@ from d4r.reference.sampling import Texture, centres, channels_last, inside, pair
 _TAPS = {"M": (-1, 0, 1), "L": (-1, 0, 1, 2)}
 _SMALLEST_TOTAL = 1e-30
 _DOWNSAMPLE_WEIGHTS = np.array([0xA94B, 0x2D96, 0x38F6, 0x35F4, 0xA8E7], np.uint16).view(np.float16)
-"""For even output coordinates. Odd ones take them in reverse."""
+"""These serve even output coordinates. Odd ones take them in reverse."""
 
 
 class _Stage:
@@ -99,7 +99,7 @@ def _middle_tap(positions: bands.Indices) -> bands.Indices:
 
 
 def _filter(taps: list[Doubles], positions: bands.Indices) -> Doubles:
-    """Five taps in f16 multiply-adds. The result stays within their range, so that edges do not ring."""
+    """Filter five taps in f16 multiply-adds. The result stays in their range, so that edges do not ring."""
     total = np.zeros(1)
     for tap, even, odd in zip(taps, _DOWNSAMPLE_WEIGHTS, _DOWNSAMPLE_WEIGHTS[::-1], strict=True):
         total = round_f16(total + np.where(positions % 2, float(odd), float(even)) * tap)

@@ -18,12 +18,12 @@ _LARGEST_FP8 = 448.0
 
 
 def round_f16(values: Reals) -> Doubles:
-    """To nearest, ties to even. It overflows to infinity."""
+    """Round to nearest, with ties to even. Large values overflow to infinity."""
     return values.astype(np.float16).astype(np.float64)
 
 
 def of_f16(function: Callable[[Doubles], Doubles]) -> Callable[[Reals], Doubles]:
-    """`function` of a value that is first rounded to f16. All 65,536 results are worked out once."""
+    """Tabulate `function` of a value that is first rounded to f16, for all 65,536 of them."""
 
     @cache
     def table() -> Doubles:
@@ -39,14 +39,14 @@ def of_f16(function: Callable[[Doubles], Doubles]) -> Callable[[Reals], Doubles]
 
 @of_f16
 def round_fp8(values: Doubles) -> Doubles:
-    """To f16 and then to E4M3, each to nearest with ties to even. It saturates at ±448."""
+    """Round to f16 and then to E4M3, each to nearest with ties to even, and saturate at ±448."""
     import ml_dtypes
 
     return values.clip(-_LARGEST_FP8, _LARGEST_FP8).astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
 
 
 def stored(values: Reals, storage: Storage | None) -> Floats:
-    """What reads back from an image that [y][x][channel] values were written to."""
+    """Return what reads back from an image that [y][x][channel] values were written to."""
     if storage == "fp8":
         values = round_fp8(values)
     elif storage == "f16":

@@ -15,17 +15,17 @@ def pair(values: Pair) -> Doubles:
 
 
 def centres(x: Indices, y: Indices) -> Doubles:
-    """Of the texels in these columns and rows."""
+    """Return the centres of the texels in these columns and rows."""
     return np.stack(np.meshgrid(x + 0.5, y + 0.5))
 
 
 def rescale(positions: Doubles, source: Size, target: Size) -> Doubles:
-    """From one image's texels to another's. Dividing last keeps a position on a texel's edge exact."""
+    """Map one image's texels to another's. Dividing last keeps a position on a texel's edge exact."""
     return positions * pair(target) / pair(source)
 
 
 def inside(positions: Doubles, size: Size) -> NDArray[np.bool_]:
-    """Edges count."""
+    """Tell which positions lie in the image. Its edges count as inside."""
     return np.asarray(((positions >= 0) & (positions <= pair(size))).all(axis=0))
 
 
@@ -52,7 +52,7 @@ class Texture:
         return np.asarray(upper * (1 - down) + lower * down)
 
     def cubic(self, positions: Doubles) -> Doubles:
-        """Catmull-Rom over 4×4 texels without the four corners, with weights scaled to sum to 1."""
+        """Sample Catmull-Rom over 4×4 texels without the four corners, with weights scaled to sum to 1."""
         columns, rows, part = self._neighbours(positions, (-1, 0, 1, 2))
         rest = 1 - part
         before, after = -0.5 * part * rest**2, -0.5 * part**2 * rest
@@ -69,7 +69,7 @@ class Texture:
     def _neighbours(
         self, positions: Doubles, steps: tuple[int, ...]
     ) -> tuple[list[Indices], list[Indices], Doubles]:
-        """Columns and rows, counted from the last centre before each position, and the way past it."""
+        """Give columns and rows, counted from the last centre before each position, and the way past it."""
         first = np.floor(positions - 0.5)
         columns, rows = ([self._index(first[axis] + step, axis) for step in steps] for axis in (0, 1))
         return columns, rows, positions - 0.5 - first

@@ -13,13 +13,13 @@ from d4r.reference.primitives import activation, attention_weight
 from d4r.reference.rounding import Doubles, Reals, of_f16, round_f16, round_fp8
 
 _STEP = 32
-"""How many products stepped arithmetic adds between two roundings."""
+"""Stepped arithmetic adds this many products between two roundings."""
 _MERGE_LIMIT = 6.28125
 _NORM_FLOOR = 2.0**-13
 
 
 def _product(rows: Reals, weight: Floats, start: Reals | None, exact: bool) -> Doubles:
-    """start + rows·weight, along the last axis. The last rounding is the caller's."""
+    """Compute start + rows·weight, along the last axis. The last rounding is the caller's."""
     flat, matrix = rows.reshape(-1, len(weight)), weight.astype(np.float64)
     step = _STEP if exact else len(matrix)
     total: Doubles = np.zeros(1) if start is None else start.astype(np.float64, copy=False)
@@ -30,7 +30,7 @@ def _product(rows: Reals, weight: Floats, start: Reals | None, exact: bool) -> D
 
 
 def _fold(values: Doubles, *axes: int) -> Doubles:
-    """Sums over each axis in turn, keeping it. Neighbours are added in pairs, and every sum is f16."""
+    """Sum over each axis in turn, keeping it. Neighbours are added in pairs, and every sum is f16."""
     for axis in axes:
         terms = np.split(values, values.shape[axis], axis)
         while len(terms) > 1:
@@ -51,7 +51,7 @@ def _normalise(tokens: Doubles, gain: Floats, exact: bool) -> Doubles:
 
 
 def attention_shares(scores: Reals, exact: bool = False) -> Doubles:
-    """What stands in for a softmax over the last axis, the 16 keys."""
+    """Compute the stand-in for a softmax over the last axis, the 16 keys."""
     weights = attention_weight(scores)
     if exact:  # The last four axes are the key's bits 3 to 0.
         total = _fold(weights.reshape(-1, 2, 2, 2, 2), -4, -2, -3, -1).reshape(*scores.shape[:-1], 1)
@@ -66,7 +66,7 @@ def _activated(values: Doubles) -> Doubles:
 
 
 def _block(op: WindowLayer, tokens: Doubles, exact: bool) -> Doubles:
-    """[window][token][channel] in and out. The last rounding is the caller's."""
+    """Tokens are [window][token][channel], in and out. The last rounding is the caller's."""
 
     def by_head(values: Doubles) -> Doubles:
         return values.reshape(-1, WINDOW_TOKENS, op.heads, HEAD_WIDTH).swapaxes(1, 2)
@@ -97,7 +97,7 @@ def _spread(rows: Doubles) -> Doubles:
 def _block_input(
     op: WindowLayer, inputs: tuple[Floats, ...], x: bands.Indices, y: bands.Indices, exact: bool
 ) -> Doubles:
-    """[window][y][x][channel], at positions that may lie up to 2 outside the grid."""
+    """Gather [window][y][x][channel] tokens, at positions that may lie up to 2 outside the grid."""
     if op.embed is not None and op.embed_bias is not None:
         inner = _product(inputs[0][y + 2, x + 2], op.embed[0], op.embed_bias[0], exact)
         return round_f16(_product(round_fp8(inner.clip(min=0)), op.embed[1], op.embed_bias[1], exact))

@@ -21,7 +21,7 @@ _THREADS = min(8, os.cpu_count() or 1)
 
 
 def _patches(op: Window, source: Floats) -> Floats:
-    """[y][x][tap y][tap x][channel], of a source that is padded already."""
+    """View a source that is padded already as [y][x][tap y][tap x][channel]."""
     windows = sliding_window_view(source, op.spans, axis=(0, 1))
     (down, across), (gap_y, gap_x) = op.stride, op.dilation
     return windows[::down, ::across, :, ::gap_y, ::gap_x].transpose(0, 1, 3, 4, 2)

@@ -16,7 +16,7 @@ def _layer(inputs: int, outputs: int, height: int, width: int) -> Model:
 
 
 def _functions(net: Sketch, x: str, *, fused: bool) -> str:
-    """Every function, with several in one kernel: each costs as long to compile as they do together."""
+    """Apply every function, several to a kernel: each costs as long to compile as they do together."""
     total = x
     names = list(FUNCTION_ARITY)
     for first in range(0, len(names), 5):
@@ -39,7 +39,7 @@ def _gate(net: Sketch, x: str) -> str:
 
 
 def _many_branches(net: Sketch, x: str) -> str:
-    """More stored operands than a kernel has bindings."""
+    """This network has more stored operands than a kernel has bindings."""
     total = net.conv(x, 5, 1, 1)
     for step in range(7):
         total = net.apply("sub" if step % 2 else "add", total, net.apply("mul", net.conv(x, 5, 1, 1)))
@@ -47,7 +47,7 @@ def _many_branches(net: Sketch, x: str) -> str:
 
 
 def _concatenations(net: Sketch, x: str) -> str:
-    """At a multiple of eight channels and between them, with operations on both sides."""
+    """Concatenate at a multiple of eight channels and between them, with operations on both sides."""
     wide = net.add(Concat(4), net.conv(x, 8, 1, 1), net.apply("prelu", x), x, net.conv(x, 10, 1, 1))
     return net.add(Concat(2), net.conv(net.apply("mul", wide), 2, 1, 1), x)
 
@@ -60,7 +60,7 @@ def _routes(net: Sketch, x: str) -> str:
 
 
 def _dense_block(net: Sketch, x: str) -> str:
-    """More tensors side by side than WebGPU can bind."""
+    """This network joins more tensors than WebGPU can bind."""
     joined = x
     for _ in range(4):
         joined = net.concat(joined, net.conv(joined, 8, 1, 1))
@@ -79,7 +79,7 @@ def _windows(*layers: tuple[int, int, int, dict[str, Any]]) -> Model:
 
 
 def _u_net(net: Sketch, x: str) -> str:
-    """It loses a margin, and needs even sizes."""
+    """This network loses a margin, and needs even sizes."""
     skip = net.conv(x, 8, padding=(0, 0, 0, 0))
     small = net.add(Pool("max", (2, 2), stride=(2, 2), padding=(0, 0, 0, 0)), skip)
     wide = net.convolve_transposed(small, net.layer(small, 6, 4, 4, stride=(2, 2), padding=(3, 3, 3, 3)))
@@ -98,7 +98,7 @@ def _pools(net: Sketch, x: str) -> str:
 
 
 def _attention(net: Sketch, x: str) -> str:
-    """By channel, by place and by row."""
+    """Attend by channel, by place and by row."""
     x = net.apply("mul", x, net.apply("sigmoid", net.conv(net.reduce(x, "mean", "y", "x"), 70, 1, 1)))
     x = net.apply("sub", x, net.reduce(x, "min", "channels"))
     return net.apply("sub", x, net.reduce(x, "max", "x"))

@@ -31,7 +31,7 @@ CHAINS = {
     "posterize": "(posterize :levels 5)",
     "threshold": "(threshold :level 0.45)",
 }
-"""Between them they hold every effect."""
+"""Together, these chains hold every effect."""
 
 
 def chained(text: Any, model: Model | None = None) -> Model:

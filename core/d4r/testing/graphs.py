@@ -26,7 +26,7 @@ TAME_FUNCTIONS = (
     "tanh",
     "gelu",
 )
-"""They keep any values near the 0..1 scale."""
+"""These functions keep any values near the 0..1 scale."""
 
 
 class Sketch(GraphBuilder):

@@ -1,1 +1,1 @@
-"""What works on an engine from outside: checking, timing, tuning, replaying and prebuilding."""
+"""Tools that work on an engine from outside: checking, timing, tuning and prebuilding."""

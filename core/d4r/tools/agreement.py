@@ -18,7 +18,7 @@ _LOWEST_PSNR = {"f32": -math.inf, "f16": 55.0}
 
 
 class Agreement(NamedTuple):
-    """On a 0..1 scale."""
+    """A comparison of two pictures, on a 0..1 scale."""
 
     largest_error: float
     psnr: float
@@ -50,7 +50,7 @@ class StageAgreement(NamedTuple):
     """The share of values that are equal."""
     largest_error: float
     psnr: float
-    """With the largest expected magnitude as the peak."""
+    """The peak is the largest expected magnitude."""
     is_same: bool
 
 
@@ -62,7 +62,7 @@ def stage_agreement(
     through_layer: bool = False,
     merged: bool = False,
 ) -> StageAgreement:
-    """For one stage of a temporal graph that was given the right inputs.
+    """Compare one stage of a temporal graph that was given the right inputs.
 
     A window layer's relaxed arithmetic flips FP8 codes. `through_layer` allows for that, and `merged` for a
     product of such codes.

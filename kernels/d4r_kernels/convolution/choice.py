@@ -15,7 +15,7 @@ from d4r_kernels.tensors import GROUP
 from d4r_shaders import MatrixUnits, Target
 
 _MOST_UNROLLED_TAPS = 15
-"""Along one axis."""
+"""The taps are counted along one axis."""
 _MOST_PREFETCHED_TAPS = 25
 _SOFTWARE_RESIDENT_TILES = 9
 """A software driver's compile time grows faster than the unrolled code."""
@@ -29,7 +29,7 @@ class _Block(NamedTuple):
     rows: int
     staged_tiles: int
     speed: float
-    """Relative, on 3×3 layers that fill it, as measured on an H100."""
+    """The relative speed on 3×3 layers that fill the block, as measured on an H100."""
 
 
 _BLOCKS = (

@@ -32,7 +32,7 @@ from d4r_shaders import (
 )
 
 WEIGHTS = Buffer("weights", f32x4)
-"""f32, as [group][input channel][y][x][sum]. Neighbouring threads share a group, so reads are broadcasts."""
+"""Weights are f32 [group][input channel][y][x][sum]. Neighbours share a group, so reads are broadcasts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,12 +43,12 @@ class Direct(ConvolutionSchedule):
     """
 
     pixels: int
-    """Neighbouring pixels in a thread; a multiple of 4."""
+    """The number of neighbouring pixels in a thread, which is a multiple of 4."""
     across: int
-    """Threads side by side."""
+    """The number of threads side by side."""
     rows: int
     groups: int
-    """Output groups in a workgroup."""
+    """The number of output groups in a workgroup."""
     unroll_rows: bool = True
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
@@ -74,7 +74,7 @@ class Direct(ConvolutionSchedule):
 
     @property
     def _pitch(self) -> int:
-        """Odd, so that neighbouring rows fall into different banks."""
+        """The pitch is odd, so that neighbouring rows fall into different banks."""
         return self._row_quads | 1
 
     @property

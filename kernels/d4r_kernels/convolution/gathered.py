@@ -17,7 +17,7 @@ from d4r_shaders import Kernel, Value, Variable, f32x4, fma, loop, typed, when
 
 
 class Gathered(ConvolutionSchedule, Gather):
-    """Its weights are f32, as [group][y][x][input channel][sum]."""
+    """The weights are f32, as [group][y][x][input channel][sum]."""
 
     @property
     def fits(self) -> bool:

@@ -22,7 +22,7 @@ class Prefetch:
         self._words = {each: Variable(typed(0, u32)) for each in product(operands, firsts)}
 
     def start(self, top: Value) -> None:
-        """For the block from this row down. What lies outside a tensor is read from its edge."""
+        """Prefetch the block from this row down. What lies outside a tensor is read from its edge."""
         for (features, first), word in self._words.items():
             _, height, pitch = features.extent()
             item = Index(local_index()) + first

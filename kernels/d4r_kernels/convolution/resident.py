@@ -44,9 +44,9 @@ from d4r_shaders import (
 )
 
 _SHORTEST_SHARE = 8
-"""Rows. Below this, loading the weights costs more than a second workgroup gains."""
+"""With fewer rows than this, loading the weights costs more than a second workgroup gains."""
 _SHARE_WHEN_UNKNOWN = 48
-"""Rows, on a device that does not say how many multiprocessors it has."""
+"""A workgroup takes this many rows if the device does not say how many multiprocessors it has."""
 
 
 class _Share(NamedTuple):
@@ -69,12 +69,12 @@ class Resident(Tiled):
     """
 
     stages_weights: bool
-    """Whether the weights reach the registers through workgroup memory. NVIDIA's compiler reads a tile
+    """True if the weights reach the registers through workgroup memory. NVIDIA's compiler reads a tile
     from a buffer two bytes at a time, and with a long epilogue the addresses cost it half its occupancy."""
     starts_from_bias: bool = False
-    """It shortens the epilogue, but the first products wait for it."""
+    """Starting from the bias shortens the epilogue, but the first products wait for it."""
     warms_operands: bool = False
-    """Whether the epilogue's stored operands are drawn into the cache a step ahead."""
+    """True if the epilogue's stored operands are prefetched a step ahead."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (1, 2, 4, 8),
@@ -215,7 +215,7 @@ class Resident(Tiled):
     def _staged_weights(
         self, staged: Shared, first_channel: Index, channels: list[Index], places: list[tuple[int, ...]]
     ) -> dict[tuple[Index | int, ...], Tile]:
-        """By first channel and place, which is y, x and input tile. As many as fit are staged at once."""
+        """Load weights by first channel and place (y, x, input tile). As many as fit are staged at once."""
         units = self.units
         output_tiles, vectors = self.block.channels // units.n, units.n * units.k // GROUP
         together = self.staged_vectors // (output_tiles * vectors)

@@ -21,11 +21,11 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class JoinedInput:
     runs: tuple[Run, ...]
-    """Of tensors of one size."""
+    """All the runs' tensors have the same size."""
 
     @property
     def channels(self) -> int:
-        """With the padding between the runs."""
+        """The count includes the padding between the runs."""
         last = self.runs[-1]
         unused = max(0, (last.first + last.groups) * GROUP - last.tensor.channels)
         return sum(run.groups for run in self.runs) * GROUP - unused

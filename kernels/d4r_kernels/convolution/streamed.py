@@ -28,7 +28,7 @@ from d4r_shaders import (
 )
 
 _Sums = list[dict[Index, Variable[Tile]]]
-"""By row, and by first channel."""
+"""The sums are indexed by row, and then by first channel."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Streamed(Tiled):
 
     staged_tiles: int
     prefetches: bool = False
-    """Whether the next channels are on their way while these are multiplied, in unrolled steps."""
+    """True if the next channels are prefetched while these are multiplied, in unrolled steps."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (2, 4, 5, 8),
@@ -69,7 +69,7 @@ class Streamed(Tiled):
 
     @property
     def _items(self) -> int:
-        """Vectors to stage."""
+        """The number of vectors to stage."""
         return self.staged_rows * self.staged_width * self.staged_groups
 
     @property

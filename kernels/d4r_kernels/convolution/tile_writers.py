@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
 
 class Corner(NamedTuple):
-    """Where a block lies. Only rows from `top` up to `bottom` are wanted; `y` may have wrapped below 0."""
+    """A block's place. Only rows from `top` up to `bottom` are wanted; `y` may have wrapped below 0."""
 
     x: Index
     y: Value
@@ -81,7 +81,7 @@ class RegisterWriter(TileWriter):
         super().__init__(output, block, first_channel)
         self._expected: dict[tuple[Features, int, Index], Tile] = {}
         self._given: Field = Sum()
-        """What finished tiles hold."""
+        """The field that finished tiles hold."""
 
     def expect(self, corner: Corner, row: int, x: Index, channel: Index) -> None:
         units = self.block.units
@@ -209,7 +209,7 @@ def operands_of(output: Output) -> list[Features]:
 
 
 def bias_of(output: Output) -> PerChannel | None:
-    """What is added to the sums, if the epilogue has no other use for either."""
+    """Find what is added to the sums, if the epilogue has no other use for either."""
 
     def users(field: Field) -> list[Field]:
         return list({each for each in output.value.walk() if field in each.parts})

@@ -30,7 +30,7 @@ from d4r_shaders import (
 )
 
 WEIGHTS = Buffer("weights", u32x4)
-"""f16, as [output tile][y][x][input tile][output channel][input channel]."""
+"""The weights are f16, as [output tile][y][x][input tile][output channel][input channel]."""
 
 
 class VectorPlace(NamedTuple):
@@ -47,13 +47,13 @@ class Tiled(ConvolutionSchedule):
     """A workgroup covers a strip `columns` tiles wide, and stages its input as f16 in workgroup memory."""
 
     rows: int
-    """Rows between barriers."""
+    """The number of rows between barriers."""
     columns: int
-    """Subgroups side by side."""
+    """The number of subgroups side by side."""
     channel_subgroups: int
-    """Subgroups that share the same pixels."""
+    """The number of subgroups that share the same pixels."""
     channel_tiles: int
-    """Tiles of output channels in each subgroup."""
+    """The number of tiles of output channels in each subgroup."""
 
     @property
     @abstractmethod
@@ -72,7 +72,7 @@ class Tiled(ConvolutionSchedule):
     @property
     @abstractmethod
     def held_tiles(self) -> tuple[int, int]:
-        """How many weight tiles and sum tiles a subgroup holds at once."""
+        """The numbers of weight tiles and sum tiles that a subgroup holds at once."""
 
     @property
     def units(self) -> MatrixUnits:
@@ -107,7 +107,7 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def in_lane_order(self) -> bool:
-        """Whether a preparation has put each weight tile into the order in which lanes hold it."""
+        """True if a preparation has put each weight tile into the order in which lanes hold it."""
         return False
 
     @property
@@ -120,7 +120,7 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def pixel_stride(self) -> int:
-        """In vectors. Odd, so that the rows of a tile fall into different banks."""
+        """The stride counts vectors. It is odd, so that the rows of a tile fall into different banks."""
         return self.staged_groups | 1
 
     @property
@@ -183,7 +183,7 @@ class Tiled(ConvolutionSchedule):
         return load_tile("left", staged, at, self.pixel_stride * self.convolution.window.stride[1])
 
     def fetch(self, pieces: Sequence[VectorPlace], first_group: Index) -> list[Value]:
-        """Each piece's eight channels, or zeros where there are none. Groups count from `first_group`."""
+        """Load each piece's eight channels, or zeros where there are none. Groups start at `first_group`."""
         source = self.convolution.source
         fetched = [Variable(typed(0, u32x4)) for _ in pieces]
         for run, start in zip(source.runs, source.starts, strict=True):

@@ -14,7 +14,7 @@ def _number(truth: Value) -> Value:
 
 
 def _not_a_number() -> Value:
-    """From a value that no compiler knows, for WGSL refuses the constant."""
+    """Make a NaN from a value that no compiler knows, since WGSL refuses the constant."""
     bits: Value = FRAME.render[0] | 0x7FC00000
     return bits.bits_as(f32)
 
@@ -27,12 +27,12 @@ def _quotient(a: Value, b: Value) -> Value:
 
 
 def _modulo(a: Value, b: Value) -> Value:
-    """With the sign of b."""
+    """The result has the sign of b."""
     return a - b * floor(_quotient(a, b))
 
 
 def _remainder(a: Value, b: Value) -> Value:
-    """With the sign of a, as in C."""
+    """The result has the sign of a, as in C."""
     return select(a < 0.0, -1.0, 1.0) * _modulo(abs(a), abs(b))
 
 

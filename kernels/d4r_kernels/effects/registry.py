@@ -10,14 +10,14 @@ class Pixel(NamedTuple):
     """An output pixel. Centres lie at whole numbers."""
 
     place: Value
-    """x and y in the whole picture, as floats."""
+    """The x and y in the whole picture, as floats."""
     size: Value
     other: Callable[[], Value]
     """The second picture's colour here."""
 
 
 class Affine(NamedTuple):
-    """From a place in an effect's result to the place in its input: centre + matrix · (place − centre)."""
+    """A map from a place in an effect's result to one in its input: centre + matrix · (place − centre)."""
 
     rows: tuple[Value, Value]
     centre: Value

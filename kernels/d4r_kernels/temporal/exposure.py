@@ -42,7 +42,7 @@ def _sample_counts() -> list[Value]:
 
 
 def _workgroup_sum(value: Value) -> Value:
-    """Right in the first thread only."""
+    """Sum over the workgroup. Only the first thread gets the right result."""
     sums = Shared("sums", f32, THREADS)
     sums[local_index()] = value
     for count in (THREADS >> shift for shift in range(1, THREADS.bit_length())):
@@ -98,7 +98,7 @@ class SetExposure(Schedule):
             total = _workgroup_sum(sum(parts, typed(0.0, f32)))
             across, down = vector(*_sample_counts()).to(f32)
             wanted = _TARGET / maximum(total / (across * down), 0.005)
-            # Toward zero, for f16's normal numbers and then for its subnormal ones.
+            # Round toward zero, for f16's normal numbers and then for its subnormal ones.
             cut = floor((wanted.bits_as(u32) & 0xFFFFE000).bits_as(f32) * 2.0**24) * 2.0**-24
             with when(local_index().equals(0)):
                 self.exposure.store(0, 0, select(total < 0.0, 1.0, cut))

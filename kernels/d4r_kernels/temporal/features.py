@@ -37,11 +37,11 @@ from d4r_shaders import (
 # The slots of the colour, the recurrent feature, the four histories and the motion's change. Others are 0.
 _SLOTS = (0, 1, 4, 2, 3, 6, 7, 5, 8, 9, 12, 13, 16, 17, 20, 21, 24, 25, 28, 29)
 _FARTHEST_MOTION = 1e9
-"""Pixels. Squares of it are still finite."""
+"""Motion is clamped to this many pixels, so that its square is still finite."""
 
 
 def _dithered(pair: Value, noise: Value) -> Value:
-    """Two values as FP8 in f16: seven bits of noise are added below FP8's last place, and then cut off."""
+    """Round two values to FP8 in f16: add seven bits of noise below FP8's last place, then cut them off."""
     halves = pack_half(*clamp(finite_or_zero(pair), -1024.0, 1024.0))
     powers = halves & 0xFC00FC00
     raised = nearest_f16(narrow_pair(halves) + narrow_pair(powers | noise * 0x10001))

@@ -27,7 +27,7 @@ class ApplyHeads(PixelStage):
     far: Texels | None = None
     previous_feature: Texels | None = None
     channels: tuple[tuple[int, ...], ...]
-    """Of the gates, the new feature, its blend with the old one (or none), the mix and the shape."""
+    """The channels of the gates, the new feature, its blend with the old (or none), the mix and the shape."""
     sharpness_limit: float
     correlation_gain: float
 

@@ -48,12 +48,12 @@ class _Staged(NamedTuple):
 
     @property
     def taps(self) -> Shared:
-        """Colour, mix and gates. The last lanes hold the filter's shape."""
+        """The planes are colour, mix and gates. The last lanes hold the filter's shape."""
         return Shared("taps", f32x4, 3 * self.plane)
 
     @property
     def motions(self) -> Shared:
-        """Far, own and near."""
+        """The planes are the far, own and near motion."""
         return Shared("motions", u32, 3 * self.plane)
 
 
@@ -88,7 +88,7 @@ def _motions(staged: _Staged, at_cell: Value, nearest: Value, offset: Value) -> 
 
 
 def _catmull_rom(history: Texels, position: Value) -> Value:
-    """Without its four corner texels, which leaves twelve."""
+    """Sample 4×4 texels without the four corners, which leaves twelve."""
     corner = floor(position - 0.5)
     t = position - 0.5 - corner
     low, high = -0.5 * t * (1.0 - t) * (1.0 - t), -0.5 * t * t * (1.0 - t)
@@ -124,16 +124,16 @@ class ReconstructPixels(PixelStage):
     exposure: Texels | None = None
     previous_exposure: Texels | None = None
     taps: int
-    """Along each axis, from one texel before the cell."""
+    """The number of taps along each axis, from one texel before the cell."""
     mixes_linearly: bool
-    """Whether the two histories are mixed in linear light, rather than compressed."""
+    """True if the two histories are mixed in linear light, rather than compressed."""
     gate_gain: float
     least_ratio: Fraction
-    """Of the reconstruction size to the render size. More needs less workgroup memory, and that is faster."""
+    """The reconstruction size over the render size. More needs less workgroup memory, which is faster."""
 
     @property
     def _staged(self) -> _Staged:
-        """From a texel before the first thread's cell to two after the last one's."""
+        """The block spans from a texel before the first thread's cell to two after the last one's."""
         width, height = (math.ceil(pixels / self.least_ratio) + 4 for pixels in (ACROSS - 1, 2 * DOWN - 2))
         return _Staged(width, width * height)
 
@@ -222,7 +222,7 @@ class ReconstructPixels(PixelStage):
     def _old_color(
         self, light: Light, pixel: Value, nearest: Value, motions: list[Value], weights: Value
     ) -> tuple[Value, Value]:
-        """In this frame's exposure, and whether it is any good."""
+        """Return the history's colour in this frame's exposure, and whether it is usable."""
         first, second, share = self._candidates(motions, weights)
         # Mostly the two agree, and one look at the history is enough.
         is_single = share.equals(0.0) | (first[0].equals(second[0]) & first[1].equals(second[1]))

@@ -36,7 +36,7 @@ class PixelStage(Schedule):
     """A workgroup is 32×4 threads."""
 
     block: ClassVar[tuple[int, int]] = (ACROSS, DOWN)
-    """The pixels that it covers."""
+    """The width and height of the pixels that a workgroup covers."""
 
     def grid(self, width: int, height: int) -> Grid:
         return ceil_div(width, self.block[0]), ceil_div(height, self.block[1]), 1
@@ -45,7 +45,7 @@ class PixelStage(Schedule):
         return vector(workgroup_id()[0], workgroup_id()[1]) * vector(*self.block)
 
     def corner_from_below(self, height: Value) -> Value:
-        """For going the other way from a neighbouring stage, so that the rows where they meet stay cached."""
+        """Count blocks from the bottom, so that the rows shared with a neighbouring stage stay cached."""
         left, top = self.corner()
         return vector(left, (height - 1) // self.block[1] * self.block[1] - top)
 
@@ -58,7 +58,7 @@ def is_within(place: Value, size: Value) -> Value:
 
 
 def quotient(dividend: Value, divisor: Value) -> Value:
-    """Exact while it is below 2¹⁸, in a third of the steps of `//`. The estimate is right or one too low."""
+    """Divide in a third of the steps of `//`, exactly below 2¹⁸. The estimate is right or one too low."""
     estimate = (dividend.to(f32) * ((1 - 2.0**-19) / divisor.to(f32))).to(u32)
     excess = minimum(maximum(dividend - estimate * divisor + 1, divisor) - divisor, 1)
     return estimate + excess

@@ -16,7 +16,7 @@ _ON_MATRIX_UNITS = {
     128: [(2, 128, 2, 128), (4, 256, 2, 128), (4, 256, 1, 64)],
 }
 _LONE_MERGE_ON_MATRIX_UNITS = [(4, 64, 1, 64)]
-"""It has one product of few tiles, which leaves further subgroups idle."""
+"""A lone merge has one product of few tiles, which leaves further subgroups idle."""
 _EXPANDING_64_ON_MATRIX_UNITS = [(4, 256, 1, 64)]
 _SMALLEST_ON_MATRIX_UNITS = [(4, 256, 1, 32), (4, 128, 1, 32)]
 _IN_THREADS = {
@@ -27,7 +27,7 @@ _IN_THREADS = {
 }
 _SMALLEST_IN_THREADS = [(2, 128, 1, 32), (1, 64, 1, 32)]
 _IN_SOFTWARE = [(2, 128, 1, 64)]
-"""So many subgroups that each has a tile or two, which compiles quickly."""
+"""With so many subgroups each has a tile or two, which compiles quickly."""
 
 
 def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:

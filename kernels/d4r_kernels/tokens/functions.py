@@ -3,12 +3,12 @@
 from d4r_shaders import Value, clamp, f16, f32, fma, u32
 
 MERGE_LIMIT = 6.28125
-"""2π as f16."""
+"""This is 2π as f16."""
 NORM_EPSILON = 2.0**-13
 
 
 def attention_weight(score: Value) -> Value:
-    """From 2⁻¹⁴ to 2⁸. A cubic lies between 1 and 2, and its mantissa, five bits up, is the result's bits."""
+    """Give 2⁻¹⁴ to 2⁸. A cubic lies between 1 and 2, and its mantissa, five bits up, is the result's bits."""
     t = clamp(score * 0.017181396484375, -0.55615234375, 0.55615234375)
     cubic = fma(t, fma(-t, t, 0.92724609375), 1.375)
     if cubic.type.element == f16:
@@ -17,6 +17,6 @@ def attention_weight(score: Value) -> Value:
 
 
 def activation(z: Value) -> Value:
-    """Never below −0.2. In f16, each step rounds as the network's does."""
+    """The result is never below −0.2. In f16, each step rounds as the network's does."""
     c = clamp(z, -2.0, 2.0)
     return z * (0.5 + c * (0.412109375 - 0.0810546875 * abs(c)))

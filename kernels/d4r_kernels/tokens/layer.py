@@ -46,7 +46,7 @@ class TokenLayer:
         return round_up(self.channels, HEAD)
 
     def _matrices(self) -> Iterator[tuple[str, int, int]]:
-        """Each one's name, inputs and outputs."""
+        """Yield each matrix's name, inputs and outputs."""
         width, attended = self.width, HEAD * self.heads
         if self.coarse:
             yield "expand", self.coarse.channels, 4 * width
@@ -73,13 +73,13 @@ class TokenLayer:
 
     @property
     def gains(self) -> dict[str, int]:
-        """Where each norm's starts among the weights, after the matrices."""
+        """The start of each norm's gains among the weights, after the matrices."""
         end = sum(inputs * outputs // GROUP for _, inputs, outputs in self._matrices())
         return {"attention_gain": end, "mlp_gain": end + self.width // GROUP} if self.heads else {}
 
     @property
     def constants(self) -> dict[str, int]:
-        """Where each starts, in vectors of four floats."""
+        """The start of each constant, in vectors of four floats."""
         lengths = {"shift": 4}
         lengths |= {
             f"{name}_bias": size
@@ -94,7 +94,7 @@ class TokenLayer:
 
     @property
     def flops(self) -> int:
-        """For each token. A merge or an expansion serves four."""
+        """The arithmetic for each token. A merge or an expansion serves four."""
         shares = {"expand": 1, "merge": 1, "ones": 0}
         products = sum(
             inputs * outputs * shares.get(name, 4) // 4 for name, inputs, outputs in self._matrices()

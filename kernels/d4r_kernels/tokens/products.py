@@ -38,7 +38,7 @@ class _Offset(Operand):
 @dataclass(frozen=True)
 class Weights(Operand):
     start: int
-    """In vectors."""
+    """The start counts vectors."""
     lines: int
     depth: int
 
@@ -50,7 +50,7 @@ class Weights(Operand):
 
 
 def pitch_for(width: int) -> int:
-    """In vectors. Odd, so that the lines of a tile fall into different banks."""
+    """The pitch counts vectors. It is odd, so that the lines of a tile fall into different banks."""
     return width // GROUP | 1
 
 

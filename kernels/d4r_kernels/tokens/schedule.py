@@ -52,9 +52,9 @@ class TokenSchedule(Schedule):
     windows: int
     threads: int
     heads: int
-    """Heads between barriers."""
+    """The number of heads between barriers."""
     hidden: int
-    """The MLP's channels between barriers."""
+    """The number of the MLP's channels between barriers."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "windows": (1, 2, 4),
@@ -74,7 +74,7 @@ class TokenSchedule(Schedule):
 
     @property
     def attention_starts(self) -> tuple[int, int, int]:
-        """In the scratch memory, after the queries: the values, the attention weights, and the end."""
+        """The scratch memory's offsets after the queries: the values, the attention weights, and the end."""
         values = self.tokens * pitch_for(self.heads * HEAD)
         weights = values + self.heads * HEAD * pitch_for(self.tokens)
         return values, weights, weights + self.tokens * pitch_for(self.heads * WINDOW)
@@ -178,7 +178,7 @@ class _Workgroup:
         return map(Index, loop(count)) if count > 1 else iter([Index()])
 
     def _dense(self, source: Operand, rows: int, name: str, first: Index | int = 0, columns: int = 0) -> Sums:
-        """source · weights + bias, for all the columns or some."""
+        """Compute source · weights + bias, for all the columns or some."""
         weights = self.weights[name]
         sums = SharedSums(self.teams, rows, columns or weights.lines)
         if (bias := self.constants.get(f"{name}_bias")) is not None:
@@ -187,7 +187,7 @@ class _Workgroup:
         return sums
 
     def _store(self, sums: Sums, place: Staged, to_fp8: Callable[[Value], Value] | None = None) -> None:
-        """Through a function that ends in FP8, or else rounded to f16."""
+        """Store sums through a function that ends in FP8, or else rounded to f16."""
 
         def store(tile: Parts, row: Index, column: Index) -> None:
             values = self.math.map(to_fp8, self.math.narrow(tile)) if to_fp8 else tile
@@ -262,7 +262,7 @@ class _Workgroup:
         barrier()
 
     def _normalise(self, gain: str) -> None:
-        """In place. A few threads share each token, and add up its squares through workgroup memory."""
+        """Normalise in place. A few threads share each token, and sum its squares in workgroup memory."""
         tokens, threads, lines = self.schedule.tokens, self.schedule.threads, self.lines
         share = lines.width * tokens // threads
         token, first = Index(local_index()) % tokens, Index(local_index()) // tokens * share

@@ -61,7 +61,7 @@ class TileMath(ABC):
 
     @abstractmethod
     def arrange(self, tiles: NDArray[Any]) -> NDArray[Any]:
-        """Weights as [tile][line][step][k] → the order in which they are quickest to read."""
+        """Put [tile][line][step][k] weights into the order in which they are quickest to read."""
 
     @abstractmethod
     def load_weights(self, side: Side, start: int, tile: Index, step: Index, tiles: int, steps: int) -> Parts:
@@ -81,7 +81,7 @@ class TileMath(ABC):
 
     @abstractmethod
     def narrow(self, sums: Parts) -> Parts:
-        """In f16, where that makes `map` faster."""
+        """Convert sums to f16, where that makes `map` faster."""
 
     @abstractmethod
     def multiply_add(self, left: Parts, right: Parts, sums: Parts) -> Parts: ...
@@ -92,7 +92,7 @@ class TileMath(ABC):
 
     @abstractmethod
     def store(self, sums: Parts, array: Array, index: Index, stride: int, *, exact: bool) -> None:
-        """As f16. `exact` promises that the values need no rounding."""
+        """Store sums as f16. `exact` promises that the values need no rounding."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class SubgroupTiles(TileMath):
 
 
 def unpack_group(words: Value) -> list[Value]:
-    """Eight f16 → two vectors of four floats."""
+    """Unpack eight f16 values into two vectors of four floats."""
     return [vector(*unpack_half(words[at]), *unpack_half(words[at + 1])) for at in (0, 2)]
 
 

@@ -9,7 +9,7 @@ from d4r_shaders import Value, clamp, i32, local_index, loop, maximum, minimum, 
 
 
 def _reflected(place: Value, size: Value) -> Value:
-    """Without repeating the edge. The clamp is for windows that lie wholly outside."""
+    """Reflect without repeating the edge. The clamp is for windows that lie wholly outside."""
     distance = maximum(place, 0 - place)
     return maximum(minimum(distance, 2 * size - 2 - distance), 0)
 

@@ -11,7 +11,7 @@ from d4r.networks.temporal import LAYERS
 
 _HEADER = struct.pack("<8sI4x", b"D4RMHIP1", len(LAYERS))
 _ENTRY = struct.Struct("<32s2iI4x2Q")
-"""Kernel name, shift, grid divisor, and the payload's position and length."""
+"""An entry holds the kernel's name, the shift, the grid divisor, and the payload's position and length."""
 _PAYLOADS = len(_HEADER) + len(LAYERS) * _ENTRY.size
 _DIVISORS = {"enc1": 1, "enc2": 2, "tube": 4, "dec2": 2, "dec1": 1}
 

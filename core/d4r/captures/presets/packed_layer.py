@@ -22,13 +22,13 @@ class PackedLayer(NamedTuple):
     matrices: bytes
     vectors: bytes
     words: Sequence[int]
-    """In elements of their string."""
+    """The offsets count the elements of their string."""
 
 
 class _Part(NamedTuple):
     word: int
     name: str
-    """Of the layer's array, which `place` picks it from."""
+    """The name of the layer's array, which `place` picks the part from."""
     place: Any = ...
     copies: int = 1
 
@@ -39,7 +39,7 @@ def _columns(number: int, width: int) -> Any:
 
 @cache
 def _parts(kind: str) -> list[_Part]:
-    """Those of each string are in their stored order."""
+    """List a layer's parts. Those of each string are in their stored order."""
     shape = KINDS[kind]
     heads, chunks = range(shape.heads), range(4 * shape.channels // CHUNK_WIDTH)
     parts = [
@@ -65,7 +65,7 @@ def _parts(kind: str) -> list[_Part]:
 
 
 def _positions(kind: str, part: _Part) -> Positions:
-    """[copy][...], in elements from the part's start. Matrices lie in 16×16 tiles, each column by column."""
+    """Give [copy][...] offsets in elements from the part's start. Matrices lie in column-major 16×16 tiles."""
     shape = layer_layout(kind).positions[part.name][part.place].shape
     if not is_fp8(part.name):
         return np.arange(part.copies * np.prod(shape)).reshape(part.copies, *shape)
@@ -79,7 +79,7 @@ def _element_bytes(name: str) -> int:
 
 
 def padded(content: bytes, unit: int = 64) -> bytes:
-    """With zeros up to a multiple of `unit` bytes, and one more unit of them."""
+    """Pad with zeros to a multiple of `unit` bytes, and add one more unit of them."""
     return content + bytes(-len(content) % unit + unit)
 
 
@@ -112,7 +112,7 @@ def unpack_layer(packed: PackedLayer, kind: str, shift_x: int, shift_y: int) -> 
             raise InputError(f"offset {part.word} is {start}, which puts its {part.name} outside its weights")
         copies = gather(string, part.name, size * (start + positions))
         arrays[part.name][part.place] = one_copy(part.name, copies)
-    for word, start in enumerate(packed.words):  # Those that this kind does not use.
+    for word, start in enumerate(packed.words):  # This checks those that this kind does not use.
         if start > len(packed.matrices):
             raise InputError(f"offset {word} is {start}, which is outside its weights")
     return WindowLayer(shift_x=shift_x, shift_y=shift_y, storage=KINDS[kind].storage, **arrays)

@@ -24,7 +24,7 @@ from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS, M_CONSTANTS, Consta
 MATRICES, VECTORS, OFFSETS = "weights8.bin", "weights16.bin", "offsets.bin"
 
 TAGS = {"M": "D4RM0004", "L": "D4RL0002"}
-"""The ones that are written."""
+"""The tags that d4r writes."""
 _READ_TAGS = {f"D4RM000{version}": "M" for version in range(3, 8)} | {"D4RL0001": "L", "D4RL0002": "L"}
 
 # The tag and both files' sizes. Then M has five positions, and L its dither's position and its constants.
@@ -98,7 +98,7 @@ def _layer_context(layer: Layer) -> AbstractContextManager[None]:
 
 
 def read(files: Mapping[str, bytes], *, hdr: bool) -> Preset:
-    """With the usual shifts, since these files hold none."""
+    """Read a preset. Its layers get the usual shifts, since these files hold none."""
     offsets, tag = files[OFFSETS], read_tag(files[OFFSETS])
     if tag not in _READ_TAGS:
         raise InputError(f"{OFFSETS} has the tag {tag!r}; d4r reads {', '.join(_READ_TAGS)}")

@@ -42,7 +42,7 @@ class Form(NamedTuple):
     place: Place
     """A string's is that of its first character."""
     text: str = ""
-    """Without a keyword's colon or a string's quotes."""
+    """The text, without a keyword's colon or a string's quotes."""
     items: Sequence["Form"] = ()
     """A map's keys and values take turns."""
 
@@ -57,7 +57,7 @@ class Form(NamedTuple):
 
 
 def quoted(text: str) -> str:
-    """Short, and on one line."""
+    """Quote text for a message, shortened and on one line."""
     shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:40])
     return f"`{shown}{'...' if text[40:] else ''}`"
 

@@ -38,7 +38,7 @@ class Postfix:
 
     def __init__(self) -> None:
         self.places: dict[str, str] = {}
-        """Where each named value first stands."""
+        """The place where each named value first stands."""
         self._terms: list[float | str] = []
         self._start = 0
         self._operands: list[float | None] = []

@@ -6,7 +6,7 @@ from d4r.formats.chains.forms import MAX_DEPTH, TOO_DEEP, TOO_LONG, Form, Place
 from d4r.graph.effects import MAX_TERMS
 
 _MAX_TOKENS = 5 * MAX_TERMS
-"""More than any chain within the limits needs. It makes the refusal of a longer one quick."""
+"""No chain within the limits needs more tokens. It makes the refusal of a longer one quick."""
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 # A comma is white space, except before a digit: 1,5 must not pass for two numbers.

@@ -28,9 +28,9 @@ _Pair = tuple[Form, Form]
 @dataclass(frozen=True)
 class Chain:
     steps: list[Step]
-    """Ready for `Effects`."""
+    """The steps, in the form that `Effects` takes."""
     places: dict[str, str]
-    """Where each named value first stands, such as "line 2, column 14"."""
+    """The place where each named value first stands, such as "line 2, column 14"."""
 
 
 def build_chain(forms: Sequence[Form]) -> Chain:
@@ -44,7 +44,7 @@ class _Builder:
         self.steps: list[Step] = []
         self.postfix = Postfix()
         self._has_picture = False
-        """Whether a source or an effect has been read, which all that follows takes as its input."""
+        """True once a source or an effect has been read, which all that follows takes as its input."""
 
     def add_all(self, forms: Sequence[Form]) -> None:
         for form in forms:
@@ -130,7 +130,7 @@ def _check_effect(name: Form) -> None:
 
 
 def _pairs(forms: Sequence[Form]) -> Iterator[_Pair]:
-    """Keywords with their values, and those of maps among them."""
+    """Yield keywords with their values, and those of maps among them."""
     remaining = iter(forms)
     for form in remaining:
         if form.kind == "map":
@@ -144,7 +144,7 @@ def _pairs(forms: Sequence[Form]) -> Iterator[_Pair]:
 
 
 def _recipe_body(forms: Sequence[Form]) -> list[Form]:
-    """Without its name, and settings such as `:version "1"`."""
+    """Return a recipe's forms without its name, or settings such as `:version "1"`."""
     remaining = iter(forms[1:] if forms and forms[0].kind in ("string", "symbol") else forms)
     body = []
     for form in remaining:

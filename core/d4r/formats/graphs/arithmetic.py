@@ -33,7 +33,7 @@ class Views(Layouts):
         return view._replace(tensor=self._spellings.simplest(self.net.apply(function, view.tensor)))
 
     def combine(self, function: str, first: Operand, second: Operand) -> View:
-        """With NumPy's broadcasting. One operand may be a constant that is the same at every pixel."""
+        """Apply a function with NumPy's broadcasting. One operand may be a constant, the same everywhere."""
         rank = max(each.rank if isinstance(each, View) else each.ndim for each in (first, second))
         operands = [_ranked(each, rank) for each in (first, second)]
         views = [each for each in operands if isinstance(each, View)]
@@ -66,7 +66,7 @@ class Views(Layouts):
         return result._replace(tensor=self._spellings.simplest(tensor))
 
     def dense(self, view: View, weight: Array, bias: Array | None = None) -> View:
-        """[output][input], along the last axis."""
+        """Multiply along the last axis by an [output][input] matrix."""
         if not view.rank or view.is_spatial(-1):
             raise InputError("d4r multiplies only a pixel's channels by a matrix; this is not convolutional")
         rows = view.channels.size // view.channels.shape[-1]

@@ -92,7 +92,7 @@ class SizeInference:
             raise InputError(f"it needs sizes that are multiples of more than {MAX_LENGTH_TERM}")
 
     def resized(self, tensor: str, axis: int, number: Callable[[Trial], int]) -> Length:
-        """What a number must mean as the new length of a tensor."""
+        """Work out what a number must mean as the new length of a tensor."""
         if not self.is_constant(number):
             return self.fit(axis, number)
         if (pixels := number(self.typical)) < 1:
@@ -108,7 +108,7 @@ class SizeInference:
     def same_padding(
         self, tensor: str, spans: tuple[int, ...], stride: tuple[int, ...], lower: bool
     ) -> tuple[int, ...]:
-        """TensorFlow's, which leaves ⌈length / stride⌉ pixels. An odd pixel comes first if it is `lower`."""
+        """Pad as TensorFlow does, to leave ⌈length / stride⌉ pixels. An odd pixel comes first if it is `lower`."""
         leads, trails = [], []
         for axis, (span, step) in enumerate(zip(spans, stride, strict=True)):
             total = max(0, span - 1 - (self.length(tensor, axis) - 1) % step)

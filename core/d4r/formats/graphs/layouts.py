@@ -73,7 +73,7 @@ class Layouts:
             and wanted[0] > 1
             and math.prod(wanted[1:]) == math.prod(self.shape(view))
         ):
-            wanted[0] = 1  # It was exported for a batch.
+            wanted[0] = 1  # The model was exported for a batch.
         result = self.reshape(view, wanted)
         # Rows that are split into blocks before the columns are need not fill them yet.
         is_halfway = any(digit.count and digit.axis != "c" for digit in result.digits)
@@ -127,7 +127,7 @@ class Layouts:
         )
 
     def _shuffled(self, view: View) -> View:
-        """Rows and columns that are each followed, within an axis, by the same count of channels."""
+        """Add a pixel shuffle if the same count of channels follows both rows and columns in their axes."""
         axes = [at for digit in (Y, X) for at, each in enumerate(view.dimensions) if each[:1] == (digit,)]
         channels = view.channels
         if len(axes) != 2 or not 1 < channels.shape[axes[0]] == channels.shape[axes[1]]:
@@ -149,7 +149,7 @@ class Layouts:
         return View(self.net.pick(tensor or view.tensor, channels.ravel().tolist()), tuple(dimensions))
 
     def take(self, view: View, axis: int, indices: Sequence[int]) -> View:
-        """Along an axis of channels."""
+        """Pick indices along an axis of channels."""
         return self.rearranged(view, lambda channels: channels.take(np.array(indices, int), axis))
 
     def cut(self, view: View, axis: int, part: Callable[[Trial], slice]) -> View:
@@ -170,7 +170,7 @@ class Layouts:
             start = sizing.constant("first row or column", lambda trial: bounds(trial)[0])
             size[own] = sizing.fit(own, lambda trial: bounds(trial)[1]) + -start
         elif start == 0 and stop == size[own].ratio * sizing.declared[own]:
-            size[own] = Length(size[own].ratio)  # It takes off what was added to make a multiple.
+            size[own] = Length(size[own].ratio)  # This takes off what was added to make a multiple.
         else:
             size[own] += stop - start - self.shape(view)[axis]
         tensor, origin[own], stride[own] = view.tensor, start, step
@@ -182,7 +182,7 @@ class Layouts:
         return View(tensor, (*view.dimensions[:axis], dimension, *view.dimensions[axis + 1 :]))
 
     def replaced(self, view: View, places: tuple[Array | slice, ...], new: View) -> View:
-        """As `view[places] = new`, where the places pick channels."""
+        """Do `view[places] = new`, where the places pick channels."""
         if [d for d in view.digits if d.axis != "c"] != [d for d in new.digits if d.axis != "c"]:
             raise InputError("d4r replaces only whole channels")
         channels = view.channels

@@ -25,10 +25,10 @@ _SMOOTH = {
     "sigmoid",
     "softplus",
 }
-"""What is made of these has no surprises between the probes or beyond them."""
+"""A function that is made of these has no surprises between the probes or beyond them."""
 _KNOWN = ("silu", "gelu", "gelu_tanh", "mish", "sigmoid")
 _TOLERANCE = 1e-4
-"""Allows for constants that were rounded to f16, and still tells the two GELUs apart."""
+"""This allows for constants that were rounded to f16, and still tells the two GELUs apart."""
 _MOST_STEPS = 16
 
 
@@ -54,7 +54,7 @@ class Spellings:
         return tensor
 
     def _curves_of(self, tensor: str, depth: int) -> dict[str, Floats]:
-        """Its values at the probes, for each tensor that it is a function of, the nearest first."""
+        """Evaluate a tensor at the probes of each tensor that it is a function of, the nearest first."""
         if tensor not in self._curves:
             node, curves = self._net.nodes[tensor], {tensor: _PROBES}
             if (

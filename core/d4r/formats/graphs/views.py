@@ -17,14 +17,14 @@ class Digit(NamedTuple):
     """A part of an array's index. The tensor's channel is the number that all the `c` digits spell."""
 
     axis: str
-    """`c`, `y` or `x`."""
+    """The axis is `c`, `y` or `x`."""
     count: int = 0  # type: ignore[assignment]
-    """0 for the picture's own rows or columns. Otherwise a `y` or `x` digit counts within blocks of them."""
+    """The count is 0 for the picture's rows or columns. Else a `y` or `x` digit counts within their blocks."""
 
 
 Y, X = Digit("y"), Digit("x")
 Dimension = tuple[Digit, ...]
-"""Empty if its size is 1."""
+"""A dimension of size 1 has no digits."""
 
 
 class View(NamedTuple):
@@ -41,7 +41,7 @@ class View(NamedTuple):
 
     @property
     def channels(self) -> Array:
-        """Its channels' numbers, in an array of its rank."""
+        """The channels' numbers, in an array of the view's rank."""
         shape = [math.prod(digit.count for digit in each if digit.axis == "c") for each in self.dimensions]
         return np.arange(math.prod(shape)).reshape(shape)
 
@@ -70,7 +70,7 @@ class View(NamedTuple):
         return any(digit.axis != "c" for digit in self.dimensions[axis])
 
     def picture_axis(self, axis: int) -> int | None:
-        """0 if this axis is the rows, and 1 if it is the columns."""
+        """Return 0 if this axis is the rows, and 1 if it is the columns."""
         return next((own for own, digit in enumerate((Y, X)) if self.dimensions[axis] == (digit,)), None)
 
 
@@ -86,7 +86,7 @@ def block_size(digits: Iterable[Digit], axis: str) -> int:
 
 
 def joined(dimensions: Iterable[Dimension]) -> tuple[Dimension, ...]:
-    """With neighbouring digits of one axis made one."""
+    """Merge neighbouring digits that belong to the same axis."""
 
     def join(digits: Dimension) -> Dimension:
         result: list[Digit] = []

@@ -23,26 +23,26 @@ from d4r.media.video.formats import (
 )
 
 _INTERLACED = (2, 3, 4, 5)
-"""FFmpeg's field orders."""
+"""These are FFmpeg's numbers for interlaced field orders."""
 _DEFAULT_RATE = Fraction(25)
 
 
 @dataclass(frozen=True)
 class Clip:
     size: tuple[int, int]
-    """As stored, before any rotation."""
+    """The size as stored, before any rotation."""
     storage: Storage
     tags: Tags
     """A matrix or range that the file leaves open is filled in as players do."""
     tick: Fraction
-    """In seconds."""
+    """The length of a tick, in seconds."""
     rate: Fraction
     pixel_aspect: Fraction
     display_matrix: tuple[int, ...] | None
     mastering: tuple[Fraction, ...] | None
-    """x and y of red, green, blue and white; then the least and most luminance, in cd/m²."""
+    """The x and y of red, green, blue and white, and then the least and most luminance in cd/m²."""
     light_levels: tuple[int, ...] | None
-    """MaxCLL and MaxFALL."""
+    """The levels are MaxCLL and MaxFALL."""
     is_interlaced: bool
     has_alpha: bool
     has_dynamic_hdr: bool
@@ -99,7 +99,7 @@ def _fraction(number: Any) -> Fraction:
 
 
 def graph_of(frame: av.VideoFrame, name: str, settings: str) -> Any:
-    """One filter, for frames like this."""
+    """Build a graph of one filter, for frames like this."""
     graph = av.filter.Graph()
     source = graph.add_buffer(
         width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 1000)

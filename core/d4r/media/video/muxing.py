@@ -18,11 +18,11 @@ from d4r.media.video.tracks import Stretch, Way, chapters_within, copy_descripti
 _FINEST_MOVIE_TICKS = 10_000_000
 
 Others = Callable[[float], Iterable[Any]]
-"""Gives the source's further packets, up to about so many of its seconds."""
+"""A function that gives the source's further packets, up to about so many of its seconds."""
 
 
 def _video_stream(output: Any, encoder: Encoder) -> Any:
-    """Its encoder is opened only for the headers that it gives."""
+    """Add the video stream. Its encoder is opened only for the headers that it gives."""
     try:
         stream = output.add_stream(encoder.name)
     except ValueError:
@@ -48,7 +48,7 @@ def _options(source: Source, container: str, *, is_pipe: bool) -> dict[str, str]
     if container == "nut":
         return {}
     if container not in ("mp4", "mov"):
-        return {"avoid_negative_ts": "disabled"}  # Or sound that starts before 0 would move every frame.
+        return {"avoid_negative_ts": "disabled"}  # A shift for early sound would move every frame.
     # A track's late start is stored in the movie's own ticks.
     timed = [each for each in source.container.streams if each.type in ("video", "audio") and each.time_base]
     common = math.lcm(1000, *(each.time_base.denominator for each in timed))
@@ -111,7 +111,7 @@ def write_video(
 
 
 def rehearse(encoder: Encoder) -> Iterator[str]:
-    """Writes one frame to memory and reads it back. Refuses what fails, and names what was lost."""
+    """Write one frame to memory and read it back. Refuse what fails, and name what was lost."""
     frame, wanted, file = encoder.new_frame(), encoder.clip, io.BytesIO()
     for plane in planes_of(frame):
         plane[...] = 1 << wanted.storage.bits - 1

@@ -29,14 +29,14 @@ class Piece(NamedTuple):
     start: float
     stop: float
     number: int
-    """Its first frame's, in the whole video."""
+    """The number of the piece's first frame in the whole video."""
     frames: int | None
     can_seek: bool = False
-    """Whether decoding may start just before it."""
+    """True if decoding may start just before the piece."""
 
 
 def cut_into_pieces(source: Source, start: float, stop: float, pixels: int) -> list[Piece]:
-    """At key frames, where there are any near. This reads the packets and decodes none."""
+    """Cut at key frames, where there are any near. This reads the packets and decodes none."""
     clip, times, keys = source.clip, array("q"), array("q")
     rising, is_regular, count = Rising(float(clip.tick)), True, 0
     for packet in source.packets():

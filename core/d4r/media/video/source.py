@@ -16,7 +16,7 @@ from d4r.graph.output_size import check_output_size
 from d4r.media.video.clip import clip_of, graph_of
 
 ANY_TEXT: dict[str, Any] = {"metadata_errors": "surrogateescape"} if av.__version__ < "19" else {}
-"""Lets tags through that are not UTF-8, as PyAV does unasked from version 19."""
+"""This lets tags through that are not UTF-8, as PyAV does unasked from version 19."""
 _RETREAT_SECONDS = 12
 _JUMP_SECONDS = 1
 
@@ -122,17 +122,17 @@ class Source:
 
     @property
     def start_seconds(self) -> float:
-        """Where a player's clock starts."""
+        """The time at which a player's clock starts."""
         return max(0.0, float((self.container.start_time or 0) / av.time_base))
 
     def packets(self) -> Iterator[Any]:
-        """Of all streams, from where reading stands."""
+        """Yield the packets of all streams, from the current position."""
         with self._reading():
             replayed = (self._read.popleft() for _ in range(len(self._read)))
             yield from (each for each in chain(replayed, self.container.demux()) if each.size)
 
     def seek(self, time: int | None) -> None:
-        """To a key frame before that time, as well as the format can; or exactly to the start."""
+        """Seek to a key frame before that time, as well as the format can, or exactly to the start."""
         self._read.clear()
         if time is not None:
             with suppress(av.FFmpegError):
@@ -143,7 +143,7 @@ class Source:
     def frames(
         self, start: int | None = None, other: Callable[[Any], object] | None = None
     ) -> Iterator[Timed]:
-        """From where reading stands, or from before `start`. `other` gets the other streams' packets."""
+        """Decode from the current position, or from before `start`. `other` gets other streams' packets."""
         if start is None:
             yield from self._decoded(other)
             return
@@ -183,7 +183,7 @@ class Source:
 
 
 def deinterlaced(frames: Iterator[Timed]) -> Iterator[Timed]:
-    """One whole frame for each pair of fields, at the same time."""
+    """Yield one whole frame for each pair of fields, at the same time."""
     graph, waiting = None, deque[Timed]()
     for number, each in enumerate(chain(frames, [None])):
         if each:

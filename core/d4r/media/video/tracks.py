@@ -17,7 +17,7 @@ _STAND_INS = {
 }
 _BITS_A_CHANNEL = 96_000
 _OF_THE_OLD_STREAM = ("duration", "encoder", "bps", "number_of_", "_statistics", "vendor_id")
-"""How the names of tags start that would no longer be true."""
+"""Tags whose names start so would no longer be true."""
 
 
 class Stretch(NamedTuple):
@@ -32,7 +32,7 @@ class Stretch(NamedTuple):
 
 
 def copy_description(source: Any, result: Any) -> None:
-    """Of a stream or a whole file."""
+    """Copy the tags and disposition of a stream, or of a whole file."""
     result.metadata.update(
         {
             name: text
@@ -87,7 +87,7 @@ def _stand_in(kind: str, container: str) -> str:
 
 
 class Sound(Copied):
-    """Encoded anew."""
+    """An audio track that is encoded anew."""
 
     def _add(self) -> Any:
         codec, old = av.Codec(_stand_in("audio", self._output.format.name), "w"), self._source.codec_context

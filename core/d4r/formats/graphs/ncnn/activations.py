@@ -17,7 +17,7 @@ _FIRST_REVERSED = 7
 
 
 def fused_activation(call: LayerCall, x: str) -> str:
-    """What settings 9 and 10 put after a layer with weights."""
+    """Add the activation that settings 9 and 10 put after a layer with weights."""
     net, kind, values = call.net, call.layer.whole(9), call.layer.numbers(10)
     match kind:
         case 0:

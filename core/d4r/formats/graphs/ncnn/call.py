@@ -40,6 +40,6 @@ class LayerCall(Conversion):
         return lambda trial: evaluate(self.layer.texts[key], self.shapes(trial))
 
     def refuse(self, key: int, what: str) -> None:
-        """If a setting asks for something that d4r does not have."""
+        """Raise an error if a setting is used, since it asks for something that d4r does not have."""
         if any(self.layer.numbers(key)):
             raise InputError(f"it has {what} (setting {key}), which d4r does not support")

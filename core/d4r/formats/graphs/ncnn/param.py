@@ -37,7 +37,7 @@ class ParamLayer(NamedTuple):
         return [_whole(key, each) for each in self.numbers(key)]
 
     def pair(self, key: int, default: int) -> tuple[int, int]:
-        """Height and width, where the height is ten keys on and defaults to the width."""
+        """Return a height and a width, where the height is ten keys on and defaults to the width."""
         width = self.whole(key, default)
         return self.whole(key + 10, width), width
 

@@ -34,7 +34,7 @@ class WeightReader:
         return as_floats(self._take("float32", math.prod(shape))).reshape(shape)
 
     def tagged(self, count: int) -> Floats:
-        """After a word that says how they are stored. Any unknown one means a table of 256 values."""
+        """Read weights after a tag that gives their type. An unknown tag means a table of 256 values."""
         tag = int(self._take("uint32", 1)[0])
         if tag == _INT8:
             raise InputError("its weights are quantised to int8; use the model's f16 or f32 form")

@@ -17,7 +17,7 @@ from d4r.model import Model
 
 OPSETS = range(7, 27)
 
-# What ONNX's metadata for pictures calls each range → the factor and term that take 0..1 there.
+# ONNX's name for each range of a picture → the factor and term that take 0..1 there.
 _RANGES = {"nominalrange_0_255": (255, 0), "normalized_1_1": (2, -1), "nominalrange_16_235": (219, 16)}
 
 

@@ -89,7 +89,7 @@ def _gather(call: NodeCall) -> View:
 
 @converts("ScatterND")
 def _scatter(call: NodeCall) -> View:
-    """An assignment to some channels. It may list every pixel, so a small picture is tried."""
+    """Assign to some channels. The indices may list every pixel, so a small picture is tried."""
     view, trial = call.view(), call.sizing.declared or (4 * call.net.multiple, 6 * call.net.multiple)
     places = tuple(np.moveaxis(call.sized(1)(trial), -1, 0))
     shape = call.views.shape(view, trial)

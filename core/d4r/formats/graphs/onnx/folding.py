@@ -24,7 +24,7 @@ FOLDED = {
 }
 
 _SMALL = 64
-"""Elements. Shapes and lists of axes have no more."""
+"""Shapes and lists of axes have no more elements than this."""
 _MOST_SIZED = 1 << 16
 _MAX_DEPTH = 100
 _SPARE_BYTES = 64 << 20
@@ -44,7 +44,7 @@ def at_size(value: Array | Sized, trial: Trial) -> Array:
 
 
 class ConstantFolder:
-    """What it makes may be a few times as large as what the file holds."""
+    """Evaluates constant nodes. Their results may be a few times as large as the file."""
 
     def __init__(self, opset: int, file_bytes: Callable[[], int]) -> None:
         self._opset, self._file_bytes, self._made = opset, file_bytes, 0
@@ -90,7 +90,7 @@ class ConstantFolder:
             raise InputError(f"its {node.op_type} of constants fails ({str(error).strip():.120})") from None
 
     def _count(self, node: onnx.NodeProto, given: dict[str, Array]) -> int:
-        """How many elements it will make, before it does."""
+        """Count the elements that a node will make, before it makes them."""
         types = {
             name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in given.items()

@@ -89,7 +89,7 @@ class NodeCall(Conversion):
 
 
 def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Those that the first output depends on."""
+    """List the nodes that the first output depends on."""
     if len(graph.node) > MAX_NODES:
         raise InputError(f"it has {len(graph.node)} nodes; the limit is {MAX_NODES}")
     made = {name: at for at, node in enumerate(graph.node) for name in node.output if name}

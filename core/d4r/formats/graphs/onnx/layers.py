@@ -29,7 +29,7 @@ _ROUNDINGS = {
 
 
 def _placed(call: NodeCall, op: AnyWindow) -> AnyWindow:
-    """With the node's strides, dilations and explicit padding."""
+    """Give a window the node's strides, dilations and explicit padding."""
     if len(op.taps) != 2:
         raise InputError("d4r has only windows of two dimensions")
     stride, dilation = (tuple(call.attribute(name, (1, 1))) for name in ("strides", "dilations"))
