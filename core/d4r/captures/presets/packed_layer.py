@@ -65,7 +65,7 @@ def _parts(kind: str) -> list[_Part]:
 
 
 def _positions(kind: str, part: _Part) -> Positions:
-    """Give [copy][...] offsets in elements from the part's start. Matrices lie in column-major 16×16 tiles."""
+    """Give [copy][...] offsets in elements within the part. Matrices lie in column-major 16×16 tiles."""
     shape = layer_layout(kind).positions[part.name][part.place].shape
     if not is_fp8(part.name):
         return np.arange(part.copies * np.prod(shape)).reshape(part.copies, *shape)

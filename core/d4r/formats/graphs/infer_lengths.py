@@ -108,7 +108,7 @@ class SizeInference:
     def same_padding(
         self, tensor: str, spans: tuple[int, ...], stride: tuple[int, ...], lower: bool
     ) -> tuple[int, ...]:
-        """Pad as TensorFlow does, to leave ⌈length / stride⌉ pixels. An odd pixel comes first if it is `lower`."""
+        """Pad as TensorFlow does, to leave ⌈length / stride⌉ pixels. An odd pixel leads if `lower`."""
         leads, trails = [], []
         for axis, (span, step) in enumerate(zip(spans, stride, strict=True)):
             total = max(0, span - 1 - (self.length(tensor, axis) - 1) % step)

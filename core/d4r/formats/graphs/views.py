@@ -19,7 +19,7 @@ class Digit(NamedTuple):
     axis: str
     """The axis is `c`, `y` or `x`."""
     count: int = 0  # type: ignore[assignment]
-    """The count is 0 for the picture's rows or columns. Else a `y` or `x` digit counts within their blocks."""
+    """The count is 0 for the picture's rows or columns. Else a `y` or `x` digit counts within blocks."""
 
 
 Y, X = Digit("y"), Digit("x")
