@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.device import cache
 from d4r.formats import package
 from d4r.graph.signatures import EFFECTS
 from d4r.media.pictures import Bitmap, read_picture, write_picture
-from d4r.runtime import cache
 from d4r.testing.effects_suite import CHAINS, chained, random_cnn2
 from d4r.testing.graphs import compact, picture
 from helpers import d4r_command

@@ -5,8 +5,8 @@ import pytest
 
 import d4r
 from d4r.compiler import Samples, make_plan
+from d4r.device import cache
 from d4r.device.cache import CacheEntry
-from d4r.runtime import cache
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
 from d4r.testing.suite import assert_same_picture

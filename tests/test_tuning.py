@@ -11,9 +11,9 @@ import d4r
 from d4r.compiler import Samples, make_plan
 from d4r.compiler.code import CodeSource
 from d4r.compiler.tuned import Tuned, problem_of, read_tuned, write_tuned
+from d4r.device import cache
 from d4r.device.selection import select
 from d4r.formats import package
-from d4r.runtime import cache
 from d4r.runtime.gpu import GpuRunner
 from d4r.testing.graphs import compact, picture
 from d4r.testing.suite import assert_same_picture
