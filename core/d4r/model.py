@@ -14,7 +14,7 @@ _LOWEST_SAFE_PSNR = 50.0
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Model:
-    """What `d4r.load` returns and `d4r.Engine` runs."""
+    """A loaded network, which `d4r.load` returns and `d4r.Engine` runs."""
 
     name: str
     architecture: str

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from d4r.captures import Capture
+from d4r.captures.dumps import FORMATS, ImageDump
+from d4r.captures.survey import Survey
 from d4r.cli import common
 from d4r.errors import InputError
 from d4r.files import check_folder
-from d4r.formats.captures import Capture
-from d4r.formats.captures.dumps import FORMATS, ImageDump
-from d4r.formats.captures.survey import Survey
 
 FrameOption = Annotated[
     int | None, typer.Option("--frame", metavar="N", help="The capture's frame to take, counted from 0.")
@@ -39,7 +39,7 @@ def inspect_capture(capture: Capture, textures: Path | None, *, overwrite: bool,
 
 
 def _save_textures(capture: Capture, folder: Path) -> None:
-    from d4r.media.pictures import Picture, write_picture
+    from d4r.media.pictures import Bitmap, write_picture
 
     images = [each for each in capture.dumps if isinstance(each, ImageDump) and each.format in FORMATS]
     if not images:
@@ -47,9 +47,9 @@ def _save_textures(capture: Capture, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for image in images:
         pixels = image.read()
-        if pixels.shape[2] == 2:  # As red and green, since two channels would pass for grey and alpha.
+        if pixels.shape[2] == 2:  # Save red and green: two channels would pass for grey and alpha.
             pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 1)))
-        picture = Picture(pixels[..., :3], pixels[..., 3:] if pixels.shape[2] == 4 else None)
+        picture = Bitmap(pixels[..., :3], pixels[..., 3:] if pixels.shape[2] == 4 else None)
         write_picture(folder / f"{image.path.stem}.exr", picture)
     common.say(f"wrote {len(images)} textures into {folder}")
 

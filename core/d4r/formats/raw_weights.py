@@ -25,14 +25,14 @@ CHUNK_WIDTH = 32
 """The MLP's hidden channels are stored in chunks of this many."""
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     positions: Mapping[str, Positions]
     size: int
-    """In bytes. Any beyond these are spare."""
+    """The length in bytes. Any bytes beyond these are spare."""
 
 
 def is_fp8(name: str) -> bool:
-    """Whether an operation's array of this name is a matrix. The others are f16."""
+    """Tell whether an operation's array of this name is an FP8 matrix. The others are f16."""
     return not name.endswith(("bias", "gain"))
 
 
@@ -60,7 +60,7 @@ def _shuffled_bits(number: Positions, *sources: int) -> Positions:
 
 
 def pair_order(count: int) -> Positions:
-    """Where each channel is stored, within its group of 32."""
+    """Return where each channel is stored, within its group of 32."""
     index = np.arange(count)
     return index & ~31 | _shuffled_bits(index, 1, 4, 3, 2, 0)
 
@@ -102,7 +102,7 @@ class _Sequence:
 
 
 @cache
-def layer_layout(kind: str) -> Layout:
+def layer_layout(kind: str) -> WeightLayout:
     shape = KINDS[kind]
     channels, parts = shape.channels, _Sequence(DITHER_BYTES if shape.embeds else 0)
     at: dict[str, Positions] = {}
@@ -136,19 +136,21 @@ def layer_layout(kind: str) -> Layout:
     at |= {"hidden": np.hstack(hidden), "hidden_bias": np.hstack(hidden_bias), "output": np.vstack(output)}
     if shape.merged:
         at["merge"], at["merge_bias"] = parts.paired_product(4 * channels, shape.merged)
-    return Layout(at, parts.end)
+    return WeightLayout(at, parts.end)
 
 
-def merge_layout() -> Layout:
+def merge_layout() -> WeightLayout:
     parts = _Sequence(DITHER_BYTES)
     weight, bias = parts.paired_product(128, 64)
-    return Layout({"weight": weight, "bias": bias}, parts.end)
+    return WeightLayout({"weight": weight, "bias": bias}, parts.end)
 
 
-def expand_layout() -> Layout:
+def expand_layout() -> WeightLayout:
     """Of each pixel's 32 stored columns, the first 20 are used."""
     parts, used = _Sequence(), np.arange(128) % 32 < 20
-    return Layout({"weight": parts.matrix(64, 128)[:, used], "bias": parts.vector(128)[used]}, parts.end)
+    return WeightLayout(
+        {"weight": parts.matrix(64, 128)[:, used], "bias": parts.vector(128)[used]}, parts.end
+    )
 
 
 def gather(raw: bytes, name: str, positions: Positions) -> Floats:
@@ -174,7 +176,7 @@ def _check_length(raw: bytes, size: int) -> None:
         raise InputError(f"its weights take {size} bytes, and only {len(raw)} follow their pointer")
 
 
-def _read(raw: bytes, layout: Layout) -> dict[str, Any]:
+def _read(raw: bytes, layout: WeightLayout) -> dict[str, Any]:
     _check_length(raw, layout.size)
     return {name: gather(raw, name, positions) for name, positions in layout.positions.items()}
 
@@ -186,22 +188,22 @@ def read_layer(raw: bytes, kind: str, shift_x: int, shift_y: int) -> WindowLayer
 
 
 def read_merge(raw: bytes) -> TokenMerge:
-    """Preset M's input product."""
+    """Read preset M's input product."""
     return TokenMerge(**_read(raw, merge_layout()))
 
 
 def read_expand(raw: bytes) -> TokenExpand:
-    """Preset M's expansion product."""
+    """Read preset M's expansion product."""
     return TokenExpand(**_read(raw, expand_layout()))
 
 
 def read_dither(raw: bytes) -> Floats:
-    """From the input kernel's weights, of either preset."""
+    """Read the dither table from the input kernel's weights, of either preset."""
     _check_length(raw, DITHER_BYTES)
     return np.frombuffer(raw, "<u2", DITHER_BYTES // 2).reshape(DITHER_SHAPE).astype(np.float32)
 
 
-def write_weights(arrays: Mapping[str, Floats], layout: Layout) -> bytes:
+def write_weights(arrays: Mapping[str, Floats], layout: WeightLayout) -> bytes:
     """An operation's arrays in a layout. Bytes that it does not use are zeros."""
     raw = bytearray(layout.size)
     for name, positions in layout.positions.items():
@@ -210,12 +212,12 @@ def write_weights(arrays: Mapping[str, Floats], layout: Layout) -> bytes:
 
 
 def spare_name(layer: Layer) -> str:
-    """In a model's `extras`."""
+    """Name a layer's spare bytes in a model's `extras`."""
     return f"{layer.name}.spare"
 
 
 def spare_bytes(allocations: Sequence[bytes]) -> dict[str, bytes]:
-    """What follows the weights of each of LAYERS. Nothing reads it, but an exact export holds it."""
+    """Return what follows the weights of each of LAYERS. Nothing reads it, but an exact export holds it."""
     return {
         spare_name(layer): spare
         for layer, raw in zip(LAYERS, allocations, strict=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED
-from d4r.formats.checkpoint import as_floats, element_type
+from d4r.formats.elements import as_floats, element_type
 from d4r.graph.ops import Floats
 
 _TYPES = {
@@ -26,7 +26,7 @@ _TYPES = {
 
 
 def is_safetensors(start: bytes) -> bool:
-    """They begin with the length of a JSON header, as a u64."""
+    """These files begin with the length of a JSON header, as a u64."""
     return start[4:9] == b"\0\0\0\0{"
 
 

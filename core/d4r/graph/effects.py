@@ -9,13 +9,12 @@ from d4r.errors import InputError
 from d4r.graph.checks import check_choice
 from d4r.graph.ops import Op
 from d4r.graph.shapes import Shape, merged_axes
+from d4r.graph.signatures import ARITY, EFFECTS
 from d4r.graph.temporal import IMAGES
-from d4r_kernels.effects.expressions import ARITY
-from d4r_kernels.effects.library import EFFECTS
 
 MAX_EFFECTS = 1000
 MAX_TERMS = 20_000
-"""In all of a chain's expressions, defaults included. Each becomes code."""
+"""This limits all of a chain's expressions together, defaults included. Each becomes code."""
 MAX_NAMES = 256
 LARGEST_NUMBER = 3.4e38
 
@@ -53,7 +52,7 @@ def _check_expression(terms: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Effects(Op):
-    """Geometry first, with one sample; then colour, in order. Grey becomes RGB, and alpha only moves.
+    """Moves pixels first, with one sample, and then changes colour. Grey becomes RGB, and alpha only moves.
 
     With `blend` in it, it takes a second picture of the same size.
     """

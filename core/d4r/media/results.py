@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from d4r.errors import InputError
 from d4r.files import check_destination, check_folder, remove_unfinished, replacing
 from d4r.media import FrameFormat
-from d4r.media.pictures import Picture, write_picture
+from d4r.media.pictures import Bitmap, write_picture
 
 _MIN_DIGITS = 4
 
@@ -27,7 +27,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def check_results(paths: list[Path], *, overwrite: bool, sources: Iterable[Path]) -> None:
-    """Their folder may be absent, or hold other files."""
+    """The results' folder may be absent, or hold other files."""
     folder = paths[0].parent
     if folder.suffix.lower() in (".exr", ".png") and not folder.is_dir():
         raise InputError(f"each frame gets a file of its own, so give a folder's name, not {folder}")
@@ -63,4 +63,4 @@ def write_result(path: Path, result: NDArray[Any], form: FrameFormat, *, hdr: bo
     if form == "png":
         colour = _png_codes(hdr=hdr)[colour.view(np.uint16)]
         alpha = _png_codes(hdr=False)[alpha.view(np.uint16)]
-    write_picture(path, Picture(colour, alpha if alpha.size else None))
+    write_picture(path, Bitmap(colour, alpha if alpha.size else None))

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from d4r.engine.history import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.errors import InputError, error_context
 from d4r.graph.frame import Pair
+from d4r.graph.output_size import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
 from d4r.media.exr import ExrImage, find_image
@@ -56,24 +56,24 @@ class Sequence:
 
     @property
     def files(self) -> set[Path]:
-        """All that it reads."""
+        """Every file that the sequence reads."""
         return {self.path, *(image.path for frame in self._frames for image in frame.images.values())}
 
     def frames(self) -> Generator[dict[str, Any], None, None]:
-        """Each frame as the keywords of `Engine.run`. The next few are read in the background."""
+        """Yield each frame as the keywords of `Engine.run`. The next few are read in the background."""
         pixels = max(frame.render[0] * frame.render[1] for frame in self._frames)
         return overlapped(self._read, range(len(self)), lambda _: pixels * _PIXEL_BYTES)
 
     def _read(self, number: int) -> dict[str, Any]:
         frame = self._frames[number]
-        with _blaming(f"{self.path}, frame {number}"):
+        with _reading(f"{self.path}, frame {number}"):
             arrays = {role: image.read(frame.render) for role, image in frame.images.items()}
         return arrays | {"depth": arrays["depth"][..., 0]} | frame.settings
 
 
 def read_sequence(path: Path) -> Sequence:
-    """Checks every key, and that every image is there and has the right size."""
-    with _blaming(str(path)):
+    """Check every key, and that every image is there and has the right size."""
+    with _reading(str(path)):
         top = _parse(path)
         _check_keys(top, _TOP_KEYS, required=_TOP_KEYS)
         output = _size(top, "output")
@@ -83,13 +83,13 @@ def read_sequence(path: Path) -> Sequence:
             raise _wrong(top, "frames", "a list of at least one frame")
     frames = []
     for number, entry in enumerate(top["frames"]):
-        with _blaming(f"{path}, frame {number}"):
+        with _reading(f"{path}, frame {number}"):
             frames.append(_frame(entry, path.parent, output, is_first=number == 0))
     return Sequence(path, output, tuple(frames))
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _reading(place: str) -> Iterator[None]:
     with error_context(place):
         try:
             yield
@@ -210,7 +210,7 @@ def _image(entry: dict[str, Any], role: str, folder: Path) -> _Image:
     if not isinstance(text, str) or not text:
         raise _wrong(entry, role, "a file's name")
     exr = _EXR_NAME.fullmatch(text)
-    name = (exr[1] if exr else text).replace("\\", "/")  # As written on Windows.
+    name = (exr[1] if exr else text).replace("\\", "/")  # Windows writes backslashes.
     # macOS may list an accented name in another form than the one that its copy elsewhere has.
     paths = [folder / each for each in (name, normalize("NFC", name), normalize("NFD", name))]
     path = next(filter(Path.is_file, paths), None)

@@ -6,7 +6,7 @@ from itertools import product
 from typing import ClassVar
 
 from d4r_kernels.convolution.tile_writers import Corner, SharedWriter
-from d4r_kernels.convolution.tiled import Piece, Tiled
+from d4r_kernels.convolution.tiled import Tiled, VectorPlace
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
 from d4r_kernels.schedule import Grid, Preparation
@@ -28,7 +28,7 @@ from d4r_shaders import (
 )
 
 _Sums = list[dict[Index, Variable[Tile]]]
-"""By row, and by first channel."""
+"""The sums are indexed by row, and then by first channel."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Streamed(Tiled):
 
     staged_tiles: int
     prefetches: bool = False
-    """Whether the next channels are on their way while these are multiplied, in unrolled steps."""
+    """True if the next channels are prefetched while these are multiplied, in unrolled steps."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (2, 4, 5, 8),
@@ -69,7 +69,7 @@ class Streamed(Tiled):
 
     @property
     def _items(self) -> int:
-        """Vectors to stage."""
+        """The number of vectors to stage."""
         return self.staged_rows * self.staged_width * self.staged_groups
 
     @property
@@ -108,7 +108,7 @@ class Streamed(Tiled):
                 for item in items:
                     row, column, group = self._place(item)
                     is_wanted = (item.value < self._items) & (chunk.value < chunks)
-                    pieces.append(Piece(left * across + column, top * down + row, group, is_wanted))
+                    pieces.append(VectorPlace(left * across + column, top * down + row, group, is_wanted))
                 return self.fetch(pieces, chunk * self.staged_groups) if pieces else []
 
             mine = [

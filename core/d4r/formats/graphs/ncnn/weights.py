@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.formats.checkpoint import as_floats, element_type
+from d4r.formats.elements import as_floats, element_type
 from d4r.formats.graphs.views import Array
 from d4r.graph.ops import Floats
 
@@ -14,7 +14,7 @@ _INT8 = 0x000D4B38
 MISMATCH = "the two files do not belong together, or one is damaged"
 
 
-class Weights:
+class WeightReader:
     def __init__(self, content: bytes) -> None:
         self._content, self._at = content, 0
 
@@ -34,7 +34,7 @@ class Weights:
         return as_floats(self._take("float32", math.prod(shape))).reshape(shape)
 
     def tagged(self, count: int) -> Floats:
-        """After a word that says how they are stored. Any unknown one means a table of 256 values."""
+        """Read weights after a tag that gives their type. An unknown tag means a table of 256 values."""
         tag = int(self._take("uint32", 1)[0])
         if tag == _INT8:
             raise InputError("its weights are quantised to int8; use the model's f16 or f32 form")

@@ -13,70 +13,18 @@ from d4r.errors import InputError
 from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.views import Array
 
-FOLDED = frozenset(
-    [
-        "Abs",
-        "Add",
-        "And",
-        "Cast",
-        "CastLike",
-        "Ceil",
-        "Clip",
-        "Concat",
-        "ConstantOfShape",
-        "Div",
-        "Equal",
-        "Exp",
-        "Expand",
-        "Flatten",
-        "Floor",
-        "Gather",
-        "Greater",
-        "GreaterOrEqual",
-        "Identity",
-        "Less",
-        "LessOrEqual",
-        "Log",
-        "MatMul",
-        "Max",
-        "Min",
-        "Mod",
-        "Mul",
-        "Neg",
-        "Not",
-        "Or",
-        "Pad",
-        "Pow",
-        "Range",
-        "Reciprocal",
-        "ReduceMax",
-        "ReduceMean",
-        "ReduceMin",
-        "ReduceProd",
-        "ReduceSum",
-        "Reshape",
-        "Round",
-        "ScatterND",
-        "Sigmoid",
-        "Sign",
-        "Size",
-        "Slice",
-        "Softmax",
-        "Split",
-        "Sqrt",
-        "Squeeze",
-        "Sub",
-        "Sum",
-        "Tanh",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
-)
+FOLDED = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "MatMul", "Clip"),
+    *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Sigmoid", "Tanh"),
+    *("And", "Or", "Not", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where"),
+    *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "Softmax"),
+    *("Identity", "Cast", "CastLike", "ConstantOfShape", "Range", "Size"),
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Pad"),
+    *("Concat", "Split", "Slice", "Gather", "ScatterND"),
+}
 
 _SMALL = 64
-"""Elements. Shapes and lists of axes have no more."""
+"""Shapes and lists of axes have no more elements than this."""
 _MOST_SIZED = 1 << 16
 _MAX_DEPTH = 100
 _SPARE_BYTES = 64 << 20
@@ -95,8 +43,8 @@ def at_size(value: Array | Sized, trial: Trial) -> Array:
     return value.at(trial) if isinstance(value, Sized) else value
 
 
-class Folder:
-    """What it makes may be a few times as large as what the file holds."""
+class ConstantFolder:
+    """Evaluates constant nodes. Their results may be a few times as large as the file."""
 
     def __init__(self, opset: int, file_bytes: Callable[[], int]) -> None:
         self._opset, self._file_bytes, self._made = opset, file_bytes, 0
@@ -142,7 +90,7 @@ class Folder:
             raise InputError(f"its {node.op_type} of constants fails ({str(error).strip():.120})") from None
 
     def _count(self, node: onnx.NodeProto, given: dict[str, Array]) -> int:
-        """How many elements it will make, before it does."""
+        """Count the elements that a node will make, before it makes them."""
         types = {
             name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in given.items()

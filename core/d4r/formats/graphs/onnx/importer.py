@@ -8,42 +8,34 @@ import onnx
 from onnx import helper
 
 from d4r.errors import InputError
-from d4r.formats.checkpoint import as_floats
+from d4r.formats.elements import as_floats
 from d4r.formats.graphs.arithmetic import Views
-from d4r.formats.graphs.blame import node_context
+from d4r.formats.graphs.converting import Conversion, Converters, node_context
 from d4r.formats.graphs.infer_lengths import Trial
-from d4r.formats.graphs.onnx.folding import FOLDED, Folder, Sized, at_size
+from d4r.formats.graphs.onnx.folding import FOLDED, ConstantFolder, Sized, at_size
 from d4r.formats.graphs.onnx.tensors import TensorReader
 from d4r.formats.graphs.views import Array, Operand, View
 from d4r.graph.graph import MAX_NODES
 from d4r.graph.ops import Floats
 
 Value = Array | Sized | View
-Converter = Callable[["Call"], Value | list[Any]]
 
-CONVERTERS: dict[str, Converter] = {}
-"""For nodes that take a picture."""
+CONVERTERS = Converters()
+"""Only the nodes that take a picture have converters."""
+converts = CONVERTERS.register
 
 _TYPE_OR_SIZE_ONLY = {"Shape": 0, "CastLike": 1}
 """The input whose values these do not read."""
 
 
-def converts(*names: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(names, converter))
-        return converter
-
-    return register
-
-
-class Call:
-    """A node, with its inputs."""
+class NodeCall(Conversion):
+    inputs: Sequence[Value | None]
 
     def __init__(
         self, node: onnx.NodeProto, inputs: Sequence[Value | None], views: Views, opset: int
     ) -> None:
-        self.op, self.outputs, self.inputs = node.op_type, len(node.output), inputs
-        self.views, self.net, self.sizing, self.opset = views, views.net, views.sizing, opset
+        super().__init__(inputs, views)
+        self.op, self.outputs, self.opset = node.op_type, len(node.output), opset
         self._attributes = {each.name: each for each in node.attribute}
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -54,11 +46,6 @@ class Call:
         """Empty arrays stand for inputs that were left out, too."""
         value = self.inputs[place] if place < len(self.inputs) else None
         return value is not None and not (isinstance(value, np.ndarray) and value.size == 0)
-
-    def view(self, place: int = 0) -> View:
-        if not isinstance(value := self.inputs[place], View):
-            raise InputError(f"its input {place + 1} must come from the picture")
-        return value
 
     def picture(self) -> str:
         """The first input, as N×C×H×W."""
@@ -102,7 +89,7 @@ class Call:
 
 
 def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Those that the first output depends on."""
+    """List the nodes that the first output depends on."""
     if len(graph.node) > MAX_NODES:
         raise InputError(f"it has {len(graph.node)} nodes; the limit is {MAX_NODES}")
     made = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
@@ -144,7 +131,7 @@ def _check_supported(nodes: Iterable[onnx.NodeProto], pictures: set[str]) -> Non
 class Importer:
     def __init__(self, views: Views, opset: int, reader: TensorReader, inputs: dict[str, Value]) -> None:
         self._views, self._opset, self._reader, self._values = views, opset, reader, inputs
-        self._folder = Folder(opset, lambda: reader.bytes_read)
+        self._folder = ConstantFolder(opset, lambda: reader.bytes_read)
 
     def run(self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> Value | None:
         values, stored = self._values, {each.name: each for each in graph.initializer}
@@ -163,7 +150,7 @@ class Importer:
         return values.get(graph.output[0].name)
 
     def _convert(self, node: onnx.NodeProto, inputs: list[Any]) -> Value | list[Any]:
-        call = Call(node, inputs, self._views, self._opset)
+        call = NodeCall(node, inputs, self._views, self._opset)
         if node.op_type == "Constant":
             value = helper.get_attribute_value(node.attribute[0])
             if isinstance(value, onnx.TensorProto):

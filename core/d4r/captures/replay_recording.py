@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from d4r.captures import CapturedLaunch, NotRecordedError
+from d4r.captures.dumps import RGB10A2, RGBA8, ImageDump, parse_dump, unpack_unorm
 from d4r.errors import InputError
-from d4r.formats.captures import Launch, NotRecordedError
-from d4r.formats.captures.dumps import RGB10A2, RGBA8, ImageDump, parse_dump, unpack_unorm
 from d4r.formats.raw_weights import decode_fp8
 from d4r.graph import FrameValues, Sizes
 from d4r.graph.ops import Floats
@@ -63,12 +63,12 @@ def _read_half_history(path: Path, size: Size) -> Floats:
 
 
 @dataclass(frozen=True)
-class Recording:
-    launch: Launch
+class LaunchRecording:
+    launch: CapturedLaunch
     note: Callable[[str], None]
-    """Tells the user what was assumed."""
+    """This tells the user what was assumed."""
     half_history: Path | None = None
-    successor: Launch | None = None
+    successor: CapturedLaunch | None = None
     """A launch whose memory, as it found it, may stand in for this one's dump."""
 
     def tokens(self, argument: str, size: Size, channels: int) -> Floats:
@@ -86,7 +86,7 @@ class Recording:
             raise
 
     def image_size(self, *roles: str) -> Size | None:
-        """Of the first of these that was dumped."""
+        """Return the size of the first of these images that was dumped."""
         dumps = (self.launch.dumps.get(self.launch.offset(role)) for role in roles)
         return next(((each.width, each.height) for each in dumps if isinstance(each, ImageDump)), None)
 

@@ -6,9 +6,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from d4r.errors import InputError, error_context
-from d4r.formats import raw_weights
-from d4r.formats.presets.packed_layer import (
+from d4r.captures.presets.packed_layer import (
     BIAS_ROWS,
     WORDS,
     PackedLayer,
@@ -17,6 +15,8 @@ from d4r.formats.presets.packed_layer import (
     padded,
     unpack_layer,
 )
+from d4r.errors import InputError, error_context
+from d4r.formats import raw_weights
 from d4r.graph import TokenExpand, TokenMerge, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS, M_CONSTANTS, Constants, Layer, Preset
@@ -24,7 +24,7 @@ from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS, M_CONSTANTS, Consta
 MATRICES, VECTORS, OFFSETS = "weights8.bin", "weights16.bin", "offsets.bin"
 
 TAGS = {"M": "D4RM0004", "L": "D4RL0002"}
-"""The ones that are written."""
+"""The tags that d4r writes."""
 _READ_TAGS = {f"D4RM000{version}": "M" for version in range(3, 8)} | {"D4RL0001": "L", "D4RL0002": "L"}
 
 # The tag and both files' sizes. Then M has five positions, and L its dither's position and its constants.
@@ -93,12 +93,12 @@ def _product(matrix: bytes, bias: bytes, rows: int, columns: int) -> tuple[Float
     return weight, one_copy("bias", copies)
 
 
-def _blaming_layer(layer: Layer) -> AbstractContextManager[None]:
+def _layer_context(layer: Layer) -> AbstractContextManager[None]:
     return error_context(f"layer {layer.name}, where {OFFSETS} puts it in {MATRICES} and {VECTORS}")
 
 
 def read(files: Mapping[str, bytes], *, hdr: bool) -> Preset:
-    """With the usual shifts, since these files hold none."""
+    """Read a preset. Its layers get the usual shifts, since these files hold none."""
     offsets, tag = files[OFFSETS], read_tag(files[OFFSETS])
     if tag not in _READ_TAGS:
         raise InputError(f"{OFFSETS} has the tag {tag!r}; d4r reads {', '.join(_READ_TAGS)}")
@@ -116,7 +116,7 @@ def read(files: Mapping[str, bytes], *, hdr: bool) -> Preset:
     vectors = _pieces(files, VECTORS, vector_bytes, [each[1] for each in records] + own_vectors)
     ops = []
     for layer, record, *strings in zip(layers, records, matrices, vectors, strict=False):
-        with _blaming_layer(layer):
+        with _layer_context(layer):
             packed = PackedLayer(strings[0], strings[1], record[2:])
             ops.append(unpack_layer(packed, layer.kind, layer.shift, layer.shift))
     with error_context(f"the dither table in {VECTORS}"):
@@ -129,8 +129,8 @@ def read(files: Mapping[str, bytes], *, hdr: bool) -> Preset:
         return Preset(
             hdr=hdr, dither=dither, constants=constants, first=ops[0], layers=ops[1:-1], last=ops[-1]
         )
-    with _blaming_layer(L_INPUT):
+    with _layer_context(L_INPUT):
         first = TokenMerge(*_product(matrices[-2], vectors[-3], 128, 64))
-    with _blaming_layer(L_OUTPUT):
+    with _layer_context(L_OUTPUT):
         last = TokenExpand(*_product(matrices[-1], vectors[-2], 64, 80))
     return Preset(hdr=hdr, dither=dither, constants=M_CONSTANTS, first=first, layers=ops, last=last)

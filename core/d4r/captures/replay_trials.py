@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from d4r.engine.history import LARGEST_OUTPUT, SMALLEST_RENDER
+from d4r.captures import CapturedLaunch, NotRecordedError, weights
+from d4r.captures.replay_recording import LaunchRecording, Recorded
 from d4r.errors import InputError
-from d4r.formats.captures import Launch, NotRecordedError, weights
 from d4r.graph import (
     Downsample,
     FrameValues,
@@ -24,10 +24,10 @@ from d4r.graph import (
     WindowLayer,
 )
 from d4r.graph.ops import Floats
+from d4r.graph.output_size import LARGEST_OUTPUT, SMALLEST_RENDER
 from d4r.graph.shapes import GRIDS, Size
 from d4r.graph.temporal import IMAGES, TemporalStage
 from d4r.networks.temporal import L_INPUT, L_OUTPUT, input_for
-from d4r.tools.replay_recording import Recorded, Recording
 
 _FIRST_RESULTS = ("feature", "packed", "output")
 """The roles of the images that go by their node's own name."""
@@ -38,7 +38,7 @@ class Check(NamedTuple):
     tensor: str
     expected: Recorded
     through_layer: bool = False
-    """Whether FP8 codes are computed on the way to it, so that flipped ones spread."""
+    """True if FP8 codes are computed on the way to the tensor, so that flipped ones spread."""
     merged: bool = False
 
 
@@ -53,7 +53,7 @@ class Trial:
 class _Builder:
     """Checks come first, so that a launch with nothing to compare is passed over before inputs are read."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: LaunchRecording) -> None:
         self.recording = recording
         self.launch = recording.launch
         self._gaps: list[str] = []
@@ -90,7 +90,7 @@ class _Builder:
         self._nodes.append(Node(name, op, inputs))
 
     def add_stage(self, name: str, op: TemporalStage, frame: FrameValues) -> None:
-        """Its inputs are the launch's images, but for the network's values."""
+        """Add a stage whose inputs, apart from the network's values, are the launch's images."""
         for role in op.roles:
             if role != "values":
                 self._inputs[role] = self.recording.input(role, frame)
@@ -103,19 +103,19 @@ class _Builder:
         return Trial(Graph(self._nodes), frame, self._inputs, self._checks)
 
 
-def _unusable(launch: Launch, name: str, rule: str) -> InputError:
+def _unusable(launch: CapturedLaunch, name: str, rule: str) -> InputError:
     what = launch.describe(launch.offset(name))
     return InputError(f"{launch.arguments_path}: {what} is {launch[name]}, and must be {rule}")
 
 
-def _grid(launch: Launch) -> Size:
+def _grid(launch: CapturedLaunch) -> Size:
     width, height = launch["grid"]
     if not all(4 <= side <= LARGEST_OUTPUT and side % 2 == 0 for side in (width, height)):
         raise _unusable(launch, "grid", f"even, from 4 to {LARGEST_OUTPUT}")
     return width, height
 
 
-def _sizes(launch: Launch, shortest: int = 1) -> Sizes:
+def _sizes(launch: CapturedLaunch, shortest: int = 1) -> Sizes:
     render, fine = launch["render_size"], launch["reconstruction_size"]
     output = fine[0] // 3 * 2, fine[1] // 3 * 2
     if not all(0 < side <= LARGEST_OUTPUT * 3 // 2 and side % 3 == 0 for side in fine):
@@ -125,8 +125,8 @@ def _sizes(launch: Launch, shortest: int = 1) -> Sizes:
     return Sizes(render, output)
 
 
-def _frame(launch: Launch, sizes: Sizes) -> FrameValues:
-    """With whichever values this kernel takes. It is an even frame, so layers keep their launch's shift."""
+def _frame(launch: CapturedLaunch, sizes: Sizes) -> FrameValues:
+    """Read the frame values that this kernel takes. The frame is even, so layers keep their shift."""
     pairs = ("jitter", "previous_jitter", "motion_scale", "motion_offset")
     values = {name: launch[name] for name in (*pairs, "reset", "depth_inverted") if name in launch.layout}
     for name in pairs:
@@ -135,7 +135,7 @@ def _frame(launch: Launch, sizes: Sizes) -> FrameValues:
     return FrameValues(sizes, **values)
 
 
-def _check_padded(launch: Launch, sizes: Sizes) -> None:
+def _check_padded(launch: CapturedLaunch, sizes: Sizes) -> None:
     if launch["grid"] != (padded := GRIDS["padded"].size(sizes)):
         raise _unusable(launch, "grid", f"the render size rounded up to a multiple of 32, {padded}")
 
@@ -255,7 +255,7 @@ _STAGES = {
 }
 
 
-def make_trial(recording: Recording) -> Trial:
-    """Raises NotRecordedError if the capture lacks an input, or every result."""
+def make_trial(recording: LaunchRecording) -> Trial:
+    """Build the trial, or raise NotRecordedError if the capture lacks an input, or every result."""
     trial = _Builder(recording)
     return trial.build(_STAGES.get(str(recording.launch.stage), _layer)(trial))

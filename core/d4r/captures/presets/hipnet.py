@@ -3,15 +3,15 @@
 import struct
 from collections.abc import Mapping, Sequence
 
+from d4r.captures.kernels import layer_kernel
 from d4r.errors import InputError
 from d4r.formats import raw_weights
-from d4r.formats.captures.kernels import layer_kernel
 from d4r.graph import WindowLayer
 from d4r.networks.temporal import LAYERS
 
 _HEADER = struct.pack("<8sI4x", b"D4RMHIP1", len(LAYERS))
 _ENTRY = struct.Struct("<32s2iI4x2Q")
-"""Kernel name, shift, grid divisor, and the payload's position and length."""
+"""An entry holds the kernel's name, the shift, the grid divisor, and the payload's position and length."""
 _PAYLOADS = len(_HEADER) + len(LAYERS) * _ENTRY.size
 _DIVISORS = {"enc1": 1, "enc2": 2, "tube": 4, "dec2": 2, "dec1": 1}
 

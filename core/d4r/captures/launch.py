@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from d4r.captures.dumps import BufferDump, Dump, ImageDump, check_length
+from d4r.captures.kernels import HANDLE, recognise
+from d4r.captures.manifest import MAX_MANIFEST_BYTES, Manifest, Pointer, parse_manifest
 from d4r.errors import InputError, error_context
 from d4r.formats.archive import check_size
-from d4r.formats.captures.dumps import BufferDump, Dump, ImageDump, check_length
-from d4r.formats.captures.kernels import HANDLE, recognise
-from d4r.formats.captures.manifest import MAX_MANIFEST_BYTES, Manifest, Pointer, parse_manifest
 
 _MAX_ARGUMENT_BYTES = 1 << 16
 
@@ -32,7 +32,7 @@ def _read_part(path: Path, start: int, size: int, what: str) -> bytes:
         return file.read(size)
 
 
-class Launch:
+class CapturedLaunch:
     def __init__(self, folder: Path, number: int, kernel: str, turn: int, dumps: Sequence[Dump]) -> None:
         """`turn` counts the recorded launches of the same role before this one."""
         self.folder = folder
@@ -122,7 +122,7 @@ class Launch:
         return pointer
 
     def allocation_path(self, number: int) -> Path:
-        """Checks the file."""
+        """Return the allocation's file, after checking its length."""
         path = self.folder / f"alloc-{number}.bin"
         if number not in self.manifest.allocations:
             raise InputError(f"{path} is missing: the recorder could not read that allocation")
@@ -130,7 +130,7 @@ class Launch:
         return path
 
     def read(self, pointer: Pointer, size: int | None, what: str) -> bytes:
-        """Memory as the launch found it: `size` bytes, or all to the allocation's end."""
+        """Read memory as the launch found it: `size` bytes, or all to the allocation's end."""
         path = self.allocation_path(pointer.allocation)
         return _read_part(path, pointer.delta, size or path.stat().st_size - pointer.delta, what)
 
@@ -144,7 +144,7 @@ class Launch:
                 check_length(dump.path, allocation.size, "its allocation has")
 
     def after(self, name: str, size: int) -> bytes:
-        """Memory as the launch left it."""
+        """Read memory as the launch left it."""
         offset, address = self.offset(name), self[name]
         for dump in self.dumps.values():
             if isinstance(dump, BufferDump):
