@@ -70,15 +70,14 @@ def stages_alone(path: Path, frames: int, model: d4r.Model, backend: str) -> dic
         decoding = rate(source.frames())
     with Source(path) as source, d4r.Engine(model, backend) as engine:
         clip, decoded = source.clip, list(islice(source.frames(), frames // TIMES))
-        encoder = choose_encoder(Encoding(), "mp4", clip, engine._framer.sizing.of(*clip.size))
-        results = [each._replace(frame=encoder.new_frame()) for each in decoded]
-        planes = [
-            [Planes(planes_of(each.frame), its.storage.yuv(its.tags)) for each in some]
-            for some, its in ((decoded, clip), (results, encoder.clip))
-        ]
+        encoder = choose_encoder(Encoding(), "mp4", clip, engine.sizing.of(*clip.size))
+        made = [encoder.new_frame(engine.allocate) for _ in decoded]
+        results = [each._replace(frame=frame) for each, (frame, _) in zip(decoded, made, strict=True)]
+        given = [Planes(planes_of(each.frame), clip.storage.yuv(clip.tags)) for each in decoded]
+        wanted = [Planes(planes, encoder.clip.storage.yuv(encoder.clip.tags)) for _, planes in made]
         for _ in range(2):
-            work = ((engine._framer.of_planes(*pair, {}, {}), None) for pair in zip(*planes, strict=True))
-            device = rate(engine._pipeline(work))
+            work = ((engine.prepare(a, out=b), None) for a, b in zip(given, wanted, strict=True))
+            device = rate(engine.pipeline(work))
     timed = (
         each._replace(time=at * clip.frame_ticks) for at, each in enumerate(islice(cycle(results), frames))
     )

@@ -71,4 +71,4 @@ def silent_validation(capfd):
 @pytest.fixture
 def no_pauses(monkeypatch):
     """Before a failed device is reopened."""
-    monkeypatch.setattr("d4r.runtime.gpu.PAUSES", (0, 0))
+    monkeypatch.setattr("d4r.engine.scheduler.PAUSES", (0, 0))

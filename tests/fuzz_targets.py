@@ -17,7 +17,6 @@ import numpy as np
 import d4r
 from d4r.captures import Capture, presets
 from d4r.captures.survey import Survey
-from d4r.compiler import Samples, make_plan
 from d4r.files import write_folder
 from d4r.formats import package
 from d4r.loading.plugin import d4r_load_model
@@ -26,7 +25,7 @@ from d4r.media.sequence import read_sequence
 from d4r.testing.temporal_suite import without_layers
 from d4r.tools.probes import companions
 from d4r_shaders.known_targets import WEBGPU
-from helpers import DATA, unzip, write_zip
+from helpers import DATA, plan_for, unzip, write_zip
 from recorder import record
 
 CASES = DATA / "fuzz"
@@ -75,7 +74,7 @@ def _try(model: d4r.Model) -> None:
     image = np.full((5, 7, model.input_channels), 99, np.uint8)
     with d4r.Engine(model, "cpu", memory=64 << 20) as engine, warnings.catch_warnings(action="ignore"):
         engine.run(image, **companions(model.graph, 7, 5))
-    make_plan(model.graph, WEBGPU, "f16", Samples("uint8"))
+    plan_for(model.graph, WEBGPU, "f16", "uint8")
 
 
 def _written(folder: Path, files: dict[str, bytes]) -> list[Path]:

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import strategies as st
 
 from d4r.cli import main
+from d4r.compiler import IoTypes, make_plan
 
 DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).parents[1]
@@ -82,3 +83,7 @@ def install_plugin(site, name, source):
     (record / "METADATA").write_text(f"Name: plugin_{name}\nVersion: 1\n")
     (record / "entry_points.txt").write_text(f"[d4r]\n{name} = plugin_{name}\n")
     return {"PYTHONPATH": str(site)}
+
+
+def plan_for(graph, target, precision, sample, *pick):
+    return make_plan(graph, target, precision, IoTypes.of(graph, sample), *pick)

@@ -6,8 +6,8 @@ import pytest
 import d4r
 from d4r.formats import package
 from d4r.graph import Conv
+from d4r.graph.conversions import LUMA
 from d4r.media.pictures import Bitmap, read_picture, write_picture
-from d4r.networks.adapters import LUMA
 from d4r.testing.graphs import Sketch, compact, picture
 from helpers import d4r_command
 

@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 
 import d4r
-from d4r.compiler import Samples, make_plan
 from d4r.graph.signatures import ARITY, EFFECTS
 from d4r.networks.effects import with_effects
 from d4r_kernels.effects import expressions, library
 from d4r_kernels.frame import frame_bytes
 from d4r_shaders import Target
 from d4r_shaders.ir import UNIFORM_VECTORS
-from helpers import ROOT
+from helpers import ROOT, plan_for
 
 PICTURE = np.random.default_rng(0).integers(1, 256, (18, 26, 3), np.uint8)
 FLOATS = (PICTURE / 255).astype(np.float32)
@@ -100,7 +99,7 @@ def test_expressions_are_parsed_and_evaluated_in_floating_point(run):
 
 def test_kernels_are_keyed_on_structure_and_not_on_numbers():
     def keys(chain):
-        return list(make_plan(d4r.load(fx=chain).graph, Target(), "f32", Samples("uint8")).kernels)
+        return list(plan_for(d4r.load(fx=chain).graph, Target(), "f32", "uint8").kernels)
 
     chain = "(-> (rotate :angle (* t {})) (brightness :factor {}))"
     assert len(keys(chain.format(30, 1.5))) == 1

@@ -10,12 +10,13 @@ import pytest
 
 import d4r
 import hip_stand_in
-from d4r.compiler import LEAST_RATIOS, Samples, make_plan
+from d4r.compiler import IoTypes, make_plan
 from d4r.device.code_object import read_code_object
 from d4r.device.contract import Binding, Launch
 from d4r.device.selection import select
 from d4r.errors import CompileError, OutOfMemoryError
 from d4r.formats import package
+from d4r.graph.temporal import LEAST_RATIOS
 from d4r.testing import BackendSuite
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
@@ -26,7 +27,7 @@ from d4r_hip.recording import HipRecording
 from d4r_shaders.hip import emit_hip, entry_point
 from d4r_shaders.ir import walk
 from d4r_shaders.known_targets import AMD
-from helpers import d4r_command
+from helpers import d4r_command, plan_for
 
 MODEL = compact()
 IMAGE = picture(MODEL.graph, 20, 20)
@@ -86,7 +87,7 @@ class TestInstalledRuntime(BackendSuite):
 @pytest.mark.parametrize("architecture", AMD)
 def test_f16_convolutions_take_wmma_from_rdna3_on(architecture):
     target = AMD[architecture]
-    kernel = make_plan(MODEL.graph, target, "f16", Samples("uint8")).stages[1].schedule.kernel
+    kernel = plan_for(MODEL.graph, target, "f16", "uint8").stages[1].schedule.kernel
     assert (kernel.matrix is not None) == (architecture >= "gfx1100")
     CheckedHip().compile(kernel, target)
 
@@ -94,7 +95,8 @@ def test_f16_convolutions_take_wmma_from_rdna3_on(architecture):
 @pytest.mark.parametrize("ratio", LEAST_RATIOS, ids=str)
 def test_workgroup_memory_is_counted_with_its_padding(ratio):
     target = AMD["gfx1201"]
-    plan = make_plan(without_layers().graph, target, "f16", Samples("float32", least_ratio=ratio))
+    graph = without_layers().graph
+    plan = make_plan(graph, target, "f16", IoTypes.of(graph, "float32")._replace(least_ratio=ratio))
     (kernel,) = (stage.schedule.kernel for stage in plan.stages if stage.name == "reconstruction")
     CheckedHip().compile(kernel, target)
     assert len(repr(kernel)) < 1 << 20
@@ -211,7 +213,7 @@ def test_a_failed_call_is_made_good_and_leaks_nothing(cards, monkeypatch, fault)
 def test_the_stand_in_gives_the_real_runtimes_errors(cards):
     cards("gfx1100")
     backend, info = select("hip", None)
-    first, second, _ = make_plan(MODEL.graph, info.target, "f16", Samples("float32")).kernels.values()
+    first, second, _ = plan_for(MODEL.graph, info.target, "f16", "float32").kernels.values()
     code = backend.compile(first, info.target)
     with backend.open(info) as device:
         with pytest.raises(CompileError, match="hipErrorNoBinaryForGpu"):
@@ -268,7 +270,7 @@ def test_the_stand_in_catches_a_missing_wait(cards, monkeypatch):
 
 
 def test_code_objects_are_cached_and_reproducible(monkeypatch):
-    kernel = make_plan(MODEL.graph, AMD["gfx1100"], "f16", Samples("uint8")).stages[0].schedule.kernel
+    kernel = plan_for(MODEL.graph, AMD["gfx1100"], "f16", "uint8").stages[0].schedule.kernel
     code = compilers.compile_kernel(kernel, "gfx1100")
     assert compilers.find_compiler().build(emit_hip(kernel), "gfx1100") == code
     monkeypatch.setattr(compilers.find_compiler(), "build", None)
@@ -276,6 +278,6 @@ def test_code_objects_are_cached_and_reproducible(monkeypatch):
 
 
 def test_a_compiler_failure_gives_its_reason():
-    kernel = make_plan(MODEL.graph, AMD["gfx1030"], "f16", Samples("uint8")).stages[0].schedule.kernel
+    kernel = plan_for(MODEL.graph, AMD["gfx1030"], "f16", "uint8").stages[0].schedule.kernel
     with pytest.raises(CompileError, match=r"could not compile convolve_direct for gfx9999: .*gfx9999"):
         compilers.compile_kernel(kernel, "gfx9999")

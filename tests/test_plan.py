@@ -9,7 +9,6 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import d4r
-from d4r.compiler import Samples, make_plan
 from d4r.compiler.tiling import cut
 from d4r.graph import Channels, Concat, Conv, Sizes
 from d4r.reference import from_unit, to_unit
@@ -18,6 +17,7 @@ from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
 from d4r.testing.random_presets import random_preset
 from d4r_kernels.fields import Apply
 from d4r_shaders import MatrixUnits, Target
+from helpers import plan_for
 
 UNITS = MatrixUnits(m=16, n=16, k=16, subgroup_size=32, operand_registers=4, registers=255)
 TENSOR_CORES = Target(workgroup_memory=49152, has_f16=True, matrix=UNITS, compute_units=132)
@@ -29,7 +29,7 @@ def kernel_names(plan):
 
 
 def test_compact_is_one_launch_for_each_convolution():
-    plan = make_plan(compact(features=64, depth=16, scale=4).graph, TENSOR_CORES, "f16", Samples("uint8"))
+    plan = plan_for(compact(features=64, depth=16, scale=4).graph, TENSOR_CORES, "f16", "uint8")
     assert kernel_names(plan) == ["convolve_resident"] * 18
     features = 1280 * 720 * 64 * 2
     assert plan.layout(Sizes((1280, 720), (5120, 2880))).buffer_bytes == [
@@ -43,28 +43,22 @@ def test_compact_is_one_launch_for_each_convolution():
 def test_weights_are_streamed_where_a_tile_costs_twice_the_registers():
     target = replace(TENSOR_CORES, matrix=replace(UNITS, operand_registers=8))
     assert (
-        kernel_names(make_plan(compact(features=64).graph, target, "f16", Samples("uint8")))[1]
-        == "convolve_streamed"
+        kernel_names(plan_for(compact(features=64).graph, target, "f16", "uint8"))[1] == "convolve_streamed"
     )
 
 
 def test_f32_never_uses_f16_matrix_units():
-    assert set(kernel_names(make_plan(compact().graph, TENSOR_CORES, "f32", Samples("uint8")))) == {
-        "convolve_direct"
-    }
+    assert set(kernel_names(plan_for(compact().graph, TENSOR_CORES, "f32", "uint8"))) == {"convolve_direct"}
 
 
 @pytest.mark.parametrize("case", ["residual", "gate", "shuffle-into-features"])
 def test_epilogues_need_no_launch_of_their_own(case):
-    assert (
-        kernel_names(make_plan(CASES[case]().graph, Target(), "f16", Samples("uint8")))
-        == ["convolve_direct"] * 3
-    )
+    assert kernel_names(plan_for(CASES[case]().graph, Target(), "f16", "uint8")) == ["convolve_direct"] * 3
 
 
 def test_joining_and_slicing_before_a_convolution_need_no_launch():
     graph = CASES["dense-block"]().graph
-    plan = make_plan(graph, replace(TENSOR_CORES, bindings=16), "f16", Samples("uint8"))
+    plan = plan_for(graph, replace(TENSOR_CORES, bindings=16), "f16", "uint8")
     assert len(plan.stages) == sum(isinstance(node.op, Conv) for node in graph.steps)
 
 
@@ -72,14 +66,14 @@ def test_weights_beyond_f16_are_refused():
     net = Sketch(1)
     net.add(Conv(np.full((1, 1, 1, 1), 1e5, np.float32)), net.input)
     with pytest.raises(d4r.InputError, match="too large for f16; use precision f32"):
-        make_plan(net.model().graph, TENSOR_CORES, "f16", Samples("uint8"))
+        plan_for(net.model().graph, TENSOR_CORES, "f16", "uint8")
 
 
 @settings(max_examples=150)
 @given(st.integers(0, 100_000), TARGETS, st.integers(1, 300), st.integers(1, 300))
 def test_every_node_runs_once_and_finds_its_inputs_intact(seed, target, width, height):
     graph = random_model(seed).graph
-    plan = make_plan(graph, target, "f16", Samples("uint8"))
+    plan = plan_for(graph, target, "f16", "uint8")
     assert_sound(graph, plan, Sizes((width, height), (width, height)))
 
 
@@ -87,7 +81,7 @@ def test_every_node_runs_once_and_finds_its_inputs_intact(seed, target, width, h
 @settings(max_examples=12)
 def test_a_temporal_plan_keeps_its_state_apart(letter, hdr, target, length, more):
     graph = random_preset(letter, hdr=hdr).model(letter).graph
-    plan = make_plan(graph, target, "f16", Samples("float16"))
+    plan = plan_for(graph, target, "f16", "float16")
     sizes = Sizes((length, 364 - length), (300 + 2 * more, 302))
     assert_sound(graph, plan, sizes)
     (buffers, _, twins), offsets = plan.placement, plan.layout(sizes).offsets
@@ -101,7 +95,7 @@ def test_an_overflow_is_guarded_only_where_it_could_vanish(last, guards):
     net = Sketch(3)
     x = net.conv(net.input, 8)
     net.apply("add", net.apply(last, x, net.apply("sigmoid", x)), constant=1)
-    (stage,) = make_plan(net.model().graph, TENSOR_CORES, "f16", Samples("uint8")).stages
+    (stage,) = plan_for(net.model().graph, TENSOR_CORES, "f16", "uint8").stages
     applied = {each for each in stage.schedule.convolution.output.value.walk() if isinstance(each, Apply)}
     assert sum(each.guarded for each in applied if each.function == "sigmoid") == guards
 

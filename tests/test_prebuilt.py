@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from d4r.runtime.gpu import GpuRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +18,6 @@ from d4r.device.code_object import read_code_object
 from d4r.device.selection import select
 from d4r.formats import package
 from d4r.media.pictures import Bitmap, read_picture, write_picture
-from d4r.runtime.gpu import GpuRunner
 from d4r.runtime.runner import Work
 from d4r.testing.graphs import picture
 from d4r.testing.suite import assert_same_picture

@@ -8,9 +8,9 @@ import pytest
 
 import d4r
 from d4r.formats import package
+from d4r.graph.conversions import LUMA
 from d4r.media.pictures import read_picture
 from d4r.metrics import luma, psnr
-from d4r.networks.adapters import LUMA
 from d4r.tools.agreement import agreement
 from helpers import d4r_command
 

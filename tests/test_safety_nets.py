@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import d4r
-from d4r.compiler import Samples, make_plan
 from d4r.device import cache
 from d4r.device.cache import CacheEntry
 from d4r.testing.graphs import compact, picture
@@ -14,6 +13,7 @@ from d4r.tools.agreement import agreement
 from d4r_kernels.pointwise import Pointwise
 from d4r_kernels.tensors import Picture
 from d4r_vulkan import VulkanBackend
+from helpers import plan_for
 
 MODEL = compact()
 IMAGE = picture(MODEL.graph, 20, 20)
@@ -75,7 +75,7 @@ def test_pipelines_are_cached_and_damage_is_rebuilt(cache_folder):
         return {path: (path.stat().st_ino, path.stat().st_size) for path in cache_folder.glob("kernels/*")}
 
     entries = run()
-    plan = make_plan(MODEL.graph, VulkanBackend().devices()[0].target, "f16", Samples("float32"))
+    plan = plan_for(MODEL.graph, VulkanBackend().devices()[0].target, "f16", "float32")
     assert len(entries) == len(plan.kernels)
     assert run() == entries
     for path in entries:

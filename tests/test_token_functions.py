@@ -9,11 +9,10 @@ import pytest
 import d4r
 import goldens
 from d4r import reference
-from d4r.compiler import Samples, make_plan
 from d4r.device.contract import Binding, Download, Launch, Upload
 from d4r.device.selection import select
 from d4r.reference.features import dithered_fp8
-from d4r.runtime.loaded import run_now
+from d4r.runtime.resources import run_now
 from d4r.testing.random_presets import random_preset
 from d4r_kernels.rounding import nearest_f16, to_fp8
 from d4r_kernels.temporal.features import _dithered
@@ -37,6 +36,7 @@ from d4r_shaders import (
 from d4r_shaders.ir import walk
 from d4r_shaders.known_targets import VULKAN
 from d4r_shaders.types import f32x2
+from helpers import plan_for
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 FINITE = np.isfinite(HALVES)
@@ -145,7 +145,7 @@ def test_no_kernel_rounds_by_converting_there_and_back():
     assert len(conversions_there_and_back(mistaken)) == 2
     models = [*(random_preset(letter).model(letter) for letter in "ML"), d4r.load(fx="(rotate :angle 3)")]
     for model, target in product(models, ("tensor-cores", "f16")):
-        for traced in make_plan(model.graph, VULKAN[target], "f16", Samples("float32")).kernels.values():
+        for traced in plan_for(model.graph, VULKAN[target], "f16", "float32").kernels.values():
             assert not conversions_there_and_back(traced), traced.name
 
 

@@ -6,22 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from d4r.runtime.gpu import GpuRunner
 
 import d4r
-from d4r.compiler import Samples, make_plan
 from d4r.compiler.code import CodeSource
 from d4r.compiler.tuned import Tuned, problem_of, read_tuned, write_tuned
 from d4r.device import cache
 from d4r.device.selection import select
 from d4r.formats import package
-from d4r.runtime.gpu import GpuRunner
 from d4r.testing.graphs import compact, picture
 from d4r.testing.suite import assert_same_picture
 from d4r.tools import tuning
 from d4r_kernels.convolution.direct import Direct
 from d4r_shaders.known_targets import VULKAN, WEBGPU
 from d4r_vulkan import VulkanBackend
-from helpers import DATA, d4r_command
+from helpers import DATA, d4r_command, plan_for
 
 MODEL = compact(features=8)
 
@@ -89,7 +88,7 @@ def test_running_out_of_time_and_the_cpu_are_told(tune):
 
 def neighbours(model, target):
     source = CodeSource(VulkanBackend(), target, {})
-    make_plan(model.graph, target, "f16", Samples("uint8"), source.pick)
+    plan_for(model.graph, target, "f16", "uint8", source.pick)
     for offered in source.offers.values():
         for first in {type(each): each for each in reversed(offered)}.values():
             yield from ((problem_of(offered), offered, each) for each in first.neighbours())
@@ -116,6 +115,6 @@ def test_a_layers_name_is_the_same_in_every_process(monkeypatch):
     monkeypatch.setattr(VulkanBackend, "compile", lambda *_: b"")
     for model in (d4r.load("temporal"), *map(d4r.load, DATA.glob("exports/*_old_11.onnx"))):
         source = CodeSource(VulkanBackend(), VULKAN["tensor-cores"], {})
-        make_plan(model.graph, VULKAN["tensor-cores"], "f16", Samples("float32"), source.pick)
+        plan_for(model.graph, VULKAN["tensor-cores"], "f16", "float32", source.pick)
         texts = [repr(offered[0]) for offered in source.offers.values()]
         assert texts and not re.search(r" at 0x|set\(", "".join(texts))

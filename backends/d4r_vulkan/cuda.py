@@ -1,4 +1,4 @@
-"""Shares memory and timelines with CUDA, through its driver's library. It is loaded only for a CUDA tensor."""
+"""Shares memory and timelines with CUDA, through its driver, which is loaded only for a CUDA tensor."""
 
 import ctypes
 import weakref
@@ -110,7 +110,8 @@ class CudaInterop(Owner, Interop):
         self.dlpack_device = (_DLPACK_CUDA, ordinal)
         self._allocator, self._queue, self._ordinal = allocator, queue, ordinal
         self._imports: list[c_void_p] = []
-        self._signals, self._last_stream = 0, None
+        self._signals = 0
+        self._last_stream: int | None = None
         with self.making("share timelines with CUDA"):
             self._from_cuda, self._signalled = self._shared_timeline(0)
             queue.semaphore, self._submitted = self._shared_timeline(queue.count)

@@ -38,9 +38,9 @@ class VulkanRecording(Owner, Recording):
         self, device: Handle, queue: Queue, adapter: Adapter, commands: Sequence[Command], timed: bool
     ) -> None:
         super().__init__(device)
-        self._queue, self._adapter = queue, adapter
+        self.queue, self._adapter = queue, adapter
         self._is_running = False
-        self._end: Point | None = None
+        self.end: Point | None = None
         launches = [command for command in commands if isinstance(command, Launch)]
         self._timestamps = len(launches) + 1 if timed and launches else 0
         if self._timestamps and not adapter.timestamp_bits:
@@ -64,7 +64,7 @@ class VulkanRecording(Owner, Recording):
                 "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._timestamps
             )
             vk.vkCmdResetQueryPool(self._buffer, self._queries, 0, self._timestamps)
-        earlier, launched = _EITHER if self._queue.family == self._adapter.queue_family else _COPY, 0
+        earlier, launched = _EITHER if self.queue.family == self._adapter.queue_family else _COPY, 0
         for command in commands:
             now = _SHADER if isinstance(command, Launch) else _COPY
             self._barrier(earlier, now)
@@ -92,7 +92,7 @@ class VulkanRecording(Owner, Recording):
     ) -> None:
         """Memory that CUDA uses too is taken over from it for the copy, and then given back."""
         # A buffer that several families share changes hands without naming one.
-        own = vk.VK_QUEUE_FAMILY_IGNORED if self._adapter.copy_queues else self._queue.family
+        own = vk.VK_QUEUE_FAMILY_IGNORED if self._adapter.copy_queues else self.queue.family
 
         def change_hands(giver: int, taker: int) -> None:
             if staging.is_external:
@@ -143,12 +143,12 @@ class VulkanRecording(Owner, Recording):
 
     def submit(self, after: Point | None = None) -> None:
         check(vk.lib.vkResetFences(self.device, 1, self._fences), "submit work")
-        self._end = self._queue.submit(self._buffers, self._fences[0], after)
+        self.end = self.queue.submit(self._buffers, self._fences[0], after)
         self._is_running = True
 
     def submit_after(self, earlier: Recording) -> None:
         assert isinstance(earlier, VulkanRecording)
-        self.submit(None if earlier._queue is self._queue else earlier._end)
+        self.submit(None if earlier.queue is self.queue else earlier.end)
 
     def wait(self) -> None:
         while self._is_running:

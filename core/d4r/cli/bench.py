@@ -60,7 +60,7 @@ def bench(
         facts += [
             ("GPU time", f"{timing.gpu_milliseconds:.3f} ms"),
             ("device memory", f"{timing.device_bytes / 1e6:.1f} MB"),
-            ("tiles", timing.tiles),
+            ("tiles", str(timing.tiles)),
         ]
     common.print_table(None, facts)
     if rows := [

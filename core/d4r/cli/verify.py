@@ -15,7 +15,6 @@ from d4r.engine.engine import Engine
 from d4r.errors import Error, InputError
 from d4r.files import check_destination
 from d4r.graph.ops import Floats
-from d4r.graph.output_size import Sizing
 from d4r.loading import load
 from d4r.model import Model
 from d4r.reference import to_unit

@@ -43,7 +43,7 @@ def halos(graph: Graph, steps: Sequence[Step]) -> list[tuple[Halo, ...]]:
         return tuple(
             Halo(
                 float(axis.before + axis.drift),
-                float(max(axis.after - _sound(axis.length).after, 0) + axis.drift),
+                max(float(axis.after - _sound(axis.length).after), 0) + float(axis.drift),
                 not axis.is_local,
             )
             if not axis.length.of_output

@@ -138,11 +138,11 @@ class _Linker:
                 origins = (
                     at for at, each in zip(part.origins, cut.reads, strict=True) if each in tiling.on_host
                 )
-                crops = (
+                kept = (
                     crop for crop, each in zip(part.crops, cut.writes, strict=True) if each in tiling.on_host
                 )
                 sizes = packed(blocks[number] for blocks in varying)[0]
-                draft.tiles.append(Tile(sizes, tuple(origins), tuple(crops), part.band))
+                draft.tiles.append(Tile(sizes, tuple(origins), tuple(kept), part.band))
         return draft
 
     def _name(self, stored: Stored) -> str:

@@ -119,7 +119,9 @@ class _Search:
         nodes, rescaling = {node.name: node.op for node in graph.nodes}, 0
         for at, step in enumerate(steps):
             for op in (op for name in step.nodes if isinstance(op := nodes[name], Rescale)):
-                reach = rescaling_reach(*(size[1 - op.axis] for size in self._sizes), op.scale)
+                reach = rescaling_reach(
+                    self._sizes.input[1 - op.axis], self._sizes.output[1 - op.axis], op.scale
+                )
                 self._halos[at] = tuple(
                     Halo(reach, reach) if side != op.axis else Halo() for side in range(2)
                 )
@@ -174,7 +176,7 @@ class _Search:
         return sorted(forced | {min(each, key=lambda at: self._total(self._live[at])) for each in stretches})
 
     def _extended(self, first: int) -> Iterator[tuple[int, list[Ruler], Limits]]:
-        """Yield each boundary that a segment from `first` can end at, with its axes and its needs if whole."""
+        """Yield each boundary that a segment from `first` can end at, with its axes and whole needs."""
         tiler, margin = self._tiler, self._step_margins[first]
         spoilt: list[dict[Stored, tuple[float, float]]] = [{}, {}]
         needs_whole, peak, largest, flops = [False, False], 0, 0, 0

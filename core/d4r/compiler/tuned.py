@@ -11,7 +11,7 @@ class Tuned(NamedTuple):
     kind: str
     settings: dict[str, int]
     kernel: str
-    """This is its key. Another version of d4r may make another kernel of these settings, which is unchecked."""
+    """This is its key. Another version of d4r may make another, unchecked kernel of these settings."""
 
     @staticmethod
     def of(schedule: Schedule) -> "Tuned":

@@ -20,7 +20,7 @@ _PREFERRED = ("vulkan", "hip", "wgpu")
 _KIND_RANK = {"discrete": 0, "integrated": 1, "software": 2}
 
 _driver_processes: set[int] = set()
-"""These processes have started a driver. A forked child inherits the set, and none of the driver's threads."""
+"""These processes have started a driver. A forked child inherits the set, but no driver's threads."""
 
 Devices = int | str | Sequence[int | str] | None
 

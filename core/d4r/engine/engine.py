@@ -230,8 +230,9 @@ class Engine:
         return frame
 
     def _hand_over(self, frame: Frame, stream: int) -> None:
-        """Make a stream wait for a result on the card. The host waits only to see that f16 did not overflow."""
-        assert isinstance(executor := self.executor, GpuExecutor)
+        """Make a stream wait for a result on the card. The host waits only to check for an overflow."""
+        executor = self.executor
+        assert isinstance(executor, GpuExecutor)
         may_overflow = "overflow" in executor.check(frame)[1].roles
         if stream < 0 or not self._scheduler.is_running(frame) or (may_overflow and self._checks_results):
             self._scheduler.complete(frame)

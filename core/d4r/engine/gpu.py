@@ -36,7 +36,7 @@ def _default_budget(info: DeviceInfo, available: int | None) -> float:
 
 
 def _submission_flops(info: DeviceInfo) -> float:
-    """Allow about a second's work for the slowest card of a kind: desktops reset a GPU that is busy for two."""
+    """Allow a second's work for the slowest card of a kind: desktops reset a GPU that is busy for two."""
     if info.kind != "discrete":
         return 7e10
     return 2e12 if info.target.matrix else 3e11

@@ -83,7 +83,7 @@ class Scheduler:
         return any(isinstance(frame.out, DeviceArray) for frame in self._in_flight)
 
     def reset(self) -> None:
-        """Trust nothing that the devices hold, since an exception from outside may have cut any step short."""
+        """Trust nothing that the devices hold, since Ctrl-C or the like may have cut any step short."""
         self.executor.close()
         self._history.lose()
         self._started.clear()
@@ -122,9 +122,7 @@ class Scheduler:
             for job in frame.jobs:
                 if not (job.is_done or job in self._started):
                     if self._history.is_lost and not frame.values.reset:
-                        _tell(
-                            f"the history was lost with the device, so it is reset at frame {frame.values.number}"
-                        )
+                        _tell(f"the device lost the history, so it is reset at frame {frame.values.number}")
                         frame.values = replace(frame.values, reset=True)
                     self.executor.start(frame, job)
                     self._history.is_lost = False

@@ -6,7 +6,6 @@ from dataclasses import replace
 from d4r.errors import InputError
 from d4r.graph import Effects, Graph, Input, Node
 from d4r.graph.effects import Step
-from d4r.graph.signatures import EFFECTS
 from d4r.model import Model
 
 OTHER = "other"

@@ -13,7 +13,6 @@ from d4r.reference.ops import apply
 def cnn2_inputs(op: Cnn2Inputs, inputs: list[Floats], frame: FrameValues) -> Floats:
     colour, depth = inputs
     if op.mip_level:
-        height, width, _ = colour.shape
         (left, top), (whole_width, whole_height) = frame.place.origins.input, frame.place.wholes.input
         colour = _blur_rows(colour.swapaxes(0, 1), 2**op.mip_level, left, whole_width).swapaxes(0, 1)
         colour = _blur_rows(colour, 2**op.mip_level, top, whole_height)

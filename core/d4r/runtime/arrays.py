@@ -117,7 +117,8 @@ def copy(destination: NDArray[Any], source: NDArray[Any]) -> None:
     """Share the rows among threads, since one core copies a frame more slowly than a fast GPU computes it."""
     count = min(_COPY_THREADS, destination.nbytes // _BYTES_FOR_A_THREAD)
     if count < 2:
-        return np.copyto(destination, source)
+        np.copyto(destination, source)
+        return
     rows = -(-len(destination) // count)
     first, *others = (
         partial(np.copyto, destination[at : at + rows], source[at : at + rows])

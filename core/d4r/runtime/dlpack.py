@@ -75,7 +75,7 @@ class DeviceArray:
     ) -> object:
         if copy or (dl_device is not None and tuple(dl_device) != self.device):
             raise BufferError("this result is on a GPU, and can only be taken there, with no copy")
-        stream = _default_stream(self.device) if not stream else stream
+        stream = stream or _default_stream(self.device)
         if order := self.before_export:
             order(stream)
         assert isinstance(self.owner, Lease)

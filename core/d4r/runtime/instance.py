@@ -166,7 +166,8 @@ class Instance:
     def _run_tiles(self, slot: FrameSlot, number: int, tiles: Iterable[Tile], parity: int) -> None:
         """While the device runs one tile, the host collects the last and stages the next."""
         segment, job, executable = self._segments[number], slot.job, self.executable
-        assert job and (progress := job.progress)
+        assert job and job.progress
+        progress = job.progress
         for port in executable.boundaries:
             if port.name not in progress.boundaries and any(
                 each.name == port.name for each in segment.downloads
@@ -214,7 +215,7 @@ class Instance:
         last: Sequence[Command],
         earlier: Recording | None = None,
     ) -> None:
-        """Submit a segment's dispatches between the `first` and `last` commands, after an `earlier` upload."""
+        """Submit a segment's work between the `first` and `last` commands, after any `earlier` upload."""
         assert slot.job
         batches, seconds = self._segments[number].batches, slot.job.seconds
         if (key := (slot, turn, number, parity, seconds is None)) not in self._recordings:

@@ -10,7 +10,7 @@ Held = TypeVar("Held")
 
 
 def allocated(allocate: Callable[..., Held], *arguments: object) -> Held:
-    """Drivers differ in how they say that memory has run out, so a failure of no known cause counts as that."""
+    """Drivers differ in how they say that memory has run out, so any unexplained failure counts as that."""
     try:
         return allocate(*arguments)
     except DeviceLostError:

@@ -25,7 +25,7 @@ _PRECISIONS = pytest.mark.parametrize("precision", ["f16", "f32"])
 
 
 def assert_same_picture(engine: Engine, image: NDArray[Any]) -> NDArray[Any]:
-    actual = engine.run(image)
+    actual: NDArray[Any] = engine.run(image)
     expected = reference.evaluate(engine.model.graph, reference.to_unit(image))
     assert (actual.shape, actual.dtype) == (expected.shape, image.dtype)
     found = agreement(actual, expected, engine.precision)

@@ -59,7 +59,8 @@ def _extra_inputs(engine: Engine, image: Floats) -> dict[str, Any]:
 
 
 def _run(engine: Engine, image: Floats) -> Floats:
-    return engine.run(image, **_extra_inputs(engine, image))
+    result: Floats = engine.run(image, **_extra_inputs(engine, image))
+    return result
 
 
 def has_edges(model: Model) -> bool:

@@ -83,7 +83,7 @@ def _widened(frame: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def judge_temporal(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Verdict:
-    """The engine must be new. The figures are those of the first stage that differs, or of the least close."""
+    """The engine must be new. The figures are of the first stage that differs, or of the least close."""
     worst = None
     for each in judge_frames(engine, frames):
         if worst is None or (

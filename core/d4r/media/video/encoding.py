@@ -93,7 +93,7 @@ class Encoder:
             raise InputError(f"the encoder {self.name} has no option {next(iter(context.options))!r:.60}")
 
     def new_frame(self, allocate: Callable[..., NDArray[Any]]) -> tuple[av.VideoFrame, list[NDArray[Any]]]:
-        """Return an empty frame on arrays from `allocate(shape, dtype)`, and those, as `planes_of` orders them."""
+        """Return an empty frame on arrays from `allocate(shape, dtype)`, and its planes."""
         (width, height), storage = self.clip.size, self.clip.storage
         shapes = [(height, width), *[(height // storage.steps[0], width // storage.steps[1])] * 2]
         dtype = "uint8" if storage.bits == 8 else "uint16"

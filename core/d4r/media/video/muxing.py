@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import av
+import numpy as np
 
 from d4r.errors import Error, InputError
 from d4r.media.video.encoding import Coded, Encoder
-from d4r.media.video.formats import UNKNOWN, planes_of
+from d4r.media.video.formats import UNKNOWN
 from d4r.media.video.source import ANY_TEXT, Source, Timed
 from d4r.media.video.tracks import Stretch, Way, chapters_within, copy_description
 
@@ -112,8 +113,8 @@ def write_video(
 
 def rehearse(encoder: Encoder) -> Iterator[str]:
     """Write one frame to memory and read it back. Refuse what fails, and name what was lost."""
-    frame, wanted, file = encoder.new_frame(), encoder.clip, io.BytesIO()
-    for plane in planes_of(frame):
+    (frame, planes), wanted, file = encoder.new_frame(np.empty), encoder.clip, io.BytesIO()
+    for plane in planes:
         plane[...] = 1 << wanted.storage.bits - 1
     try:
         with av.open(file, "w", encoder.container) as output:
