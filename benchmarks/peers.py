@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from d4r import Model
 from d4r.formats.graphs.ncnn.param import parse
 from d4r.graph import Conv
+from d4r.tools.timing import median_milliseconds
 
 
 def _layers(model: Model) -> list[tuple[Conv, np.ndarray | None]]:
@@ -30,6 +32,59 @@ def pytorch(model: Model, width: int, height: int, frames: int, *, compiled: boo
     run = torch.compile(network, mode="reduce-overhead") if compiled else network
     image = on_gpu(np.random.default_rng(0).random((1, model.input_channels, height, width)))
     return cuda_milliseconds(lambda: run(image), frames)
+
+
+def pytorch_wall(model: Model, width: int, height: int, frames: int, way: str) -> float:
+    """Wall time from 8 bits to 8 bits, compiled with its conversions, in f16 and channels-last.
+
+    The `way` is `tensors`, which stay on the GPU; `run`; or `stream`, which has three frames in flight and a
+    stream for downloads. The host's arrays are pinned and used again.
+    """
+    import torch
+
+    from torch_graph import as_function
+
+    torch.backends.cudnn.benchmark = True
+    network = as_function(model.graph, width, height)
+
+    @torch.compile(mode="reduce-overhead")
+    def run(image: torch.Tensor) -> torch.Tensor:
+        result = network(image.permute(2, 0, 1)[None].half() / 255)
+        return (result[0].permute(1, 2, 0).clamp(0, 1) * 255).round().byte().contiguous()
+
+    image = torch.randint(0, 256, (height, width, model.input_channels), dtype=torch.uint8).pin_memory()
+    shape = (height * model.scale, width * model.scale, model.output_channels)
+    slots = [
+        (
+            torch.empty(shape, dtype=torch.uint8, device="cuda"),
+            torch.empty(shape, dtype=torch.uint8).pin_memory(),
+            torch.cuda.Event(),
+        )
+        for _ in range(3)
+    ]
+    on_card, copies = image.cuda(), torch.cuda.Stream()
+
+    def one() -> None:
+        if way == "tensors":
+            run(on_card)
+        else:
+            slots[0][1].copy_(run(image.cuda(non_blocking=True)), non_blocking=True)
+        torch.cuda.synchronize()
+
+    def many() -> None:
+        for kept, result, done in islice(cycle(slots), frames):
+            done.synchronize()
+            kept.copy_(run(image.cuda(non_blocking=True)))  # The next run overwrites this one's own memory.
+            copies.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(copies):
+                result.copy_(kept, non_blocking=True)
+                done.record()
+        torch.cuda.synchronize()
+
+    with torch.inference_mode():
+        for _ in range(3):
+            one()
+        return median_milliseconds(many, 3) / frames if way == "stream" else median_milliseconds(one, frames)
 
 
 def cuda_milliseconds(run: Callable[[], object], frames: int) -> float:

@@ -11,7 +11,7 @@ from d4r.tools.timing import Timing, measure
 
 def report(what: str, figure: float, unit: str, target: float | None = None, note: str = "") -> None:
     if target is not None:
-        note = f"target {target:g}: {'met' if figure <= target else 'MISSED'}"
+        note = f"target {target:g}: {'met' if figure <= target else 'MISSED'}  {note}"
     print(f"{what:44}{figure:9.2f} {unit:3} {note}", flush=True)
 
 

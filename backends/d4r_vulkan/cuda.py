@@ -108,7 +108,11 @@ class CudaInterop(Owner, Interop):
     def __init__(self, allocator: Allocator, queue: Queue, ordinal: int) -> None:
         super().__init__(allocator.device)
         self.dlpack_device = (_DLPACK_CUDA, ordinal)
-        self._allocator, self._queue, self._ordinal = allocator, queue, ordinal
+        self._allocator, self._queue, self._ordinal = (
+            allocator._replace(families=[queue.family]),
+            queue,
+            ordinal,
+        )
         self._imports: list[c_void_p] = []
         self._signals = 0
         self._last_stream: int | None = None

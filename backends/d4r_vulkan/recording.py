@@ -91,8 +91,6 @@ class VulkanRecording(Owner, Recording):
         self, staging: VulkanStaging | Part, source: Handle, destination: Handle, **offset: int
     ) -> None:
         """Memory that CUDA uses too is taken over from it for the copy, and then given back."""
-        # A buffer that several families share changes hands without naming one.
-        own = vk.VK_QUEUE_FAMILY_IGNORED if self._adapter.copy_queues else self.queue.family
 
         def change_hands(giver: int, taker: int) -> None:
             if staging.is_external:
@@ -106,11 +104,11 @@ class VulkanRecording(Owner, Recording):
                 )
                 vk.vkCmdPipelineBarrier(self._buffer, _COPY[0], _COPY[0], 0, 0, None, 1, [barrier], 0, None)
 
-        change_hands(vk.VK_QUEUE_FAMILY_EXTERNAL, own)
+        change_hands(vk.VK_QUEUE_FAMILY_EXTERNAL, self.queue.family)
         vk.vkCmdCopyBuffer(
             self._buffer, source, destination, 1, [vk.VkBufferCopy(size=staging.size, **offset)]
         )
-        change_hands(own, vk.VK_QUEUE_FAMILY_EXTERNAL)
+        change_hands(self.queue.family, vk.VK_QUEUE_FAMILY_EXTERNAL)
 
     def _timestamp(self, query: int) -> None:
         if self._timestamps:
