@@ -34,7 +34,7 @@ class Use(NamedTuple):
 
 
 def _device_bytes() -> int:
-    """What this process holds on all cards, through any backend, as their Vulkan drivers tell."""
+    """Return what this process holds on all cards, as their Vulkan drivers tell. wgpu's child is not seen."""
     total = 0
     for adapter in adapters():
         if adapter.info.kind != "software" and "VK_EXT_memory_budget" in adapter.extensions:
@@ -48,10 +48,11 @@ def _device_bytes() -> int:
 
 def use() -> Use:
     gc.collect()
-    process = psutil.Process()
-    return Use(
-        process.memory_info().rss / 1e6, _device_bytes() / 1e6, process.num_threads(), process.num_fds()
+    processes = [own := psutil.Process(), *own.children()]  # wgpu runs in a child.
+    host, threads, files = np.sum(
+        [(each.memory_info().rss, each.num_threads(), each.num_fds()) for each in processes], 0
     )
+    return Use(host / 1e6, _device_bytes() / 1e6, threads, files)
 
 
 def early_and_late(steps: Iterable[object], count: int) -> tuple[Use, Use]:

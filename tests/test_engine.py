@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -7,11 +8,13 @@ import pytest
 import d4r
 from d4r.device import selection
 from d4r.device.contract import Backend, DeviceInfo, UnavailableError
-from d4r.runtime import gpu, opened
+from d4r.engine import gpu
+from d4r.runtime import arrays, transfers
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
+from d4r.worker import Worker
 from d4r_shaders import Target
-from d4r_vulkan import VulkanBackend
+from d4r_vulkan import VulkanBackend, adapters
 
 MODEL = compact()
 IMAGE = picture(MODEL.graph, 12, 10, "uint8")
@@ -85,8 +88,82 @@ def test_a_stream_may_reuse_its_array_and_be_interrupted(engine):
 
 def test_large_frames_are_copied_in_bands(engine, monkeypatch):
     expected = engine.run(IMAGE)
-    monkeypatch.setattr(opened, "_THREADED_COPY_BYTES", 1)
+    monkeypatch.setattr(arrays, "_BYTES_FOR_A_THREAD", 1)
+    monkeypatch.setattr(arrays, "_COPY_THREADS", 3)
+    monkeypatch.setattr(arrays, "_copiers", cache(lambda process: [Worker(), Worker()]))
     np.testing.assert_array_equal(engine.run(IMAGE), expected)
+
+
+@pytest.mark.usefixtures("silent_validation")
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", "wgpu"])
+def test_results_are_the_callers_own_however_many_are_kept(backend, monkeypatch):
+    monkeypatch.setattr(transfers, "_MOST_BLOCKS", 4)
+    images = [IMAGE // step for step in range(1, 13)]
+    with d4r.Engine(MODEL, backend) as engine:
+        expected = [engine.run(each).copy() for each in images]
+        corners = [engine.run(each)[1:, 1:] for each in images]
+        results = list(engine.stream(images))
+    del engine
+    np.testing.assert_array_equal(results, expected)
+    np.testing.assert_array_equal(corners, np.array(expected)[:, 1:, 1:])
+    assert all(
+        type(each) is np.ndarray and each.flags.writeable and each.flags.c_contiguous for each in results
+    )
+
+
+@pytest.mark.usefixtures("silent_validation")
+def test_allocated_arrays_and_their_parts_are_used_in_place():
+    backend, image = GuardedBackend(VulkanBackend()), IMAGE[:9, :11]
+    with d4r.Engine(MODEL, backend) as engine:
+        expected = engine.run(image)
+        images, results = engine.allocate((3, *image.shape), np.uint8), engine.allocate((3, *expected.shape))
+        images[1], results[...], before = image, 7, backend.staged_bytes
+        engine.run(images[1], out=results[1])
+        assert backend.staged_bytes - before <= 32  # The flag for overflow goes there and back.
+    np.testing.assert_array_equal(results, [np.full_like(expected, 7), expected, np.full_like(expected, 7)])
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((-1, 2), "u1"), ("wide", "u1"), (3, object), (3, "no type")])
+def test_what_cannot_be_allocated_is_explained(engine, shape, dtype):
+    with pytest.raises(d4r.InputError, match=r"no array has|arrays of numbers"):
+        engine.allocate(shape, dtype)
+
+
+@pytest.mark.usefixtures("silent_validation")
+def test_copies_on_queues_of_their_own_are_ordered_by_timelines(monkeypatch):
+    """A software driver has one queue, which stands in for all three."""
+    images = [IMAGE // step for step in range(1, 9)]
+    with d4r.Engine(MODEL, "vulkan") as engine:
+        expected = [engine.run(each) for each in images]
+    listed = [
+        replace(each, copy_queues=each.copy_queues or ((each.queue_family, 0),) * 2)
+        for each in adapters.adapters()
+    ]
+    monkeypatch.setattr(adapters, "adapters", lambda: listed)
+    with d4r.Engine(MODEL, "vulkan") as engine:
+        np.testing.assert_array_equal(list(engine.stream(images)), expected)
+
+
+def test_frames_can_be_prepared_submitted_and_awaited_in_any_order(engine):
+    frames = [engine.prepare(IMAGE // step) for step in range(1, 7)]
+    with pytest.raises(d4r.Error, match="not been submitted"):
+        frames[0].result()
+    for frame in frames:
+        engine.submit(frame)
+    for step, frame in reversed([*enumerate(frames, 1)]):
+        np.testing.assert_array_equal(frame.result(), engine.run(IMAGE // step))
+    with pytest.raises(d4r.InputError, match="submitted already"):
+        engine.submit(frames[0])
+
+
+def test_the_budget_follows_the_free_memory(monkeypatch):
+    image, backend = picture(MODEL.graph, 90, 70, "uint8"), GuardedBackend(VulkanBackend())
+    with d4r.Engine(MODEL, "vulkan") as engine:
+        expected = engine.run(image)
+    monkeypatch.setattr("d4r_vulkan.device.free_memory", lambda adapter: 400_000)
+    with d4r.Engine(MODEL, backend) as engine:
+        np.testing.assert_array_equal(engine.run(image), expected)
+    assert backend.peak_bytes < 400_000
 
 
 def test_use_after_close_is_an_error():
@@ -108,7 +185,7 @@ def test_long_work_is_cut_into_submissions(monkeypatch):
         engine.run(IMAGE)
         before = backend.submissions
         np.testing.assert_array_equal(engine.run(IMAGE), expected)
-        assert backend.submissions - before == 3
+        assert backend.submissions - before == 3 + 2  # The upload and the download are apart.
 
 
 @pytest.mark.parametrize(

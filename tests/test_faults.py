@@ -48,9 +48,17 @@ def test_a_loss_at_any_call_is_made_good(expected, call):
 
 def test_only_unfinished_tiles_are_redone(expected):
     backend = FaultyBackend(lambda _, call, count: call == "submit" and count % 12 == 0)
-    with d4r.Engine(MODEL, backend, tile=8) as engine:
+    with d4r.Engine(MODEL, backend, tile=8, memory=12_000) as engine:
         np.testing.assert_array_equal(engine.run(IMAGES[0]), expected[0])
     assert backend.calls[0, "open"] > 3
+
+
+def test_a_kernel_that_does_not_compile_is_not_blamed_on_the_device():
+    backend = FaultyBackend()
+    backend.compile = lambda kernel, target: b"fn main( {"
+    with d4r.Engine(MODEL, backend) as engine, pytest.raises(d4r.DeviceError, match="compile") as raised:
+        engine.run(IMAGES[0])
+    assert backend.calls[0, "open"] == 1 and "driver" not in str(raised.value)
 
 
 def test_a_device_that_stays_lost_is_an_error_until_it_is_back(expected):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.compiler import link
 from d4r.device import cache
 from d4r.device.cache import CacheEntry
 from d4r.testing.graphs import compact, picture
@@ -11,7 +12,6 @@ from d4r.testing.guard import GuardedBackend
 from d4r.testing.suite import assert_same_picture
 from d4r.tools.agreement import agreement
 from d4r_kernels.pointwise import Pointwise
-from d4r_kernels.tensors import Picture
 from d4r_vulkan import VulkanBackend
 from helpers import plan_for
 
@@ -33,13 +33,18 @@ def test_poison_shows_unwritten_values(monkeypatch):
 
 
 def test_guard_bytes_show_a_stray_write(monkeypatch):
-    true_bytes = Picture.bytes
-    monkeypatch.setattr(
-        Picture, "bytes", lambda self, width, height: true_bytes(self, width, height - (width > 20))
-    )
+    true_assign = link.assign
+
+    def a_row_short(uses):
+        numbers, buffers = true_assign(uses)
+        return numbers, tuple(
+            each._replace(size=each.size - 480 * (each.role == "output")) for each in buffers
+        )
+
+    monkeypatch.setattr(link, "assign", a_row_short)
     engine = d4r.Engine(d4r.load("bicubic"), GuardedBackend(VulkanBackend()))
-    whole = engine._frame(IMAGE, {}).whole("f16")
-    engine._runner.time_stages(*whole.jobs(engine._dispatcher.tiling(whole.route)), 1)
+    executable = engine.compile(engine.prepare(IMAGE))
+    engine.executor.runner.load(executable).run(executable.segments[0].batches[0][0])
     with pytest.raises(AssertionError, match="wrote past the end"):
         engine.close()
 

@@ -41,11 +41,11 @@ def test_frames_come_in_order_and_a_fast_device_takes_more(expected):
 
 
 def test_a_large_picture_is_cut_so_that_all_get_some(expected, monkeypatch):
-    monkeypatch.setattr("d4r.runtime.passes.SMALLEST_SHARE", 100)
+    monkeypatch.setattr("d4r.engine.scheduler.SMALLEST_BAND", 100)
     backend = FaultyBackend(names=PAIR)
     with d4r.Engine(MODEL, backend, device=[0, "right"]) as engine:
         np.testing.assert_array_equal(engine.run(IMAGES[0]), expected[0])
-    assert min(jobs(backend)) > 1  # The first only uploads the sizes.
+    assert min(jobs(backend)) > 1  # The first only uploads the constants.
 
 
 def test_backends_can_be_mixed(expected):

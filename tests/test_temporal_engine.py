@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 import d4r
-from d4r.compiler import LEAST_RATIOS, least_ratio
 from d4r.formats import package
 from d4r.graph import Graph, Node, Previous, Sizes
+from d4r.graph.temporal import LEAST_RATIOS, least_ratio
+from d4r.reference import to_unit
+from d4r.testing.guard import GuardedBackend
 from d4r.testing.random_presets import random_preset
 from d4r.testing.temporal_suite import assert_all_agree, lone_layer, without_layers
 from d4r.tools.probes import rendered_frame
 from d4r.tools.verify_temporal import judge_frames
+from d4r_vulkan import VulkanBackend
 from helpers import ROOT, d4r_command, install_plugin
 
 MODEL = without_layers()
@@ -69,6 +72,21 @@ def test_the_reconstruction_has_room_on_both_sides_of_the_ratio_where_its_kernel
     assert (least_ratio(Sizes(render, (124, 124))) == LEAST_RATIOS[0]) == (render == (84, 84))
     with d4r.Engine(MODEL, "vulkan", output_size=(124, 124)) as engine:
         assert_all_agree(list(judge_frames(engine, [rendered_frame(*render, number) for number in (0, 1)])))
+
+
+def test_a_change_of_type_keeps_the_history_on_the_device():
+    backend = GuardedBackend(VulkanBackend())
+    narrow = FRAMES[1] | {"color": np.uint8(FRAMES[1]["color"][..., :3].clip(0, 1) * 255)}
+    with d4r.Engine(MODEL, backend) as engine, d4r.Engine(MODEL, "cpu") as reference:
+        for frame in (FRAMES[0], narrow, FRAMES[2], narrow):
+            before, result = backend.staged_bytes, engine.run(**frame)
+            np.testing.assert_allclose(
+                to_unit(result).mean(), to_unit(reference.run(**frame)).mean(), rtol=0.01
+            )
+    assert (
+        backend.staged_bytes - before
+        < sum(narrow[name].nbytes for name in ("color", "motion", "depth")) + 200
+    )
 
 
 def test_a_new_render_size_resets_and_keeps_the_output_size():

@@ -98,7 +98,15 @@ def free_memory(adapter: Adapter) -> int | None:
 def _describe(handle: Handle, index: int) -> Adapter | None:
     properties = vk.vkGetPhysicalDeviceProperties(handle)
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
-    family = next((at for at, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+    # A queue that does not draw is disturbed less by copies, and disturbs the desktop less.
+    family = min(
+        (at for at, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT),
+        key=lambda at: (
+            not families[at].timestampValidBits,
+            families[at].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT,
+        ),
+        default=None,
+    )
     if properties.apiVersion < _VULKAN_1_1 or family is None:
         return None
     extensions = frozenset(

@@ -58,7 +58,12 @@ def _context(ordinal: int) -> c_void_p:
 
 def _call_on(ordinal: int, name: str, *arguments: object) -> None:
     """Leave the thread's own choice of card as it was."""
-    _call("cuCtxPushCurrent_v2", _context(ordinal))
+    context, current = _context(ordinal), c_void_p()
+    _driver().cuCtxGetCurrent(byref(current))
+    if current.value == context.value:
+        _call(name, *arguments)
+        return
+    _call("cuCtxPushCurrent_v2", context)
     try:
         _call(name, *arguments)
     finally:

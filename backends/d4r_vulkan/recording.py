@@ -1,7 +1,8 @@
 """A command buffer that is recorded once and submitted for every frame."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 
 import vulkan as vk
@@ -15,8 +16,12 @@ from d4r_vulkan.program import VulkanProgram
 from d4r_vulkan.queue import Point, Queue
 
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_EXTERNAL = vk.VK_QUEUE_FAMILY_EXTERNAL & 0xFFFFFFFF
 _WAIT_NANOSECONDS = 200_000_000
 """Waits are short and repeated, so that Ctrl-C gets through."""
+_PIECE_BYTES = 512 << 10
+"""A download that runs beside launches pauses after so many bytes. Without pauses it fills the bus, the
+card waits for its next commands, and an H100 loses 0.4 ms for each 44 MB."""
 
 # A pipeline stage, and the accesses made in it.
 _SHADER = (
@@ -71,9 +76,11 @@ class VulkanRecording(Owner, Recording):
             earlier = now
             match command:
                 case Upload(staging=VulkanStaging() | Part() as staging, buffer=VulkanBuffer() as buffer):
-                    self._copy(staging, staging.handle, buffer.handle, srcOffset=staging.offset)
+                    with self._taken_over(staging):
+                        self._copy(staging.handle, buffer.handle, (staging.offset, 0, staging.size))
                 case Download(buffer=VulkanBuffer() as buffer, staging=VulkanStaging() | Part() as staging):
-                    self._copy(staging, buffer.handle, staging.handle, dstOffset=staging.offset)
+                    with self._taken_over(staging):
+                        self._download(buffer, staging)
                     self._barrier(_COPY, _HOST)
                 case Launch():
                     if not launched:
@@ -84,31 +91,45 @@ class VulkanRecording(Owner, Recording):
         vk.vkEndCommandBuffer(self._buffer)
 
     def _barrier(self, earlier: tuple[int, int], later: tuple[int, int]) -> None:
-        barrier = vk.VkMemoryBarrier(srcAccessMask=earlier[1], dstAccessMask=later[1])
-        vk.vkCmdPipelineBarrier(self._buffer, earlier[0], later[0], 0, 1, [barrier], 0, None, 0, None)
+        barrier, none = vk.ffi.new("VkMemoryBarrier*", [vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER]), vk.ffi.NULL
+        barrier.srcAccessMask, barrier.dstAccessMask = earlier[1], later[1]
+        vk.lib.vkCmdPipelineBarrier(self._buffer, earlier[0], later[0], 0, 1, barrier, 0, none, 0, none)
 
-    def _copy(
-        self, staging: VulkanStaging | Part, source: Handle, destination: Handle, **offset: int
-    ) -> None:
-        """Memory that CUDA uses too is taken over from it for the copy, and then given back."""
+    def _copy(self, source: Handle, destination: Handle, region: tuple[int, int, int]) -> None:
+        """The region is the source's offset, the destination's, and the size."""
+        vk.lib.vkCmdCopyBuffer(self._buffer, source, destination, 1, vk.ffi.new("VkBufferCopy*", region))
+
+    def _download(self, buffer: VulkanBuffer, staging: VulkanStaging | Part) -> None:
+        piece = staging.size if self.queue.family == self._adapter.queue_family else _PIECE_BYTES
+        for start in range(0, staging.size, piece):
+            if start:
+                self._barrier(_COPY, _HOST)
+                self._barrier(_COPY, _COPY)
+            self._copy(
+                buffer.handle,
+                staging.handle,
+                (start, staging.offset + start, min(piece, staging.size - start)),
+            )
+
+    @contextmanager
+    def _taken_over(self, staging: VulkanStaging | Part) -> Iterator[None]:
+        """Memory that CUDA uses too is taken over from it for a copy, and then given back."""
 
         def change_hands(giver: int, taker: int) -> None:
             if staging.is_external:
                 barrier = vk.VkBufferMemoryBarrier(
                     srcAccessMask=_COPY[1],
                     dstAccessMask=_COPY[1],
-                    srcQueueFamilyIndex=giver & 0xFFFFFFFF,
-                    dstQueueFamilyIndex=taker & 0xFFFFFFFF,
+                    srcQueueFamilyIndex=giver,
+                    dstQueueFamilyIndex=taker,
                     buffer=staging.handle,
                     size=staging.size,
                 )
                 vk.vkCmdPipelineBarrier(self._buffer, _COPY[0], _COPY[0], 0, 0, None, 1, [barrier], 0, None)
 
-        change_hands(vk.VK_QUEUE_FAMILY_EXTERNAL, self.queue.family)
-        vk.vkCmdCopyBuffer(
-            self._buffer, source, destination, 1, [vk.VkBufferCopy(size=staging.size, **offset)]
-        )
-        change_hands(self.queue.family, vk.VK_QUEUE_FAMILY_EXTERNAL)
+        change_hands(_EXTERNAL, self.queue.family)
+        yield
+        change_hands(self.queue.family, _EXTERNAL)
 
     def _timestamp(self, query: int) -> None:
         if self._timestamps:
@@ -147,6 +168,9 @@ class VulkanRecording(Owner, Recording):
     def submit_after(self, earlier: Recording) -> None:
         assert isinstance(earlier, VulkanRecording)
         self.submit(None if earlier.queue is self.queue else earlier.end)
+
+    def is_running(self) -> bool:
+        return self._is_running and vk.lib.vkGetFenceStatus(self.device, self._fences[0]) == vk.VK_NOT_READY
 
     def wait(self) -> None:
         while self._is_running:

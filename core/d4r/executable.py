@@ -67,7 +67,8 @@ class Dispatch(NamedTuple):
     flops: int = 0
 
 
-class Port(NamedTuple):
+@dataclass(frozen=True)
+class Port:
     """An array that lies in a buffer, in C order."""
 
     name: str
@@ -77,7 +78,7 @@ class Port(NamedTuple):
     buffer: int
     offset: int = 0
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape) * np.dtype(self.element).itemsize
 

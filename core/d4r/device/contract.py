@@ -148,6 +148,10 @@ class Recording(Resource):
         """Start it once the last submission of another recording has ended, on whichever queue that is."""
         self.submit()
 
+    def is_running(self) -> bool:
+        """Say, without waiting, whether its last submission is known to be unfinished."""
+        return False
+
     @abstractmethod
     def wait(self) -> None:
         """Return when its last submission has ended; at once if there is none."""

@@ -119,6 +119,7 @@ class Engine:
         self._scheduler = Scheduler(executors, precision if self._has_gpu else "f32", self.history)
         self.executor = self._scheduler.executor
         self.backend, self.device_name = self.executor.backend, self.executor.name
+        self._known_card: tuple[int, int] | None = None
         self._checks_results = precision == "auto"
         self._lock, self._is_mid_call, self._process = threading.RLock(), False, os.getpid()
         self._release = weakref.finalize(self, _release, self.executor, self._pool, self._process)
@@ -148,7 +149,9 @@ class Engine:
         `motion_scale`, `motion_offset` and `depth_inverted`. CNN2 takes `depth`. Effects take `t`,
         `frame_num`, their named values, and `other`, the picture to blend with.
         """
-        frame = self.submit(self.prepare(image, values, out=out))
+        frame = self.prepare(image, values, out=out)
+        frame.is_alone = True
+        self.submit(frame)
         return frame.out if isinstance(frame.out, dlpack.DeviceArray) else frame.result()
 
     def stream(self, frames: Iterable[Any]) -> Iterator[Any]:
@@ -195,18 +198,22 @@ class Engine:
         if isinstance(image, Planes):
             return self._framer.of_planes(image, out, given, named)
         image, out = self._taken(image), self._taken(out)
-        given = {name: self._taken(each) for name, each in given.items()}
+        for name in given.keys() - named.keys():
+            given[name] = self._taken(given[name])
         if self.model.is_temporal:
             return self._framer.of_rendering(image, given, named, out)
         return self._framer.of_picture(image, given, named, out, masks)
 
     def _taken(self, value: Any) -> Any:
-        is_tensor = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        return dlpack.take(value, partial(self._call, self._card)) if is_tensor else value
+        is_tensor = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
+        return dlpack.take(value, self._card) if is_tensor else value
 
     def _card(self) -> tuple[int, int] | None:
-        interop = self.executor.interop if isinstance(self.executor, GpuExecutor) else None
-        return interop.dlpack_device if interop else None
+        """Return DLPack's name for the engine's card, if frames can stay there."""
+        if not self._known_card and isinstance(executor := self.executor, GpuExecutor):
+            interop = self._call(lambda: executor.interop)
+            self._known_card = interop.dlpack_device if interop else None
+        return self._known_card
 
     def check(self, frame: Frame) -> None:
         """Refuse a frame that cannot be cut to fit the device, as `submit` would."""

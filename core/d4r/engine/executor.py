@@ -44,6 +44,9 @@ class Executor(ABC):
 class DeviceExecutor(Executor):
     """An executor that is one device, and so can hold a temporal model's state."""
 
+    progress = 0
+    """Its devices had completed so many jobs and tiles when it was last closed."""
+
     @abstractmethod
     def read_state(self) -> dict[str, Floats]:
         """Return what the next frame will see of the last, by the names of the graph's state."""

@@ -35,10 +35,13 @@ class Frame:
     """This is the picture's result as the user gets it. It is usually the first output's own memory."""
     is_deep: bool = False
     """This is true if f16 would lose some of its samples' bits."""
+    is_alone: bool = False
+    """This is true if it is waited for before the next is submitted."""
     precision: Precision = "f16"
     seconds: Counter[str] | None = None
     """If this is given, the device adds each stage's time to it."""
     jobs: Sequence[Job] = ()
+    is_done: bool = False
     wait: Callable[["Frame"], None] | None = field(default=None, repr=False)
     is_handed_over: bool = False
     """This is true once another library has its result on the card, before it was known to be right."""
@@ -50,14 +53,10 @@ class Frame:
         arrays = tuple((name, _spec(each)) for name, each in (*inputs.items(), *outputs.items()))
         return Frame(Signature(graph, values.sizes, arrays, wraps), inputs, outputs, values)
 
-    @property
-    def is_done(self) -> bool:
-        return bool(self.jobs) and all(job.is_done for job in self.jobs)
-
     def release(self) -> None:
         """Let go of all that only an unfinished frame needs."""
         self.inputs.clear()
-        self.wait = None
+        self.is_done, self.wait = True, None
         if isinstance(self.out, DeviceArray):
             self.out.before_export = None
 

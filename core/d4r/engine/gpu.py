@@ -18,14 +18,20 @@ from d4r.errors import DeviceError, InputError
 from d4r.executable import Executable
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.ops import Floats
+from d4r.runtime.dlpack import DeviceArray
 from d4r.runtime.instance import Instance
 from d4r.runtime.job import Job
-from d4r.runtime.runner import FRAMES_IN_FLIGHT, Runner
+from d4r.runtime.runner import Runner
 from d4r_kernels.frame import pack_frame
 
 _LARGEST_BUFFER = 1 << 31
 """Kernels count bytes in a u32."""
 _MOST_EXECUTABLES = 16
+_SLOTS = 3
+"""One frame is uploaded while one is computed and one is downloaded. The host prepares a fourth meanwhile."""
+_SHARED_SLOTS, _LIGHT_FLOPS = 6, 1e11
+"""More are in flight of light frames that stay on the card. It takes a third of a millisecond to change
+from CUDA's work to Vulkan's and back, and several frames then share that."""
 
 
 def _default_budget(info: DeviceInfo, available: int | None) -> float:
@@ -43,7 +49,7 @@ def _submission_flops(info: DeviceInfo) -> float:
 
 
 class GpuExecutor(DeviceExecutor):
-    depth = FRAMES_IN_FLIGHT
+    depth = _SLOTS + 1
 
     def __init__(
         self, choice: Choice, memory: int | None, tile: int | None, prebuilt: Mapping[str, bytes]
@@ -108,11 +114,19 @@ class GpuExecutor(DeviceExecutor):
             if not self._last or self._last[1] is not executable:
                 # What others hold is released before the next attempt, which may be enough.
                 self._needed = math.inf if self._last else executable.device_bytes
+                is_light = sum(stage.flops(frame.values.sizes) for stage in plan.stages) < _LIGHT_FLOPS
+                self.depth = 1 + (
+                    _SHARED_SLOTS if is_light and isinstance(frame.out, DeviceArray) else _SLOTS
+                )
             if self._given_state and not frame.values.reset:
                 self.runner.finish()
                 _write(self.runner.load(executable), plan, self._given_state, parity)
             self.runner.start(
-                executable, job, _packed(plan, frame.values) if executable.values else b"", parity
+                executable,
+                job,
+                _packed(plan, frame.values) if executable.values else b"",
+                parity,
+                self.depth - 1,
             )
             self._last, self._given_state = (plan, executable, frame.values), {}
 
@@ -127,6 +141,7 @@ class GpuExecutor(DeviceExecutor):
     def close(self, *, wait: bool = True) -> None:
         if self._runner:
             self._runner.close(wait=wait)
+            self.progress += self._runner.progress
         self._executables, self._last, self._runner = {}, None, None
 
     def shrink(self) -> None:

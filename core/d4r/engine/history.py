@@ -31,7 +31,9 @@ def checked_temporal_size(size: Any) -> Size:
 def _pair(values: Mapping[str, Any], name: str, default: float, limit: float) -> Pair:
     given = values.get(name, (default, default))
     numbers = list(given) if isinstance(given, tuple | list) or np.ndim(given) == 1 else []
-    if len(numbers) != 2 or not all(isinstance(each, Real) and abs(float(each)) <= limit for each in numbers):
+    if len(numbers) != 2 or not all(
+        isinstance(each, float | Real) and abs(float(each)) <= limit for each in numbers
+    ):
         raise InputError(f"{name} must be two numbers (x, y) within ±{limit:g}, not {given!r:.60}")
     # As f32, like a renderer's. A jitter of 0.1 then no longer lies a rounding error from a texel's edge.
     return float(np.float32(numbers[0])), float(np.float32(numbers[1]))

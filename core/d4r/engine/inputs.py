@@ -1,7 +1,7 @@
 """Checks the arrays that users hand in, and makes frames of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from d4r.runtime.dlpack import DeviceArray
 from d4r.runtime.job import Array
 
 _SAMPLES = {np.dtype(each) for each in ("uint8", "uint16", "float16", "float32")}
+_ARRAYS = (np.ndarray, DeviceArray)
 _DEEPEST_FOR_F16 = 10
 """f16 serves samples of so many bits. From ½ to 1, it has two values for each such code."""
 _TEMPORAL_IMAGES = ("color", "motion", "depth")
@@ -37,6 +38,7 @@ class Framer:
         self._graph, self._sizing, self._wraps, self._packs = model.graph, sizing, wraps, packs
         self._history, self._pool, self._is_upscaler = history, pool, _is_upscaler(model.graph)
         self._with_ends: Callable[[Graph, Ends], Graph] = cache(with_ends)
+        self._outline = lru_cache(self._outline_of)
         self._for_colour = cache(lambda: for_colour(model).graph if is_grey(model.graph) else model.graph)
 
     def of_picture(
@@ -49,7 +51,20 @@ class Framer:
     ) -> Frame:
         """A grey picture goes through a colour network as RGB, and comes back as the result's luma."""
         picture = checked_array(image)
-        height, width, channels = (*picture.shape, 1)[:3]
+        network, graph, sizes, shape = self._outline(picture.shape, len(masks))
+        (width, height), result = sizes.input, self._result(picture, shape, picture.dtype, out)
+        inputs = {graph.input: _known(picture), **_extra_inputs(network, given, width, height)}
+        outputs = {graph.output: self._target(result)}
+        for at, mask in enumerate(masks):
+            inputs[graph.inputs[at - len(masks)]] = plane = _checked_extra("a mask", mask, (height, width, 1))
+            outputs[graph.outputs[at + 1]] = self._pool.allocate((*shape[:2], 1), plane.dtype)
+        frame = Frame.of(graph, inputs, outputs, FrameValues(sizes, values=named), self._wraps)
+        frame.out, frame.is_deep = result, picture.dtype.char == "H"
+        return frame
+
+    def _outline_of(self, shape: tuple[int, ...], masks: int) -> tuple[Graph, Graph, Sizes, tuple[int, ...]]:
+        """Return the network for such a picture, that between its ends, the sizes, and the result's shape."""
+        height, width, channels = (*shape, 1)[:3]
         size = self._sizing.of(width, height)
         network = self._for_colour() if channels == 3 else self._graph
         if channels != network.input_channels and (channels, network.input_channels) != (1, 3):
@@ -59,24 +74,11 @@ class Framer:
         ends = Ends(
             rescales=size != (width * network.scale, height * network.scale),
             gives_grey=channels == 1 and network.input_channels == network.output_channels == 3,
-            masks=len(masks),
+            masks=masks,
         )
-        graph, results = self._with_ends(network, ends), 1 if ends.gives_grey else network.output_channels
-        inputs = {graph.input: _known(picture), **_extra_inputs(network, given, width, height)}
-        result = self._result(
-            picture, size[::-1] + (results,) * (picture.ndim == 3 or results > 1), picture.dtype, out
-        )
-        outputs = {graph.output: self._target(result)}
-        for mask, source, target in zip(
-            masks, graph.inputs[len(network.inputs) :], graph.outputs[1:], strict=True
-        ):
-            inputs[source] = _checked_extra("a mask", mask, (height, width, 1))
-            outputs[target] = self._pool.allocate((*size[::-1], 1), inputs[source].dtype)
-        frame = Frame.of(
-            graph, inputs, outputs, FrameValues(Sizes((width, height), size), values=named), self._wraps
-        )
-        frame.out, frame.is_deep = result, picture.dtype.str[1:] == "u2"
-        return frame
+        results = 1 if ends.gives_grey else network.output_channels
+        result = size[::-1] + (results,) * (len(shape) == 3 or results > 1)
+        return network, self._with_ends(network, ends), Sizes((width, height), size), result
 
     def of_planes(
         self, source: Planes, target: Planes, given: Mapping[str, Any], named: Mapping[str, float]
@@ -155,11 +157,11 @@ def _is_upscaler(graph: Graph) -> bool:
 
 
 def checked_array(image: object) -> Array:
-    if not isinstance(image, np.ndarray | DeviceArray):
+    if not isinstance(image, _ARRAYS):
         raise InputError(f"a picture must be a NumPy array or a DLPack tensor, not {type(image).__name__}")
     if image.ndim not in (2, 3) or not all(image.shape):
         raise InputError(f"a picture must be H×W or H×W×C and not empty, but its shape is {image.shape}")
-    if image.dtype.str[1:] not in ("u1", "u2", "f2", "f4", "f8"):
+    if image.dtype.char not in "BHefd":
         raise InputError(f"a picture must hold uint8, uint16 or floats, not {image.dtype}")
     return image
 
@@ -206,9 +208,7 @@ def _checked_extra(name: str, given: object, wanted: tuple[int, int, int]) -> Ar
 def _guide(name: str, values: Mapping[str, Any], sizes: Sizes) -> Array:
     given, channels = values.get(name), IMAGES[name].channels
     (width, height), wanted = sizes.input, (*sizes.input[::-1], channels)
-    if not isinstance(given, np.ndarray | DeviceArray) or given.dtype.kind not in (
-        "fu" if name == "depth" else "f"
-    ):
+    if not isinstance(given, _ARRAYS) or given.dtype.kind not in ("fu" if name == "depth" else "f"):
         found = getattr(given, "dtype", type(given).__name__)
         raise InputError(f"a temporal model needs `{name}`, an array of floats, and was given {found}")
     if name == "motion" and given.shape == (*sizes.output[::-1], 2) != wanted:

@@ -38,11 +38,12 @@ class Scheduler:
         self.precision: Precision = "f32" if precision == "f32" else "f16"
         """The latest frame had this precision."""
         self._in_flight: deque[Frame] = deque()
-        self._started: set[Job] = set()
+        self._waiting: deque[tuple[Frame, Job]] = deque()
+        """These jobs of those frames have yet to be started."""
+        self._frames_done = 0
+        self._progress_at_fault: Counter[DeviceExecutor] = Counter()
         self._failures: Counter[DeviceExecutor] = Counter()
-        """This counts each device's faults since any work was last completed."""
         self._shortages: Counter[DeviceExecutor] = Counter()
-        self._has_succeeded = False
 
     def check(self, frame: Frame) -> object:
         """Decide a frame's precision and its bands, and refuse it if it cannot be cut to fit."""
@@ -60,22 +61,26 @@ class Scheduler:
         if frame.signature.graph.is_temporal:
             frame.values = self._history.advance(frame.values)
         frame.jobs = [
-            Job(frame.inputs, frame.outputs, band, seconds=frame.seconds)
+            Job(frame.inputs, frame.outputs, band, frame.is_alone, seconds=frame.seconds)
             for band in range(frame.signature.bands)
         ]
-        self._in_flight.append(frame)
+        self._queue(frame)
         self._work()
+
+    def _queue(self, frame: Frame) -> None:
+        self._in_flight.append(frame)
+        self._waiting += [(frame, job) for job in frame.jobs if not job.is_done]
 
     def complete(self, frame: Frame | None = None) -> None:
         """Finish the frames up to this one, or all. One that another's fault dropped is run again."""
         if frame and not frame.is_done and frame not in self._in_flight:
-            self._in_flight.append(frame)
+            self._queue(frame)
         if self._in_flight and not (frame and frame.is_done):
             self._work(frame or self._in_flight[-1])
 
     def is_running(self, frame: Frame) -> bool:
         """Say whether a frame is on the device, after one whose result the host has seen to be right."""
-        return self._has_succeeded and frame in self._in_flight
+        return self._frames_done > 0 and frame in self._in_flight
 
     @property
     def owes_results(self) -> bool:
@@ -86,55 +91,56 @@ class Scheduler:
         """Trust nothing that the devices hold, since Ctrl-C or the like may have cut any step short."""
         self.executor.close()
         self._history.lose()
-        self._started.clear()
+        self._waiting.clear()
         self._in_flight.clear()
 
     def _work(self, until: Frame | None = None) -> None:
         shortage: OutOfMemoryError | None = None
-        try:
-            while True:
-                progress = self._progress()
+        while True:
+            try:
+                return self._advance(until)
+            except Error as error:
+                self.executor.abandon()
+                frames = list(self._in_flight)
                 try:
-                    return self._advance(until)
-                except Error as error:
-                    self.executor.abandon()
-                    self._started.clear()
-                    if self._progress() != progress:
-                        self._failures.clear()
                     self._recover(error, shortage)
-                    shortage = shortage or (error if isinstance(error, OutOfMemoryError) else None)
-                if any(frame.is_handed_over and not frame.is_done for frame in self._in_flight):
-                    raise DeviceError(
-                        "a result that was taken on the GPU had to be redone, and may have been wrong; "
-                        "run its frame again, and leave the precision at auto to have results checked first"
-                    )
-        except Error:
-            self._history.lose()
-            self._in_flight.clear()
-            raise
-
-    def _progress(self) -> int:
-        jobs = (job for frame in self._in_flight for job in frame.jobs)
-        return sum(job.progress.tiles if job.progress else job.is_done << 32 for job in jobs)
+                except Error:
+                    self._history.lose()
+                    raise
+                finally:
+                    self._in_flight.clear()
+                    self._waiting.clear()
+                shortage = shortage or (error if isinstance(error, OutOfMemoryError) else None)
+            if any(frame.is_handed_over and not frame.jobs[0].is_done for frame in frames):
+                self._history.lose()
+                raise DeviceError(
+                    "a result that was taken on the GPU had to be redone, and may have been wrong; "
+                    "run its frame again, and leave the precision at auto to have results checked first"
+                )
+            for frame in frames:
+                self._queue(frame)
 
     def _advance(self, until: Frame | None) -> None:
-        for frame in self._in_flight:
-            for job in frame.jobs:
-                if not (job.is_done or job in self._started):
-                    if self._history.is_lost and not frame.values.reset:
-                        _tell(f"the device lost the history, so it is reset at frame {frame.values.number}")
-                        frame.values = replace(frame.values, reset=True)
-                    self.executor.start(frame, job)
-                    self._history.is_lost = False
-                    self._started.add(job)
-        while self._in_flight and ((until and not until.is_done) or self._in_flight[0].is_done):
-            frame = self._in_flight[0]
-            for job in frame.jobs:
-                self.executor.finish(job)
-            self._started.difference_update(frame.jobs)
+        while self._waiting:
+            frame, job = self._waiting.popleft()
+            if self._history.is_lost and not frame.values.reset:
+                _tell(f"the device lost the history, so it is reset at frame {frame.values.number}")
+                frame.values = replace(frame.values, reset=True)
+            self.executor.start(frame, job)
+            self._history.is_lost = False
+        while self._in_flight and ((until and not until.is_done) or self._in_flight[0].jobs[-1].is_done):
+            for job in self._in_flight[0].jobs:
+                if not job.is_done:
+                    self.executor.finish(job)
             self._in_flight.popleft().release()
-            self._failures.clear()
-            self._has_succeeded = True
+            self._frames_done += 1
+
+    def _count_failure(self, device: DeviceExecutor) -> int:
+        """Return how often a device has failed since it last completed a job or a tile."""
+        if device.progress != self._progress_at_fault[device]:
+            self._failures[device], self._progress_at_fault[device] = 0, device.progress
+        self._failures[device] += 1
+        return self._failures[device]
 
     def _recover(self, error: Error, shortage: OutOfMemoryError | None) -> None:
         """Return if there is to be another attempt. `shortage` is the first since the last success."""
@@ -165,8 +171,7 @@ class Scheduler:
             if not shortage:
                 _tell(f"the device is short of memory ({error}), so the tiles get smaller")
             return None
-        self._failures[device] += 1
-        if self._failures[device] > len(PAUSES):
+        if self._count_failure(device) > len(PAUSES):
             reason = f"{device.name} failed, and reopening it did not help ({error})"
             return self._give_up(
                 device, DeviceError(f"{reason}; check its driver, or choose another device or backend")

@@ -24,6 +24,7 @@ class NamedValues:
 
     def __init__(self, model: Model, others: Collection[str]) -> None:
         self._names, self._places, self._others = model.graph.value_names, model.value_places, others
+        self._known = {*self._names, *TIME_NAMES, *others}
         steps = [step for node in model.graph.nodes if isinstance(node.op, Effects) for step in node.op.chain]
         self._divisors = {
             step[name][0]: f"{step['op']}'s {name}"
@@ -34,7 +35,7 @@ class NamedValues:
 
     def read(self, given: Mapping[str, Any], count: int = 0) -> dict[str, float]:
         """`count` is the frame's number where the user gives neither that nor its time."""
-        known = {*self._names, *TIME_NAMES, *self._others}
+        known = self._known
         strangers = [name for name in given if name not in known]
         for name in self._names:
             if name not in given and name not in TIME_NAMES:
@@ -52,7 +53,7 @@ class NamedValues:
         return values
 
     def _number(self, name: str, value: object) -> float:
-        if not isinstance(value, Real) or not -LARGEST_NUMBER <= value <= LARGEST_NUMBER:  # type: ignore[operator]
+        if not isinstance(value, float | int | Real) or not -LARGEST_NUMBER <= value <= LARGEST_NUMBER:  # type: ignore[operator]
             raise InputError(f"`{name}` must be a finite number, not {value!r:.40}")
         if name in self._divisors and abs(float(value)) < _SMALLEST_DIVISOR:
             raise InputError(f"`{name}` cannot be 0, for it is {self._divisors[name]}")

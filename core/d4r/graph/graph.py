@@ -81,7 +81,7 @@ class Graph:
                 "its source must be computed, in a temporal graph, and be no other state or output"
             )
 
-    @property
+    @cached_property
     def is_temporal(self) -> bool:
         """A temporal graph is made of an upscaler's stages. Its output's size is free."""
         return next(iter(self.shapes.values())).is_temporal

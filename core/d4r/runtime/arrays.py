@@ -16,7 +16,7 @@ from d4r.worker import Worker
 
 _MOST_SIZES, _MOST_SPARE_BYTES = 8, 1 << 30
 """A pool keeps spare blocks of so many sizes, and so many bytes of them in all."""
-_COPY_THREADS, _BYTES_FOR_A_THREAD = min(8, ((os.cpu_count() or 1) + 1) // 2), 512 << 10
+_COPY_THREADS, _BYTES_FOR_A_THREAD = min(8, ((os.cpu_count() or 1) + 1) // 2), 1536 << 10
 
 
 @dataclass(eq=False)

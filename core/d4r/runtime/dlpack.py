@@ -1,9 +1,11 @@
 """Tensors on a card, which come and go through DLPack."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,9 @@ from d4r.runtime.arrays import Lease
 _CUDA, _HOST_TYPES = 2, (1, 3, 11)
 """These are DLPack's device types. The host's memory may be plain, or pinned by CUDA or ROCm."""
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
+_DTYPES = {
+    (code, bits, 1): np.dtype(f"{_KINDS[code]}{bits}") for code, bits in ((1, 8), (1, 16), (2, 16), (2, 32))
+}
 _VERSIONED_HEADER = 32
 """So many bytes come before the tensor in a capsule of DLPack 1."""
 
@@ -101,17 +106,18 @@ def _default_stream(device: tuple[int, int]) -> int:
     return int(device[0] == _CUDA)
 
 
-def _current_stream(tensor: Any, device: tuple[int, int]) -> int | None:
-    """Return the stream that a tensor's library would put its next work into, where that can be told.
+def _exported(tensor: Any, device: tuple[int, int]) -> tuple[object, int]:
+    """Return a tensor's capsule, and a stream in which it is ready.
 
-    A copy in that stream is safe from whatever the program does to the tensor afterwards.
+    That is the stream of its library's next work, where this can be told. A copy in that one is safe from
+    whatever the program does to the tensor afterwards.
     """
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    torch, cupy, default = sys.modules.get("torch"), sys.modules.get("cupy"), _default_stream(device)
     if torch and isinstance(tensor, torch.Tensor):
-        return torch.cuda.current_stream(device[1]).cuda_stream or _default_stream(device)
+        return torch.to_dlpack(tensor), torch.cuda.current_stream(device[1]).cuda_stream or default
     if cupy and isinstance(tensor, cupy.ndarray):
-        return cupy.cuda.get_current_stream(device[1]).ptr or _default_stream(device)
-    return None
+        return tensor.__dlpack__(stream=-1), cupy.cuda.get_current_stream(device[1]).ptr or default
+    return tensor.__dlpack__(stream=default), default
 
 
 def take(tensor: Any, card: Callable[[], tuple[int, int] | None]) -> NDArray[Any] | DeviceArray:
@@ -130,29 +136,29 @@ def take(tensor: Any, card: Callable[[], tuple[int, int] | None]) -> NDArray[Any
 
 def _on_card(tensor: Any, device: tuple[int, int]) -> DeviceArray | None:
     """Return None for f64, which kernels cannot read."""
-    current = _current_stream(tensor, device)
-    stream = _default_stream(device) if current is None else current
-    capsule = tensor.__dlpack__(stream=stream if current is None else -1)
+    capsule, stream = _exported(tensor, device)
     found = _Tensor.from_address(_pointer(capsule, b"dltensor"))
-    element = f"{_KINDS.get(found.code, 'other')}{found.bits}"
-    if element == "float64":
-        return None
-    if element not in ("uint8", "uint16", "float16", "float32") or found.lanes != 1:
+    if (dtype := _DTYPES.get((found.code, found.bits, found.lanes))) is None:
+        if (element := f"{_KINDS.get(found.code, 'other')}{found.bits}") == "float64":
+            return None
         raise InputError(f"a picture must hold uint8, uint16 or floats, not {element}")
-    shape, dtype = tuple(found.shape[: found.ndim]), np.dtype(element)
-    strides, address = None, found.data + found.byte_offset
-    if found.strides and not _is_in_c_order(shape, found.strides[: found.ndim]):
-        strides = tuple(found.strides[: found.ndim])
-        address += dtype.itemsize * sum(
-            min((length - 1) * step, 0) for length, step in zip(shape, strides, strict=True)
-        )
-    return DeviceArray(shape, dtype, device, strides, address, stream, capsule)
+    shape = tuple(found.shape[: found.ndim])
+    strides, lowest = _layout(shape, tuple(found.strides[: found.ndim])) if found.strides else (None, 0)
+    return DeviceArray(
+        shape,
+        dtype,
+        device,
+        strides,
+        found.data + found.byte_offset + lowest * dtype.itemsize,
+        stream,
+        capsule,
+    )
 
 
-def _is_in_c_order(shape: tuple[int, ...], strides: list[int]) -> bool:
-    expected = 1
-    for length, step in zip(shape[::-1], strides[::-1], strict=True):
-        if length > 1 and step != expected:
-            return False
-        expected *= length
-    return True
+@lru_cache
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...] | None, int]:
+    """Return the strides unless they are C's, and how far the lowest element lies from the first."""
+    steps = list(zip(shape, strides, strict=True))
+    if all(length == 1 or step == math.prod(shape[at + 1 :]) for at, (length, step) in enumerate(steps)):
+        return None, 0
+    return strides, sum(min((length - 1) * step, 0) for length, step in steps)

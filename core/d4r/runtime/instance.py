@@ -26,7 +26,7 @@ from d4r.device.contract import (
 from d4r.executable import PER_FRAME, Crop, Dispatch, Executable, Port, Segment, Tile
 from d4r.runtime.arrays import copy, window
 from d4r.runtime.dlpack import DeviceArray
-from d4r.runtime.job import HalfOverflowError, Job, Progress
+from d4r.runtime.job import Array, HalfOverflowError, Job
 from d4r.runtime.resources import allocated, fill, run_now
 from d4r.runtime.transfers import Transfers
 
@@ -71,6 +71,7 @@ class Instance:
             programs,
         )
         self.slots: list[FrameSlot] = []
+        self.idle: list[FrameSlot] = []
         self.turns = deque([FrameSlot(), FrameSlot()])
         self.held_bytes = 0
         self._buffers, self._owner = dict(shared), ExitStack()
@@ -83,7 +84,7 @@ class Instance:
             [_NOTHING] * bool(segments[0].tiles) + [*segments] + [_NOTHING] * bool(segments[-1].tiles)
         )
 
-    def add_slot(self) -> FrameSlot:
+    def add_slot(self) -> None:
         """The first brings the buffers that all frames share."""
         slot = FrameSlot()
         for number, (role, size, content) in enumerate(self.executable.buffers):
@@ -94,7 +95,7 @@ class Instance:
                 if content:
                     fill(self._device, buffer, content)
         self.slots.append(slot)
-        return slot
+        self.idle.append(slot)
 
     def close(self) -> None:
         with self._owner:
@@ -104,20 +105,18 @@ class Instance:
         """Submit a job. This waits for the device only between tiles."""
         executable, roles = self.executable, self.executable.roles
         slot.job = job
-        if not (job.progress and job.progress.executable is executable and executable.can_resume):
-            job.progress = Progress(executable)
-        given = [
-            (each, port.size)
-            for port in executable.inputs
-            if isinstance(each := job.inputs[port.name], DeviceArray)
-        ]
-        if given:
-            self._transfers.share(
-                given, [each for each in job.outputs.values() if isinstance(each, DeviceArray)]
-            )
+        assert job.progress
+        on_card, on_host = [], []
+        for port in executable.inputs:
+            if isinstance(array := job.inputs[port.name], DeviceArray):
+                on_card.append((port, array))
+            else:
+                on_host.append(port)
+        if on_card:
+            self._transfers.share(on_card, job.outputs.values())
         # Uploads from the host come last, so that waiting for the last upload is waiting for all of them.
-        for port in sorted(executable.inputs, key=lambda each: isinstance(job.inputs[each.name], np.ndarray)):
-            upload = self._transfer(slot, port, job, "upload")
+        for port in [port for port, _ in on_card] + on_host:
+            upload = self._transfer(slot, port, job.inputs[port.name], "upload")
             upload.submit()
             slot.running.append(upload)
         first: list[Command] = []
@@ -137,30 +136,25 @@ class Instance:
             first, uploaded = [], None
         computed = slot.running[-1]
         for port in executable.outputs:
-            download = self._transfer(slot, port, job, "download")
+            download = self._transfer(slot, port, job.outputs[port.name], "download")
             download.submit_after(computed)
             slot.running.append(download)
 
-    def _transfer(self, slot: FrameSlot, port: Port, job: Job, direction: Direction) -> Recording:
+    def _transfer(self, slot: FrameSlot, port: Port, array: Array, direction: Direction) -> Recording:
         """Copy a whole array in place if the device can reach it, and else through staging memory."""
-        array, buffer = (
-            (job.inputs if direction == "upload" else job.outputs)[port.name],
-            slot.buffers[port.buffer],
-        )
-        if direct := self._transfers.recording(array, buffer, port.size, direction):
+        assert slot.job
+        buffer, overlaps = slot.buffers[port.buffer], not slot.job.is_alone
+        if direct := self._transfers.in_place(array, buffer, port.size, direction, overlaps):
             return direct
         assert isinstance(array, np.ndarray)
-        key = (slot, port.buffer)
-        staging = self._staging(key, port.size, direction)
+        staging = self._staging((slot, port.buffer), port.size, direction)
         if direction == "upload":
             _write(staging, port, array)
         else:
             slot.afterwards.append(partial(_read, staging, port, array))
-        if key not in self._recordings:
-            command = Upload(staging, buffer) if direction == "upload" else Download(buffer, staging)
-            self._recordings[key] = [
-                self._owner.enter_context(self._device.record_copies([command], direction))
-            ]
+        if (key := (staging, overlaps)) not in self._recordings:
+            recording = self._transfers.record(staging, buffer, direction, overlaps)
+            self._recordings[key] = [self._owner.enter_context(recording)]
         return self._recordings[key][0]
 
     def _run_tiles(self, slot: FrameSlot, number: int, tiles: Iterable[Tile], parity: int) -> None:

@@ -20,6 +20,8 @@ class Job:
     inputs: dict[str, Array]
     outputs: dict[str, Array]
     band: int = 0
+    is_alone: bool = False
+    """If it is waited for at once, its copies have nothing to overlap, and stay on the launches' queue."""
     is_done: bool = False
     seconds: Counter[str] | None = None
     """If this is given, each dispatch is timed, and adds its time on the device under its label."""

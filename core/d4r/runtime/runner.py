@@ -1,6 +1,7 @@
 """One open device, with a few executables loaded and a few jobs in flight."""
 
 import threading
+import time
 from collections import deque
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
@@ -10,13 +11,13 @@ from d4r.errors import DeviceError
 from d4r.executable import PER_FRAME, Allocation, Executable
 from d4r.runtime.arrays import finish_copies
 from d4r.runtime.instance import FrameSlot, Instance
-from d4r.runtime.job import Job
+from d4r.runtime.job import Job, Progress
 from d4r.runtime.resources import allocated, fill, run_now
 from d4r.runtime.transfers import Transfers
 from d4r.worker import Worker
 
-FRAMES_IN_FLIGHT = 3
-"""One is uploaded while one is computed and one is downloaded."""
+_SPINNING_SECONDS = 0.01
+"""A lone frame is watched for so long before the thread sleeps. Waking a core can take 0.3 ms."""
 _MOST_INSTANCES, _MOST_IDLE_BYTES = 4, 1 << 30
 """Executables stay loaded beside the latest, so that a few sizes can take turns at no cost."""
 
@@ -27,13 +28,16 @@ class Runner:
     def __init__(self, backend: Backend, info: DeviceInfo) -> None:
         self.budget = float("inf")
         """All its buffers together may take so many bytes."""
+        self.progress = 0
+        """It has completed so many jobs, and tiles that need not be run again."""
         self._instances: dict[Executable, Instance] = {}
         """The one that was loaded last comes last."""
         self._programs: dict[str, Program] = {}
         self._weights: dict[Allocation, Buffer] = {}
         self._state: list[tuple[int, Buffer]] = []
-        self._in_flight: deque[FrameSlot] = deque()
+        self._in_flight: deque[tuple[FrameSlot, Instance]] = deque()
         self._owner, self._state_owner = ExitStack(), ExitStack()
+        self._spins = info.kind != "software"
         self._worker, self._is_closed = Worker(), False
         # A driver takes as long to open a device as we take to plan and compile, so they overlap.
         self._opening = self._worker.submit(partial(backend.open, info))
@@ -62,19 +66,29 @@ class Runner:
         free = self._device.free_memory()
         return None if free is None else free + self.held_bytes
 
-    def start(self, executable: Executable, job: Job, values: bytes = b"", parity: int = 0) -> None:
-        """`parity` is that of the frame's number, which decides where the state lies."""
+    def start(self, executable: Executable, job: Job, values: bytes, parity: int, depth: int) -> None:
+        """`parity` is that of the frame's number, which decides where the state lies.
+
+        Up to `depth` jobs of this executable are in flight, as far as the budget has room for their buffers.
+        """
         instance = self.load(executable)
-        while not (slot := next((each for each in instance.slots if not each.job), None)):
+        while not instance.idle:
             own_bytes = sum(each.size for each in executable.buffers if each.role in PER_FRAME)
-            if len(instance.slots) < FRAMES_IN_FLIGHT and self._has_room(own_bytes):
+            if len(instance.slots) < depth and self._has_room(own_bytes):
                 instance.add_slot()
             else:
                 self._finish_oldest()
         if self._transfers.is_due:
-            self._transfers.trim([each for busy in self._in_flight for each in busy.running])
-        self._in_flight.append(slot)
-        instance.start(slot, job, values, parity if executable.twins else 0)
+            self._transfers.trim([each for busy, _ in self._in_flight for each in busy.running])
+        slot = instance.idle.pop()
+        self._in_flight.append((slot, instance))
+        if not (job.progress and job.progress.executable is executable and executable.can_resume):
+            job.progress = Progress(executable)
+        progress, before = job.progress, job.progress.tiles
+        try:
+            instance.start(slot, job, values, parity if executable.twins else 0)
+        finally:
+            self.progress += progress.tiles - before
 
     def _has_room(self, size: int) -> bool:
         return self.held_bytes + size <= self.budget
@@ -85,11 +99,17 @@ class Runner:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        slot = self._in_flight[0]
+        slot, instance = self._in_flight[0]
         assert slot.job
+        if self._spins and len(self._in_flight) == 1 and slot.running:
+            deadline = time.perf_counter() + _SPINNING_SECONDS
+            while slot.running[-1].is_running() and time.perf_counter() < deadline:
+                pass
         slot.finish()
         slot.job.is_done, slot.job.progress, slot.job = True, None, None
         self._in_flight.popleft()
+        instance.idle.append(slot)
+        self.progress += 1
 
     def abandon(self) -> None:
         """Wait for the device, and forget the unfinished jobs."""
@@ -99,6 +119,7 @@ class Runner:
                     with suppress(DeviceError):
                         recording.wait()
                 slot.job, slot.running, slot.afterwards = None, [], []
+            instance.idle = instance.slots[::-1]
         self._in_flight.clear()
 
     def load(self, executable: Executable) -> Instance:

@@ -2,12 +2,26 @@
 
 import os
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from d4r.device.contract import Buffer, Device, Direction, Download, Interop, Memory, Recording, Upload
+import numpy as np
+from numpy.typing import DTypeLike
+
+from d4r.device.contract import (
+    Buffer,
+    Device,
+    Direction,
+    Download,
+    Interop,
+    Memory,
+    Recording,
+    Staging,
+    Upload,
+)
+from d4r.executable import Port
 from d4r.runtime.arrays import Block, Lease, Pool, block_of
 from d4r.runtime.dlpack import DeviceArray
 from d4r.runtime.job import Array
@@ -30,7 +44,7 @@ class _Held:
     size: int
     owner: object
     forks: int | None
-    recordings: dict[tuple[Buffer, int, int, Direction], Recording] = field(default_factory=dict)
+    recordings: dict[tuple[Buffer, int, int, Direction, bool], Recording] = field(default_factory=dict)
 
     def close(self) -> None:
         with ExitStack() as closing:
@@ -52,10 +66,16 @@ class Transfers:
     def interop(self) -> Interop | None:
         return self._device.interop()
 
-    def recording(self, array: Array, buffer: Buffer, size: int, direction: Direction) -> Recording | None:
+    def record(self, staging: Staging, buffer: Buffer, direction: Direction, overlaps: bool) -> Recording:
+        commands = [Upload(staging, buffer) if direction == "upload" else Download(buffer, staging)]
+        return self._device.record_copies(commands, direction) if overlaps else self._device.record(commands)
+
+    def in_place(
+        self, array: Array, buffer: Buffer, size: int, direction: Direction, overlaps: bool
+    ) -> Recording | None:
         """Return a copy between an array and a buffer, or None if the device cannot reach the array."""
         if isinstance(array, DeviceArray):
-            block, offset = array.owner.block, 0
+            block, offset, overlaps = array.owner.block, 0, False
         elif found := block_of(array):
             block, offset = found, array.__array_interface__["data"][0] - found.address
         else:
@@ -63,15 +83,8 @@ class Transfers:
         held = self._use(block)
         if not held.memory:
             return None
-        if (key := (buffer, offset, size, direction)) not in held.recordings:
-            part = held.memory.part(offset, size)
-            commands = [Upload(part, buffer) if direction == "upload" else Download(buffer, part)]
-            is_on_card = isinstance(array, DeviceArray)
-            held.recordings[key] = (
-                self._device.record(commands)
-                if is_on_card
-                else self._device.record_copies(commands, direction)
-            )
+        if (key := (buffer, offset, size, direction, overlaps)) not in held.recordings:
+            held.recordings[key] = self.record(held.memory.part(offset, size), buffer, direction, overlaps)
         return held.recordings[key]
 
     def _use(self, block: Block) -> _Held:
@@ -92,23 +105,23 @@ class Transfers:
         self._held[weakref.ref(block, self._dropped.append)] = _Held(memory, size, memory, None)
         return block
 
-    def share(self, inputs: list[tuple[DeviceArray, int]], outputs: list[DeviceArray]) -> None:
+    def share(self, inputs: Iterable[tuple[Port, DeviceArray]], outputs: Iterable[Array]) -> None:
         """Give arrays on the card memory that the device reaches, and have it wait for the inputs.
 
-        An input, which comes with its size in bytes, is copied there. So the user may change it at once.
+        An input is copied there, so the user may change it at once.
         """
         assert self.interop
         streams: dict[int, object] = {}
-        for array, size in inputs:
+        for port, array in inputs:
             if not self._reaches(array):
-                lease = self._lease("upload", (size,), "uint8")
-                self.interop.copy(lease.block.owner, array.address, size, array.stream)
+                lease = self._lease("upload", (port.size,), np.uint8)
+                self.interop.copy(lease.block.owner, array.address, port.size, array.stream)
                 array.source, array.owner, array.address = array.owner, lease, lease.block.address
             streams[array.stream] = None
-        for array in outputs:
-            if not self._reaches(array):
-                array.owner = self._lease("download", array.shape, array.dtype.name)
-                array.address, block = array.owner.block.address, array.owner.block
+        for result in outputs:
+            if isinstance(result, DeviceArray) and not self._reaches(result):
+                result.owner = self._lease("download", result.shape, result.dtype)
+                result.address, block = result.owner.block.address, result.owner.block
                 streams, block.streams = streams | block.streams, {}
         for stream in streams:
             self.interop.wait_for(stream)
@@ -116,7 +129,7 @@ class Transfers:
     def _reaches(self, array: DeviceArray) -> bool:
         return isinstance(array.owner, Lease) and weakref.ref(array.owner.block) in self._held
 
-    def _lease(self, direction: Direction, shape: tuple[int, ...], element: str) -> Lease:
+    def _lease(self, direction: Direction, shape: tuple[int, ...], element: DTypeLike) -> Lease:
         return self._pools[direction].lease(shape, element, lambda block: weakref.ref(block) in self._held)
 
     @property
