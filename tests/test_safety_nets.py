@@ -44,7 +44,9 @@ def test_guard_bytes_show_a_stray_write(monkeypatch):
     monkeypatch.setattr(link, "assign", a_row_short)
     engine = d4r.Engine(d4r.load("bicubic"), GuardedBackend(VulkanBackend()))
     executable = engine.compile(engine.prepare(IMAGE))
-    engine.executor.runner.load(executable).run(executable.segments[0].batches[0][0])
+    instance = engine.executor.runner.load(executable)
+    instance.write({executable.inputs[0]: IMAGE})
+    instance.run(executable.segments[0].batches[0][0])
     with pytest.raises(AssertionError, match="wrote past the end"):
         engine.close()
 

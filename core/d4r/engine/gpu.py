@@ -63,7 +63,7 @@ class GpuExecutor(DeviceExecutor):
         self._executables: dict[tuple[Signature, Precision], tuple[Plan, Executable]] = {}
         self._lock = threading.RLock()
         """With several devices, frames are checked in one thread and run in another."""
-        self._granted = self._needed = math.inf
+        self._budget = self._granted = self._needed = math.inf
         """The device may still give so many bytes, and the latest executable needed so many on its own."""
         self._last: tuple[Plan, Executable, FrameValues] | None = None
         """This says where the latest frame left its state."""
@@ -94,9 +94,9 @@ class GpuExecutor(DeviceExecutor):
         info, available = self._choice.info, None
         with suppress(DeviceError):
             available = None if self._memory else self.runner.available_bytes()
-        self.runner.budget = min(self._memory or _default_budget(info, available), self._granted)
+        self._budget = min(self._memory or _default_budget(info, available), self._granted)
         largest = min(info.target.binding_size, _LARGEST_BUFFER)
-        return Limits(self.runner.budget, largest, info.target.grid_size, _submission_flops(info))
+        return Limits(self._budget, largest, info.target.grid_size, _submission_flops(info))
 
     def check(self, frame: Frame) -> tuple[Plan, Executable]:
         signature = frame.signature
@@ -111,6 +111,7 @@ class GpuExecutor(DeviceExecutor):
     def start(self, frame: Frame, job: Job) -> None:
         with self._lock:
             (plan, executable), parity = self.check(frame), frame.values.number % 2
+            self.runner.budget = self._budget
             if not self._last or self._last[1] is not executable:
                 # What others hold is released before the next attempt, which may be enough.
                 self._needed = math.inf if self._last else executable.device_bytes
@@ -142,10 +143,10 @@ class GpuExecutor(DeviceExecutor):
         if self._runner:
             self._runner.close(wait=wait)
             self.progress += self._runner.progress
-        self._executables, self._last, self._runner = {}, None, None
+        self._last = self._runner = None
 
     def shrink(self) -> None:
-        self._granted = min(self._granted, self._needed / 2)
+        self._granted, self._executables = min(self._granted, self._needed / 2), {}
 
     def forget_shortage(self) -> None:
         self._granted, self._executables = math.inf, {}

@@ -144,8 +144,11 @@ class Scheduler:
 
     def _recover(self, error: Error, shortage: OutOfMemoryError | None) -> None:
         """Return if there is to be another attempt. `shortage` is the first since the last success."""
-        executor = self.executor
-        device = executor.faults[0][0] if isinstance(executor, MultiDevice) else self._devices[0]
+        device = self._devices[0]
+        if isinstance(self.executor, MultiDevice):
+            (device, _), *others = self.executor.faults
+            for other, _ in others:  # If its fault lasts, it has its own turn.
+                other.close()
         if isinstance(error, HalfOverflowError):
             self._chosen = self.precision = "f32"
             for frame in self._in_flight:
