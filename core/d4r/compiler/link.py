@@ -1,7 +1,8 @@
 """Turns a plan and a tiling into an executable: dispatches, the copies between layouts, and buffers."""
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,16 @@ class _Launch(NamedTuple):
     sizes: list[bytes]
     """It has one block for all tiles, or one for each."""
     flops: int = 0
+
+    @property
+    def varies(self) -> bool:
+        return len(self.sizes) > 1
+
+    @property
+    def ranges(self) -> list[tuple[Need, int, int]]:
+        """Each of the kernel's buffers has a need, an offset and a size, which is 0 for all of it."""
+        bound = (self.bindings[each.name] for each in self.kernel.buffers)
+        return [(each, 0, 0) if isinstance(each, Need) else each for each in bound]
 
 
 class _Draft(NamedTuple):
@@ -95,55 +106,61 @@ class _Linker:
         return View.of_tensor(need, stored.tensor, size, round_up(need.size, BINDING_ALIGNMENT))
 
     def _draft(self, cut: Cut) -> _Draft:
-        tiling, parts = self._tiling, list(self._tiling.parts(cut))
-        draft = _Draft([], [], {}, {})
+        parts, draft = list(self._tiling.parts(cut)), _Draft([], [], {}, {})
         windows = self._windows = dict(self._state)
-        outside: dict[Stored, View] = {}
-        """These are the ends of the copies that the segment needs."""
-        moves: dict[Stored, list[Crop]] = {}
+        copied = self._connect(cut, parts, draft)
+        for stage in cut.steps:
+            assert isinstance(stage, Stage)
+            for stored in (each for each in (*stage.reads, *stage.results) if each not in windows):
+                windows[stored] = self._in_layout(stored, stored.grid.size(cut.window))
+                if stored in stage.reads:
+                    outside, crops = copied[stored]
+                    draft.launches.append(self._copy(stored, outside, windows[stored], crops))
+            draft.launches.append(self._stage(stage, cut, parts))
+            for stored in (each for each in stage.results if each in copied):
+                draft.launches.append(self._copy(stored, windows[stored], *copied[stored]))
+        if parts[1:] or draft.uploads or draft.downloads:
+            draft.tiles.extend(self._tiles(cut, parts, draft.launches))
+        return draft
+
+    def _connect(
+        self, cut: Cut, parts: Sequence[Part], draft: _Draft
+    ) -> dict[Stored, tuple[View, list[Crop]]]:
+        """Find where each tensor that enters or leaves a segment lies outside it.
+
+        Those that kernels can use in place become windows. The others are returned, with each tile's crop.
+        """
+        copied = {}
         for at, stored in enumerate((*cut.reads, *cut.writes)):
             size, is_read = stored.grid.size(cut.window), at < len(cut.reads)
             whole = Crop((0, 0), size, (0, 0))
-            if stored in tiling.on_host:
-                spec = self._arrays.get(stored) or ArraySpec(
-                    stored.tensor.element, stored.tensor.pixel_elements
-                )
-                view, crops = View.of_array(Need("scratch"), spec, size), [whole]
+            if stored in self._tiling.on_host:
+                plain = ArraySpec(stored.tensor.element, stored.tensor.pixel_elements)
+                view, crops = View.of_array(Need("scratch"), self._arrays.get(stored, plain), size), [whole]
                 (draft.uploads if is_read else draft.downloads)[self._name(stored)] = view
             elif is_read:
                 view, crops = self._homes[stored], [Crop(part.origins[at], size, (0, 0)) for part in parts]
             else:
                 view, crops = self._homes[stored], [part.crops[at - len(cut.reads)] for part in parts]
             if crops == [whole] and view.can_hold(stored.tensor, size):
-                windows[stored] = View.of_tensor(view.need, stored.tensor, size)
+                self._windows[stored] = View.of_tensor(view.need, stored.tensor, size)
             else:
-                outside[stored], moves[stored] = view, crops
+                copied[stored] = view, crops
+        return copied
 
-        for stage in cut.steps:
-            assert isinstance(stage, Stage)
-            for stored in (*stage.reads, *stage.results):
-                if stored not in windows:
-                    windows[stored] = self._in_layout(stored, stored.grid.size(cut.window))
-                    if stored in stage.reads:
-                        draft.launches.append(
-                            self._copy(stored, outside[stored], windows[stored], moves[stored])
-                        )
-            draft.launches.append(self._stage(stage, cut, parts))
-            for stored in (each for each in stage.results if each in outside):
-                draft.launches.append(self._copy(stored, windows[stored], outside[stored], moves[stored]))
-
-        if parts[1:] or draft.uploads or draft.downloads:
-            varying = [launch.sizes for launch in draft.launches if launch.sizes[1:]]
-            for number, part in enumerate(parts):
-                origins = (
-                    at for at, each in zip(part.origins, cut.reads, strict=True) if each in tiling.on_host
-                )
-                kept = (
-                    crop for crop, each in zip(part.crops, cut.writes, strict=True) if each in tiling.on_host
-                )
-                sizes = packed(blocks[number] for blocks in varying)[0]
-                draft.tiles.append(Tile(sizes, tuple(origins), tuple(kept), part.band))
-        return draft
+    def _tiles(self, cut: Cut, parts: Sequence[Part], launches: Sequence[_Launch]) -> Iterator[Tile]:
+        uploaded, downloaded = (
+            [each in self._tiling.on_host for each in side] for side in (cut.reads, cut.writes)
+        )
+        varying = [launch.sizes for launch in launches if launch.varies]
+        for number, part in enumerate(parts):
+            sizes = packed(blocks[number] for blocks in varying)[0]
+            yield Tile(
+                sizes,
+                tuple(compress(part.origins, uploaded)),
+                tuple(compress(part.crops, downloaded)),
+                part.band,
+            )
 
     def _name(self, stored: Stored) -> str:
         """An output may be stored twice: for the steps that read it, and for the user."""
@@ -204,107 +221,96 @@ class _Linker:
 
     def executable(self, shader: Callable[[Kernel], Shader], batch_flops: float) -> Executable:
         plan, drafts = self._plan, self._drafts
-        content, offsets = packed(
-            each.sizes[0] for draft in drafts for each in draft.launches if not each.sizes[1:]
-        )
-        constants, fixed = Need("constants", len(content), content), iter(offsets)
-        tile = Need("tile", max((len(each.sizes) for draft in drafts for each in draft.tiles[:1]), default=0))
-        for draft in drafts:
-            varying = iter(packed(each.sizes[0] for each in draft.launches if each.sizes[1:])[1])
-            for each in draft.launches:
-                need, offset = (tile, next(varying)) if each.sizes[1:] else (constants, next(fixed))
-                each.bindings["sizes"] = (need, offset, len(each.sizes[0]))
-
-        def ranges(launch: _Launch) -> list[tuple[Need, int, int]]:
-            bound = (launch.bindings[each.name] for each in launch.kernel.buffers)
-            return [(each, 0, 0) if isinstance(each, Need) else each for each in bound]
-
-        # What a segment takes from outside, or leaves there, must last through all of its tiles.
-        uses: list[list[Need]] = []
-        homes = {view.need for view in self._homes.values()}
-        for draft in drafts:
-            own = [[need for need, _, _ in ranges(each)] for each in draft.launches]
-            lasting = [need for needs in own for need in needs if need in homes and draft.tiles[1:]]
-            uses.append(lasting + [view.need for view in draft.uploads.values()])
-            uses += [*own, lasting + [view.need for view in draft.downloads.values()]]
-        uses.append(list(self._pools.values()))
-        numbers, buffers = assign(uses)
-        kernels = {
-            **plan.kernels,
-            **{each.kernel.key: each.kernel for draft in drafts for each in draft.launches},
-        }
+        _bind_sizes(drafts)
+        numbers, buffers = assign(list(self._moments()))
+        kernels = plan.kernels | {each.kernel.key: each.kernel for draft in drafts for each in draft.launches}
         shaders = {key: number for number, key in enumerate(kernels)}
 
         def dispatch(launch: _Launch) -> Dispatch:
             bindings = tuple(
                 Range(numbers[need], offset, size or buffers[numbers[need]].size)
-                for need, offset, size in ranges(launch)
+                for need, offset, size in launch.ranges
             )
             return Dispatch(launch.label, shaders[launch.kernel.key], bindings, launch.grid, launch.flops)
 
-        def ports(views: Iterable[tuple[str, View]]) -> tuple[Port, ...]:
-            return tuple(view.port(name, numbers[view.need]) for name, view in views)
+        def ports(views: Mapping[str, View]) -> tuple[Port, ...]:
+            return tuple(view.port(name, numbers[view.need]) for name, view in views.items())
 
-        def ends(role: str) -> tuple[Port, ...]:
-            homes = ((each.name, self._homes.get(each)) for each in self._arrays)
-            return ports((name, view) for name, view in homes if view and view.need.role == role)
+        def segment(draft: _Draft) -> Segment:
+            batches = _batches(map(dispatch, draft.launches), batch_flops)
+            return Segment(batches, tuple(draft.tiles), ports(draft.uploads), ports(draft.downloads))
 
-        segments = tuple(
-            Segment(
-                _batches(map(dispatch, draft.launches), batch_flops),
-                tuple(draft.tiles),
-                ports(draft.uploads.items()),
-                ports(draft.downloads.items()),
-            )
-            for draft in drafts
-        )
-        setup = tuple(
-            Dispatch(
-                stage.name,
-                shaders[schedule.kernel.key],
-                (
-                    Range(
-                        numbers[self._weights], plan.weights[1][stage, "weights"] + 16 * start, 16 * vectors
-                    ),
-                ),
-                schedule.grid(vectors, 1),
-            )
-            for stage in plan.stages
-            for schedule, start, vectors in stage.schedule.preparations
-        )
-        boundaries = tuple(
-            Port(
-                self._name(each),
-                each.tensor.element,
-                (*self._tiling.size(each)[::-1], each.tensor.pixel_elements),
-                -1,
-            )
-            for cut in self._tiling.cuts
-            for each in cut.writes
-            if each in self._tiling.on_host and each not in self._arrays
-        )
-        twins = dict.fromkeys(
-            (numbers[self._state[plan.stored[a]].need], numbers[self._state[plan.stored[b]].need])
-            for a, b in plan.graph.state.items()
-        )
-        is_whole = len(segments) == 1 and not segments[0].tiles
+        state = {
+            name: numbers[self._state[plan.stored[name]].need]
+            for pair in plan.graph.state.items()
+            for name in pair
+        }
+        is_whole = len(drafts) == 1 and not drafts[0].tiles
+        tensors = {name: self._windows[each] for name, each in plan.stored.items() if each in self._windows}
         return Executable(
             shaders=tuple(map(shader, kernels.values())),
             buffers=buffers,
-            setup=setup,
-            inputs=ends("input"),
-            segments=segments,
-            outputs=ends("output"),
-            boundaries=boundaries,
+            setup=tuple(self._setup(shaders, numbers)),
+            inputs=ports(self._ends("input")),
+            segments=tuple(map(segment, drafts)),
+            outputs=ports(self._ends("output")),
+            boundaries=tuple(self._boundaries()),
             values=tuple(frame_fields(plan.graph.value_names)) if self._common["frame"] in numbers else (),
-            twins=tuple(twins),
-            tensors=ports(
-                (name, self._windows[each])
-                for name, each in plan.stored.items()
-                if is_whole and each in self._windows
-            ),
+            twins=tuple(dict.fromkeys((state[a], state[b]) for a, b in plan.graph.state.items())),
+            tensors=ports(tensors) if is_whole else (),
             can_resume=all(view.need.role == "input" for view in self._homes.values()),
         )
+
+    def _moments(self) -> Iterator[list[Need]]:
+        """Yield the needs of each moment in a frame.
+
+        What a segment takes from outside, or leaves there, must last through all of its tiles.
+        """
+        homes = {view.need for view in self._homes.values()}
+        for draft in self._drafts:
+            own = [[need for need, _, _ in each.ranges] for each in draft.launches]
+            lasting = [need for needs in own for need in needs if need in homes] if draft.tiles[1:] else []
+            yield lasting + [view.need for view in draft.uploads.values()]
+            yield from own
+            yield lasting + [view.need for view in draft.downloads.values()]
+        yield list(self._pools.values())
+
+    def _ends(self, role: Role) -> dict[str, View]:
+        homes = ((each.name, self._homes.get(each)) for each in self._arrays)
+        return {name: view for name, view in homes if view and view.need.role == role}
+
+    def _setup(self, shaders: Mapping[str, int], numbers: Mapping[Need, int]) -> Iterator[Dispatch]:
+        for stage in self._plan.stages:
+            for schedule, start, vectors in stage.schedule.preparations:
+                offset = self._plan.weights[1][stage, "weights"] + 16 * start
+                weights = Range(numbers[self._weights], offset, 16 * vectors)
+                yield Dispatch(
+                    stage.name, shaders[schedule.kernel.key], (weights,), schedule.grid(vectors, 1)
+                )
+
+    def _boundaries(self) -> Iterator[Port]:
+        for each in (each for cut in self._tiling.cuts for each in cut.writes):
+            if each in self._tiling.on_host and each not in self._arrays:
+                shape = (*self._tiling.size(each)[::-1], each.tensor.pixel_elements)
+                yield Port(self._name(each), each.tensor.element, shape, -1)
+
+
+def _bind_sizes(drafts: Sequence[_Draft]) -> None:
+    """Give each launch its `sizes`: from the tile's buffer if they vary, and else from the constants."""
+
+    def bind(launches: Sequence[_Launch], need: Need) -> bytes:
+        content, offsets = packed(each.sizes[0] for each in launches)
+        need.size = max(need.size, len(content))
+        for each, offset in zip(launches, offsets, strict=True):
+            each.bindings["sizes"] = (need, offset, len(each.sizes[0]))
+        return content
+
+    constants, tile = Need("constants"), Need("tile")
+    constants.content = bind(
+        [each for draft in drafts for each in draft.launches if not each.varies], constants
+    )
+    for draft in drafts:
+        bind([each for each in draft.launches if each.varies], tile)
 
 
 def _batches(dispatches: Iterable[Dispatch], most_flops: float) -> tuple[tuple[Dispatch, ...], ...]:

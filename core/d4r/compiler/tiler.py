@@ -2,50 +2,36 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from d4r.compiler.halos import Halo, halos
 from d4r.compiler.plan import Step, Stored
 from d4r.compiler.signature import Signature
-from d4r.compiler.tiling import Cut, Lane, Limits, Ruler, Tiling, padded, rescaled_spans, rescaling_reach
+from d4r.compiler.survey import BYTE_COST, Candidate, Flow, Survey
+from d4r.compiler.tiling import Cut, Lane, Limits, Ruler, Span, Tiling, rescaled_spans, unscaled
 from d4r.errors import InputError
 from d4r.graph import Graph, Sizes
-from d4r.graph.conversions import Rescale
-from d4r.graph.fitting import size_rules
 from d4r.graph.shapes import Size
-from d4r_kernels.index import round_up
+from d4r_kernels.index import ceil_div, round_up
 
 Built = TypeVar("Built")
 
 _LARGEST_TRANSFER, _LARGEST_WINDOW = 512 << 20, 64 << 20
 """A larger input or output stays on the host, and travels in windows of about this many bytes."""
-_BYTE_COST, _HOST_BYTE_COST, _LAUNCH_COST = 100, 20_000, 2e9
+_HOST_BYTE_COST, _LAUNCH_COST = 20_000, 2e9
 """A fast card does about so many floating-point operations in the time that these take."""
-_MOST_BOUNDARIES = 48
-"""Only so many places are tried for a boundary, besides those that some step forces."""
+_GOOD_ENOUGH = 1.03
+"""No better tiling is looked for than one that costs so many times the whole picture."""
 _ATTEMPTS = 60
+
+_Range = tuple[int, int]
 
 
 class Tiler:
-    """What does not depend on a frame's size is worked out once, and only if some frame must be cut."""
+    """Cuts the frames of one graph, whose nodes are computed by these steps."""
 
     def __init__(self, graph: Graph, steps: Sequence[Step]) -> None:
-        self.graph, self.steps = graph, steps
-        self.born = {each: at for at, step in enumerate(steps) for each in step.results}
-        self.dies = {each: at for at, step in enumerate(steps) for each in (*step.reads, *step.results)}
-        self.inputs = [each for each in self.dies if each not in self.born and each.name in graph.inputs]
-        self.outputs = list({each.name: each for each in self.born if each.name in graph.outputs}.values())
-
-    @cached_property
-    def halos(self) -> list[tuple[Halo, ...]]:
-        return halos(self.graph, self.steps)
-
-    @cached_property
-    def shortest(self) -> int:
-        return size_rules(self.graph).minimum
+        self._graph, self._flow = graph, Flow(graph, steps)
 
     def fit(
         self,
@@ -61,297 +47,213 @@ class Tiler:
 
         The search only estimates those needs. So it aims lower each time that `build` finds them too high.
         """
-        sizes, can_tile = signature.sizes, self.graph.can_tile
-        is_pinned = not can_tile or any(spec.is_on_device for _, spec in signature.arrays)
-        passed = None
-        if not signature.wraps and signature.bands == 1 and max(sizes.input) <= (tile or math.inf):
-            ends = (*self.inputs, *self.outputs)
-            rulers = [Ruler(length, 1, 0, 0) for length in sizes.input]
-            cut = _cut(self.steps, self.inputs, self.outputs, sizes, 0, rulers, sizes.input)
-            built, needs = build(Tiling(sizes, [cut], {}))
+        sizes, side = signature.sizes, float(tile or math.inf)
+        is_pinned = not self._graph.can_tile or any(spec.is_on_device for _, spec in signature.arrays)
+        travels_whole = is_pinned or max(each.bytes(sizes) for each in self._flow.ends) <= _LARGEST_TRANSFER
+        if travels_whole and not signature.wraps and signature.bands == 1 and max(sizes.input) <= side:
+            built, needs = build(self._whole(sizes))
             # A frame that cannot be cut is better off with a long launch than with none.
-            passed = limits.passed_by(needs if can_tile else needs._replace(flops=0))
-            if not passed and (is_pinned or max(each.bytes(sizes) for each in ends) <= _LARGEST_TRANSFER):
+            if not (passed := limits.passed_by(needs if self._graph.can_tile else needs._replace(flops=0))):
                 return built
-            if not can_tile:
-                raise InputError(f"a temporal model cannot be tiled, and at this size it would pass {passed}")
-        search, aim, side = _Search(self, signature), limits, float(tile or math.inf)
+            if not self._graph.can_tile:
+                raise self._refusal(passed)
+
+        search, aim, passed = _Search(self._flow, signature, has_device, is_pinned), limits, None
         for _ in range(_ATTEMPTS):
-            spare = aim._replace(memory=aim.memory - fixed_bytes)
-            largest = [min(aim.buffer, aim.memory), min(aim.buffer, aim.memory / 8), 0] if has_device else [0]
-            tiling = search.cheapest(spare, side, largest, is_pinned and has_device)
-            if not tiling:
-                passed = passed if aim != limits else search.obstacle(limits, side)
+            if not (tiling := search.cheapest(aim._replace(memory=aim.memory - fixed_bytes), side)):
                 break
             built, needs = build(tiling)
             if not (passed := limits.passed_by(needs)):
                 return built
-            shares = [
-                min(0.92, most / need) if need > most else 1 for need, most in zip(needs, limits, strict=True)
-            ]
-            aim = Limits(*(each * share for each, share in zip(aim, shares, strict=True)))
-            if needs.grid > limits.grid:
-                side = min(side, max(max(cut.window.input) for cut in tiling.cuts)) * max(shares[2], 0.7)
-        if not self.graph.is_local:
-            raise InputError(
-                f"effects that move pixels cannot be tiled, and this picture would pass {passed}"
+            shares = Limits(
+                *(
+                    min(0.92, most / need) if need > most else 1
+                    for need, most in zip(needs, limits, strict=True)
+                )
             )
-        raise InputError(f"even the smallest tile of this model would pass {passed}")
+            aim = Limits(*(each * share for each, share in zip(aim, shares, strict=True)))
+            if shares.grid < 1:
+                side = min(side, max(max(cut.window.input) for cut in tiling.cuts)) * max(shares.grid, 0.7)
+        raise self._refusal(passed or search.obstacle(limits, side))
+
+    def _whole(self, sizes: Sizes) -> Tiling:
+        columns, rows = (
+            [Lane(Span(0, 0, old), Span(0, 0, new))]
+            for old, new in zip(sizes.input, sizes.output, strict=True)
+        )
+        flow = self._flow
+        return Tiling(sizes, [Cut(flow.steps, flow.inputs, flow.outputs, sizes, columns, rows)], {})
+
+    def _refusal(self, limit: str | None) -> InputError:
+        if not self._graph.can_tile:
+            return InputError(f"a temporal model cannot be tiled, and at this size it would pass {limit}")
+        if not self._graph.is_local:
+            return InputError(
+                f"effects that move pixels cannot be tiled, and this picture would pass {limit}"
+            )
+        return InputError(f"even the smallest tile of this model would pass {limit}")
 
 
-class _Choice(NamedTuple):
-    """The cheapest way to run the steps up to a boundary. Its last segment starts at `first`."""
+class _Route(NamedTuple):
+    """The cheapest way to run the steps up to a boundary: its segments, each with its window."""
 
     cost: float
-    first: int
-    rulers: Sequence[Ruler]
-    window: Size
+    segments: tuple[tuple[Candidate, Size], ...]
 
 
 class _Search:
-    """Tries the segments between each two boundaries, for one size. Boundary n lies before step n."""
+    """Picks among the candidates for one size. If `is_pinned`, the inputs and outputs stay on the device."""
 
-    def __init__(self, tiler: Tiler, signature: Signature) -> None:
-        graph, steps = tiler.graph, tiler.steps
-        self._tiler, self._sizes, self._bands = tiler, signature.sizes, signature.bands
-        self._ends = {*tiler.inputs, *tiler.outputs}
-        self._halos = list(tiler.halos)
-        nodes, rescaling = {node.name: node.op for node in graph.nodes}, 0
-        for at, step in enumerate(steps):
-            for op in (op for name in step.nodes if isinstance(op := nodes[name], Rescale)):
-                reach = rescaling_reach(
-                    self._sizes.input[1 - op.axis], self._sizes.output[1 - op.axis], op.scale
-                )
-                self._halos[at] = tuple(
-                    Halo(reach, reach) if side != op.axis else Halo() for side in range(2)
-                )
-                rescaling = max(rescaling, reach)
+    def __init__(self, flow: Flow, signature: Signature, has_device: bool, is_pinned: bool) -> None:
+        self._flow, self._survey, self._bands = flow, Survey(flow, signature), signature.bands
+        self._has_device, self._is_pinned = has_device, is_pinned
 
-        # A picture that wraps round is run with a margin, up to the effects that move pixels.
-        reach = max(axis.reach for axis in graph.axes) + rescaling
-        margin = round_up(reach, graph.period) if signature.wraps else 0
-        bare: set[Stored] = set()
-        self._step_margins = []
-        for step in steps:
-            is_bare = not all(nodes[name].is_local for name in step.nodes) or not bare.isdisjoint(step.reads)
-            bare.update(step.results * is_bare)
-            self._step_margins.append(0 if is_bare else margin)
-        bare.update(self._ends, *(step.reads for step in steps if step.results[0] in bare))
-        self._margins = {each: margin for each in tiler.dies if margin and each not in bare}
-
-        whole = padded(self._sizes, margin)
-        self._bytes = {each: each.bytes(whole) for each in tiler.dies}
-        self._live: list[set[Stored]] = [set() for _ in range(len(steps) + 1)]
-        """These tensors cross each boundary."""
-        for each, last in tiler.dies.items():
-            for at in range(tiler.born.get(each, -1) + 1, last + 1):
-                self._live[at].add(each)
-        self._flops = [step.flops(whole) for step in steps]
-        self._peaks = [
-            self._total({*live, *step.results}) for live, step in zip(self._live, steps, strict=False)
-        ]
-        self._largest = [max(map(self._bytes.__getitem__, (*step.reads, *step.results))) for step in steps]
-        traffic = (self._total({*step.reads, *step.results}) for step in steps)
-        costs = (flops + _BYTE_COST * moved for flops, moved in zip(self._flops, traffic, strict=True))
-        self._costs = list(accumulate(costs, initial=0))
-        self._boundaries = self._candidates()
-        self._segments = {first: list(self._extended(first)) for first in self._boundaries[:-1]}
-
-    def _total(self, tensors: set[Stored]) -> int:
-        return sum(map(self._bytes.__getitem__, tensors))
-
-    def _candidates(self) -> list[int]:
-        """Take the boundaries that steps force, and of each stretch the one that the fewest bytes cross."""
-        count = len(self._tiler.steps)
-        forced = {0, count}
-        for at, halo in enumerate(self._halos):
-            if any(each.needs_whole for each in halo):
-                forced |= {at, at + 1}
-            if at and self._step_margins[at] != self._step_margins[at - 1]:
-                forced.add(at)
-            if at and self._largest[at] > 2 * max(self._largest[:at]):
-                forced |= {at - 1, at}
-        stretch = math.ceil(count / _MOST_BOUNDARIES)
-        stretches = (range(first, min(first + stretch, count)) for first in range(0, count, stretch))
-        return sorted(forced | {min(each, key=lambda at: self._total(self._live[at])) for each in stretches})
-
-    def _extended(self, first: int) -> Iterator[tuple[int, list[Ruler], Limits]]:
-        """Yield each boundary that a segment from `first` can end at, with its axes and whole needs."""
-        tiler, margin = self._tiler, self._step_margins[first]
-        spoilt: list[dict[Stored, tuple[float, float]]] = [{}, {}]
-        needs_whole, peak, largest, flops = [False, False], 0, 0, 0
-        outputs: list[Stored] = []
-        for start, stop in pairwise(each for each in self._boundaries if each >= first):
-            if self._step_margins[start] != margin:
-                return
-            for at in range(start, stop):
-                step = tiler.steps[at]
-                outputs += [each for each in step.results if each in self._ends]
-                for side, halo in enumerate(self._halos[at]):
-                    given = [(0.0, 0.0), *(spoilt[side][each] for each in step.reads if each in spoilt[side])]
-                    before, after = map(max, zip(*given, strict=True))
-                    spoilt[side].update(
-                        dict.fromkeys(step.results, (before + halo.before, after + halo.after))
-                    )
-                    needs_whole[side] |= halo.needs_whole
-            peak, largest = max(peak, *self._peaks[start:stop]), max(largest, *self._largest[start:stop])
-            flops = max(flops, *self._flops[start:stop])
-            writes = [each for each in (*self._live[stop], *outputs) if each in spoilt[0]]
-            rulers = []
-            for side, length in enumerate(padded(self._sizes, margin).input):
-                before = after = 0.0
-                varying = [(each, own) for each in writes if (own := each.grid[1 - side]).ratio]
-                for each, own in varying:
-                    lost = 0 if own.of_output or not own.offset else -float(own.offset / own.ratio)
-                    before, after = (
-                        max(before, spoilt[side][each][0]),
-                        max(after, spoilt[side][each][1] + lost),
-                    )
-                period = tiler.graph.period
-                before, after = (round_up(math.ceil(each - 1e-6), period) for each in (before, after))
-                shortest = length if needs_whole[side] or not varying else tiler.shortest
-                rulers.append(Ruler(length, period, before, after, shortest))
-            yield stop, rulers, Limits(peak, largest, 0, flops)
-
-    def cheapest(
-        self, limits: Limits, side: float, largest: Sequence[float], is_pinned: bool
-    ) -> Tiling | None:
-        """Return the best tiling within the limits, if there is any.
-
-        One is tried for each of the `largest` sizes that a tensor between segments may have on the device.
-        """
+    def cheapest(self, limits: Limits, side: float) -> Tiling | None:
+        """Return the best tiling within the limits, if there is any."""
         found = []
-        for most in dict.fromkeys(largest):
-            most_for_ends = math.inf if is_pinned else min(most, _LARGEST_TRANSFER) * (self._bands == 1)
-            on_host = {
-                each
-                for each, size in self._bytes.items()
-                if size > (most_for_ends if each in self._ends else most)
-            }
-            choices = self._choices(limits, side, on_host)
-            if last := choices.get(self._boundaries[-1]):
-                found.append((last.cost, choices, on_host))
-                if last.cost < 1.03 * self._costs[-1]:
+        for on_host in self._placements(limits):
+            if route := self._route(limits, side, on_host):
+                found.append((route, on_host))
+                if route.cost < _GOOD_ENOUGH * self._survey.cost:
                     break
-        return self._tiling(*min(found, key=lambda each: each[0])[1:]) if found else None
+        return self._tiling(*min(found, key=lambda each: each[0].cost)) if found else None
 
     def obstacle(self, limits: Limits, side: float) -> str | None:
         """Name the limit that leaves no tiling."""
+        on_host = self._placements(limits)[-1]
         for alone in (Limits(buffer=limits.buffer), Limits(flops=limits.flops)):
-            if self._boundaries[-1] not in self._choices(alone, side, set(self._bytes)):
+            if not self._route(alone, side, on_host):
                 return alone.passed_by(Limits(*[sys.float_info.max] * 4))
         return limits.passed_by(Limits(math.inf, 0, 0, 0))
 
-    def _choices(self, limits: Limits, side: float, on_host: set[Stored]) -> dict[int, _Choice]:
-        best = {0: _Choice(0, 0, [], (0, 0))}
-        held_ends = self._total(self._ends - on_host)
-        for first, segments in self._segments.items():
-            for stop, rulers, needs in segments if first in best else ():
-                crossing = self._live[first] ^ self._live[stop]
-                crossing |= {each for each in self._tiler.outputs if first <= self._tiler.born[each] < stop}
-                held = held_ends + self._total((self._live[first] | self._live[stop]) - on_host - self._ends)
-                travelling = crossing & on_host
-                if needs.memory + held_ends <= limits.memory and not travelling:
-                    held = held_ends  # If the segment runs whole, its peak counts the tensors at its ends.
-                share = min(
-                    (limits.memory - held) / needs.memory,
-                    limits.buffer / needs.buffer,
-                    limits.flops / max(needs.flops, 1),
-                )
-                staged = _LARGEST_WINDOW / max((self._bytes[each] for each in travelling), default=1)
-                overlap = math.prod(8 * (each.before + each.after + 1) / each.length for each in rulers)
-                window = self._window(rulers, min(share, max(staged, overlap)), side) or self._window(
-                    rulers, share, side
-                )
-                if not window:
-                    continue
-                tiles = math.prod(map(Ruler.count, rulers, window))
-                repeats = tiles * math.prod(window) / math.prod(each.length for each in rulers)
-                copies = _HOST_BYTE_COST * self._total(travelling) + 2 * _BYTE_COST * self._total(
-                    crossing
-                ) * (tiles > 1)
-                cost = best[first].cost + repeats * (self._costs[stop] - self._costs[first] + copies)
-                cost += _LAUNCH_COST * tiles * (stop - first + len(crossing))
-                if stop not in best or cost < best[stop].cost:
-                    best[stop] = _Choice(cost, first, rulers, window)
-        return best
+    def _placements(self, limits: Limits) -> list[frozenset[Stored]]:
+        """List the sets of tensors to try on the host: those that the device cannot hold, the large, all."""
 
-    def _window(self, rulers: Sequence[Ruler], share: float, side: float) -> Size | None:
-        """Return the window that repeats the least work, of those with at most this share of the pixels."""
-        across, down = rulers
-        area = max(share, 0) * across.length * down.length
-        widest, tallest = (
-            each.window(min(each.length / bands, side))
-            for each, bands in zip(rulers, (1, self._bands), strict=True)
+        def on_host(most: float) -> frozenset[Stored]:
+            for_ends = math.inf if self._is_pinned else min(most, _LARGEST_TRANSFER) * (self._bands == 1)
+            sizes = self._survey.bytes.items()
+            return frozenset(each for each, size in sizes if size > (for_ends if each in ends else most))
+
+        if not self._has_device:
+            return [frozenset(self._survey.bytes)]
+        ends, largest = self._flow.ends, (limits.memory, limits.memory / 8, 0)
+        return list(dict.fromkeys(on_host(min(limits.buffer, each)) for each in largest))
+
+    def _route(self, limits: Limits, side: float, on_host: frozenset[Stored]) -> _Route | None:
+        best = {0: _Route(0, ())}
+        for each in self._survey.candidates:
+            earlier, rival = best.get(each.first), best.get(each.stop)
+            if not earlier or (rival and rival.cost <= earlier.cost + each.cost):
+                continue
+            if window := self._window(each, limits, side, on_host):
+                cost = earlier.cost + self._cost(each, window, on_host)
+                if not rival or cost < rival.cost:
+                    best[each.stop] = _Route(cost, (*earlier.segments, (each, window)))
+        return best.get(len(self._flow.steps))
+
+    def _cost(self, segment: Candidate, window: Size, on_host: frozenset[Stored]) -> float:
+        tiles = math.prod(map(Ruler.count, segment.rulers, window))
+        repeats = tiles * math.prod(window) / math.prod(each.length for each in segment.rulers)
+        copies = _HOST_BYTE_COST * self._survey.total(segment.crossing & on_host)
+        copies += 2 * BYTE_COST * self._survey.total(segment.crossing) * (tiles > 1)
+        launches = tiles * (segment.stop - segment.first + len(segment.crossing))
+        return repeats * (segment.cost + copies) + _LAUNCH_COST * launches
+
+    def _window(
+        self, segment: Candidate, limits: Limits, side: float, on_host: frozenset[Stored]
+    ) -> Size | None:
+        """Return a segment's best window, if any is within the limits."""
+        flow, survey, needs, rulers = self._flow, self._survey, segment.needs, segment.rulers
+        travelling, held = segment.crossing & on_host, survey.total(flow.ends - on_host)
+        # If the segment runs whole, its own needs count the tensors at its ends.
+        if travelling or needs.memory + held > limits.memory:
+            held += survey.total((flow.live[segment.first] | flow.live[segment.stop]) - on_host - flow.ends)
+        share = min(
+            (limits.memory - held) / needs.memory,
+            limits.buffer / needs.buffer,
+            limits.flops / max(needs.flops, 1),
         )
-        if widest * tallest <= area:
-            return across.fitting(widest) or widest, down.fitting(tallest) or tallest
-        widths = {
-            widest,
-            across.window(1),
-            area / tallest,
-            *(each * math.sqrt(area) for each in (0.7, 1, 1.4)),
-        }
-        windows = [
-            (width, height)
-            for longest in sorted(widths)
-            if (width := across.fitting(min(longest, widest)))
-            and (height := down.fitting(min(area / width, tallest)))
-        ]
-        return min(
-            windows,
-            key=lambda each: math.prod(map(Ruler.count, rulers, each)) * (math.prod(each) + 64),
-            default=None,
+        # Windows that travel are kept small, unless their halos would then be much of them.
+        staged = _LARGEST_WINDOW / max((survey.bytes[each] for each in travelling), default=1)
+        small = max(staged, math.prod(8 * (each.before + each.after + 1) / each.length for each in rulers))
+        longest = (min(rulers[0].length, side), min(rulers[1].length / self._bands, side))
+        return (_best_window(rulers, small, longest) if small < share else None) or _best_window(
+            rulers, share, longest
         )
 
-    def _tiling(self, choices: dict[int, _Choice], on_host: set[Stored]) -> Tiling:
-        tiler, cuts, stop = self._tiler, [], self._boundaries[-1]
-        later = (0, 0)  # A band needs so many more rows above and below, for the segments that follow.
-        while stop:
-            _, first, rulers, window = choices[stop]
-            steps = tiler.steps[first:stop]
-            reads = dict.fromkeys(each for step in steps for each in step.reads if each in self._live[first])
-            writes = [
-                each
-                for step in steps
-                for each in step.results
-                if each in self._live[stop] or each in self._ends
-            ]
-            margin = self._step_margins[first]
-            cuts.append(
-                _cut(steps, list(reads), writes, self._sizes, margin, rulers, window, self._bands, later)
-            )
-            stop, later = first, (later[0] + rulers[1].before, later[1] + rulers[1].after)
+    def _tiling(self, route: _Route, on_host: frozenset[Stored]) -> Tiling:
+        """It is laid out from the end, since each band must make all that its later segments read."""
+        down = route.segments[-1][0].rulers[1]
+        height = round_up(ceil_div(down.length, self._bands), down.period)
+        bands = [(top, top + height) for top in range(0, down.length, height)]
+        cuts: list[Cut] = []
+        for segment, window in reversed(route.segments):
+            cuts.insert(0, self._cut(segment, window, bands))
+            bands = [self._rows_read(cuts[0], band, segment.rulers[1]) for band in range(len(bands))]
         crossing = {each for cut in cuts for each in (*cut.reads, *cut.writes)}
-        return Tiling(self._sizes, cuts[::-1], self._margins, frozenset(on_host & crossing))
+        return Tiling(self._survey.sizes, cuts, self._survey.margins, on_host & crossing)
 
+    def _rows_read(self, cut: Cut, band: int, down: Ruler) -> _Range:
+        """Return the rows under a band's windows. Stale values, even in a halo, might overflow."""
+        if self._bands == 1:
+            return 0, sys.maxsize
+        rows, sizes = [each for each in cut.rows if each.band == band], self._survey.sizes
+        top, bottom = rows[0].input.origin, rows[-1].input.origin + cut.window.input[1]
+        for length in (each.grid[0] for each in cut.reads):
+            height = length.at(cut.window[length.of_output][1])
+            if length.of_output:
+                wanted = rows[0].output.origin, rows[-1].output.origin + height
+                first, last = unscaled(*wanted, sizes.input[1], sizes.output[1])
+                top, bottom = min(top, first + cut.margin), max(bottom, last + cut.margin)
+            elif length.ratio:  # A padded tensor reaches beyond the input's window.
+                bottom = max(bottom, rows[-1].input.origin + math.ceil(height / length.ratio))
+        return top - top % down.period, round_up(bottom, down.period)
 
-def _cut(
-    steps: Sequence[Step],
-    reads: Sequence[Stored],
-    writes: Sequence[Stored],
-    sizes: Sizes,
-    margin: int,
-    rulers: Sequence[Ruler],
-    window: Size,
-    bands: int = 1,
-    later: tuple[int, int] = (0, 0),
-) -> Cut:
-    lanes, outputs = [], []
-    for side, (ruler, count) in enumerate(zip(rulers, (1, bands), strict=True)):
-        height = round_up(math.ceil(ruler.length / count), ruler.period)
-        banded = [
-            (span, band)
-            for band, top in enumerate(range(0, ruler.length, height))
-            for span in ruler.spans(
-                window[side], max(top - later[0], 0), min(top + height + later[1], ruler.length)
+    def _cut(self, segment: Candidate, window: Size, bands: Sequence[_Range]) -> Cut:
+        flow, sizes, margin = self._flow, self._survey.sizes, self._survey.step_margins[segment.first]
+        steps = flow.steps[segment.first : segment.stop]
+        reads = dict.fromkeys(
+            each for step in steps for each in step.reads if each in flow.live[segment.first]
+        )
+        writes = [each for step in steps for each in step.results if each in segment.crossing]
+
+        def lanes(side: int, ranges: Sequence[_Range]) -> tuple[int, list[Lane]]:
+            ruler = segment.rulers[side]
+            banded = [
+                (span, band)
+                for band, (start, stop) in enumerate(ranges)
+                for span in ruler.spans(window[side], start, min(stop, ruler.length))
+            ]
+            length, rescaled = rescaled_spans(
+                [span for span, _ in banded], margin, sizes.input[side], sizes.output[side]
             )
-        ]
-        output, spans = rescaled_spans(
-            [span for span, _ in banded], margin, sizes.input[side], sizes.output[side]
-        )
-        lanes.append(
-            [Lane(span, rescaled, band) for (span, band), rescaled in zip(banded, spans, strict=True)]
-        )
-        outputs.append(output)
-    return Cut(steps, reads, writes, Sizes(window, (outputs[0], outputs[1])), lanes[0], lanes[1], margin)
+            return length, [
+                Lane(span, output, band) for (span, band), output in zip(banded, rescaled, strict=True)
+            ]
+
+        (width, columns), (height, rows) = lanes(0, [(0, sys.maxsize)]), lanes(1, bands)
+        return Cut(steps, list(reads), writes, Sizes(window, (width, height)), columns, rows, margin)
+
+
+def _best_window(rulers: Sequence[Ruler], share: float, longest: tuple[float, float]) -> Size | None:
+    """Return the window that repeats the least work, of those with at most this share of the pixels.
+
+    Before the overlap, its sides are no more than the `longest`.
+    """
+    across, down = rulers
+    area = max(share, 0) * across.length * down.length
+    widest, tallest = map(Ruler.window, rulers, longest)
+    if widest * tallest <= area:
+        return across.fitting(widest) or widest, down.fitting(tallest) or tallest
+    widths = {widest, across.window(1), area / tallest, *(each * math.sqrt(area) for each in (0.7, 1, 1.4))}
+    windows = [
+        (width, height)
+        for most in sorted(widths)
+        if (width := across.fitting(min(most, widest)))
+        and (height := down.fitting(min(area / width, tallest)))
+    ]
+    return min(
+        windows,
+        key=lambda each: math.prod(map(Ruler.count, rulers, each)) * (math.prod(each) + 64),
+        default=None,
+    )

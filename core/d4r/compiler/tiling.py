@@ -173,9 +173,11 @@ class Ruler(NamedTuple):
         return self.window((self.length - overlap) / self.count(self.window(step)))
 
     def spans(self, window: int, start: int, stop: int) -> Iterator[Span]:
-        """Cover a range. Windows at the edge slide inward, since a network must see the true edge there."""
+        """Cover a range. Windows at its ends slide inward, since a network must see a picture's true edge."""
+        reached = min(stop + self.after + self.length % self.period, self.length)
+        last = min(max(reached - window, start - self.before, 0), self.length - window)
         while start < stop:
-            origin = min(max(start - self.before, 0), self.length - window)
+            origin = min(max(start - self.before, 0), last)
             end = origin + window
             end = min(stop, end if end == self.length else end - self.length % self.period - self.after)
             yield Span(origin, start, end)
@@ -199,3 +201,8 @@ def rescaled_spans(spans: Sequence[Span], margin: int, old: int, new: int) -> tu
     kept = [(moved(span.start), moved(span.stop)) for span in spans]
     window = min(new, round_up(max(stop - start for start, stop in kept), 2) + 2 + new % 2)
     return window, [Span(min(max(start - 2, 0), new - window), start, stop) for start, stop in kept]
+
+
+def unscaled(start: int, stop: int, old: int, new: int) -> tuple[int, int]:
+    """Return a range of the input for which `rescaled_spans` keeps at least this range of the result."""
+    return start * old // new, ceil_div((stop + 2) * old, new)

@@ -47,7 +47,9 @@ class Length:
 
     def at(self, length: int) -> int:
         raised = max(length, self.minimum)
-        return math.floor(self.ratio * (raised + -raised % self.multiple) + self.offset)
+        # Whole numbers are ten times as fast as fractions, and tiling asks for many lengths.
+        (times, over), (plus, under) = self.ratio.as_integer_ratio(), self.offset.as_integer_ratio()
+        return (times * under * (raised + -raised % self.multiple) + plus * over) // (over * under)
 
     @property
     def even_at(self) -> int:
@@ -105,7 +107,7 @@ class Axis:
     @property
     def is_point(self) -> bool:
         """An axis of one pixel can stand for all of another tensor's."""
-        return self.length == Length.fixed(1)
+        return not self.length.ratio and self.length.offset == 1
 
     @property
     def reach(self) -> int:

@@ -76,4 +76,6 @@ def pool(op: Pool, source: Floats) -> Floats:
     if op.function == "max":
         return np.asarray(patches(source, -np.inf, -np.inf).max(axis=(2, 3)))
     counts = patches(np.ones_like(source[..., :1]), op.counts_padding, 0).sum(axis=(2, 3))
-    return np.asarray(patches(source, 0, 0).sum(axis=(2, 3)) / counts)
+    # NumPy's own order of sums follows the array's shape, and so would differ from tile to tile.
+    taps = patches(source, 0, 0)
+    return np.asarray(sum(taps[:, :, y, x] for y, x in np.ndindex(op.size)) / counts)
