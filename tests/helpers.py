@@ -13,11 +13,16 @@ import pytest
 from hypothesis import strategies as st
 
 from d4r.cli import main
-from d4r.compiler import IoTypes, make_plan
+from d4r.compiler import ArraySpec, Compiler, IoTypes, Limits, Signature, make_plan
+from d4r.compiler.code import CodeSource
+from d4r.graph import Sizes
+from d4r_shaders import MatrixUnits, Target
 
 DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).parents[1]
 NO_DRIVER = {"VK_DRIVER_FILES": "none.json", "VK_ADD_DRIVER_FILES": "none.json"}
+UNITS = MatrixUnits(m=16, n=16, k=16, subgroup_size=32, operand_registers=4, registers=255)
+TENSOR_CORES = Target(workgroup_memory=49152, has_f16=True, matrix=UNITS, compute_units=132)
 
 
 def d4r_process(*arguments, environment=(), **options):
@@ -87,3 +92,40 @@ def install_plugin(site, name, source):
 
 def plan_for(graph, target, precision, sample, *pick):
     return make_plan(graph, target, precision, IoTypes.of(graph, sample), *pick)
+
+
+class NoCode:
+    """A backend for executables that are only looked at."""
+
+    name = "none"
+
+    def compile(self, kernel, target):
+        return b""
+
+    def spills(self, code):
+        return False
+
+
+def compiler_for(target):
+    return Compiler(target, CodeSource(NoCode(), target, {}))
+
+
+def signature_for(graph, size, sample="uint8", output=None, **options):
+    sizes = Sizes(size, output or (size[0] * graph.scale, size[1] * graph.scale))
+    ends = (*graph.inputs, *graph.outputs)
+    return Signature(
+        graph,
+        sizes,
+        tuple((name, ArraySpec(sample, graph.shapes[name].channels)) for name in ends),
+        **options,
+    )
+
+
+def compiled(compiler, signature, limits=None, tile=None):
+    """Return the plan and the executable."""
+    plan = compiler.plan(signature.graph, "f16", signature.io)
+    return plan, compiler.compile(plan, signature, limits or Limits(), tile)
+
+
+def dispatches(segment):
+    return [each for batch in segment.batches for each in batch]

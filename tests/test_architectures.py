@@ -130,6 +130,50 @@ def test_every_spelling_of_rrdb_gives_one_picture(doublings):
         np.testing.assert_array_equal(result(respelt(weights, *rules)), expected)
 
 
+def esrgan_in_pytorch(weights, image, blocks):
+    """The generator of Wang et al., "ESRGAN" (2018): dense blocks in threes, with residuals scaled by 0.2."""
+    torch = pytest.importorskip("torch")
+    functional = torch.nn.functional
+
+    def conv(name, x):
+        weight, bias = (torch.from_numpy(weights[f"{name}.{each}"]).double() for each in ("weight", "bias"))
+        return functional.conv2d(x, weight, bias, padding=1)
+
+    def activated(name, x):
+        return functional.leaky_relu(conv(name, x), 0.2)
+
+    def dense(name, x):
+        joined = x
+        for number in range(1, 5):
+            joined = torch.cat([joined, activated(f"{name}.conv{number}", joined)], 1)
+        return x + 0.2 * conv(f"{name}.conv5", joined)
+
+    x = first = conv("conv_first", torch.from_numpy(image).double().permute(2, 0, 1)[None])
+    for block in (f"body.{number}" for number in range(blocks)):
+        x = x + 0.2 * dense(f"{block}.rdb3", dense(f"{block}.rdb2", dense(f"{block}.rdb1", x)))
+    x = first + conv("conv_body", x)
+    for name in ("conv_up1", "conv_up2"):
+        x = activated(name, functional.interpolate(x, scale_factor=2, mode="nearest"))
+    return conv("conv_last", activated("conv_hr", x))[0].permute(1, 2, 0).float().numpy()
+
+
+@pytest.mark.parametrize(
+    ("backend", "sizes"),
+    [
+        ("cpu", {"blocks": 3, "width": 64, "growth": 32}),
+        pytest.param("vulkan", {"blocks": 2, "width": 16, "growth": 8}, marks=pytest.mark.full),
+    ],
+)
+def test_rrdb_gives_pytorchs_values(backend, sizes):
+    weights = rrdb(**sizes)
+    model = model_from_weights("test", weights)
+    image = picture(model.graph, 19, 14)
+    expected = esrgan_in_pytorch(weights, image, sizes["blocks"])
+    assert expected.std() > 0.1
+    with d4r.Engine(model, backend, "f32") as engine:
+        np.testing.assert_allclose(engine.run(image), expected, atol=2e-5)
+
+
 @pytest.mark.parametrize(("inputs", "scale"), [(12, 2), (48, 1)])
 def test_rrdb_may_start_with_an_unshuffle(inputs, scale):
     assert result(rrdb(blocks=1, inputs=inputs)).shape == (5 * scale, 7 * scale, 3)

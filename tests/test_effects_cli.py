@@ -136,7 +136,8 @@ def test_geometry_that_fits_no_device_is_refused_and_a_model_before_it_is_tiled(
     model = chained("(flip)", compact(features=64))
     with d4r.Engine(model, "cpu", memory=500_000) as engine:
         results = list(engine.stream([image, image]))
-        assert len(engine._dispatcher.passes(engine._frame(image, {}))) == 2
+        *network, effects = engine.executor.check(engine.prepare(image)).cuts
+    assert len(network[0].rows) > 1 and len(effects.rows) == len(effects.columns) == 1
     np.testing.assert_allclose(results[1], on_cpu(compact(features=64), image)[:, ::-1], atol=1)
 
 

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from clips import write_clip
 from d4r.media.pictures import Bitmap, read_picture, write_picture
-from helpers import d4r_command, d4r_process
+from d4r_vulkan import VulkanBackend
+from helpers import DATA, d4r_command, d4r_process
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +77,31 @@ def test_no_input_is_ever_overwritten():
     done = run("top/in", "-o", "top", "--overwrite")
     assert done.returncode == 1 and "also an input" in done.stderr
     assert Path("top/in/a.png").read_bytes() == before
+
+
+def test_pictures_with_alpha_allocate_and_load_only_once(monkeypatch):
+    def counts(pictures):
+        allocated, loaded = [], []
+
+        def opened(backend, info):
+            device = real_open(backend, info)
+            allocate, load = device.allocate, device.load
+            device.allocate = lambda size: allocated.append(size) or allocate(size)
+            device.load = lambda shader, code: loaded.append(shader.key) or load(shader, code)
+            return device
+
+        monkeypatch.setattr(VulkanBackend, "open", opened)
+        Path(name := f"in{pictures}").mkdir()
+        for number in range(pictures):
+            pixels = np.random.default_rng(number).integers(0, 256, (24, 32, 4), np.uint8)
+            Image.fromarray(pixels).save(f"{name}/{number}.png")
+        done = d4r_command("run", name, "-m", DATA / "compact_zip.pth", "--backend", "vulkan")
+        assert done.returncode == 0 and f"wrote {pictures}" in done.stderr
+        assert loaded and len(set(loaded)) == len(loaded)
+        return len(allocated)
+
+    real_open = VulkanBackend.open
+    assert 0 < counts(8) <= counts(4)
 
 
 def test_a_folder_with_nothing_to_run_is_refused():

@@ -53,7 +53,8 @@ def test_shapes_and_reach_hold_for_the_reference(seed):
     assert before.shape == (size * graph.scale, size * graph.scale, graph.output_channels)
     image[size // 2, size // 2] += 1
     changed = np.argwhere(np.abs(evaluate(graph, image) - before).max(axis=2) > 1e-6) // graph.scale
-    assert not graph.tiles_exactly or (np.abs(changed - size // 2) <= graph.reach).all()
+    is_local = all(axis.is_local for axis in graph.axes)
+    assert not is_local or (np.abs(changed - size // 2) <= graph.reach).all()
 
 
 def test_unused_nodes_are_dropped():

@@ -112,9 +112,8 @@ def test_networks_of_real_widths_run_without_spills(cards, architecture, feature
     backend = GuardedBackend(CheckedHip())
     with d4r.Engine(compact(features=features, scale=scale), backend) as engine:
         assert_same_picture(engine, picture(engine.model.graph, 37, 19, "uint8"))
-    assert [each.matrix is not None for each in backend.kernels] == [architecture != "gfx1030"] * len(
-        backend.kernels
-    )
+    layers = [each for each in backend.kernels if each.name != "copy"]
+    assert {each.matrix is not None for each in layers} == {architecture != "gfx1030"}
 
 
 @pytest.mark.parametrize("wanted", ["gfx1201", pytest.param("gfx1030,gfx1100", marks=pytest.mark.full)])

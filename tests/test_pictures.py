@@ -328,4 +328,5 @@ def test_a_header_that_claims_too_much_is_refused():
     content = bytearray(Path("huge.bmp").read_bytes())
     content[18:26] = struct.pack("<2i", 40_000, 40_000)
     Path("huge.bmp").write_bytes(content)
-    assert d4r_command("run", "huge.bmp", "--scale", 0.01, "--backend", "cpu").returncode == 2
+    done = d4r_command("run", "huge.bmp", "--scale", 0.01, "--backend", "cpu")
+    assert done.returncode == 2 and "XXX" in done.stderr, done.stderr

@@ -60,7 +60,7 @@ BROKEN = {
     "imports": ("import not_installed_anywhere", "No module named 'not_installed_anywhere'"),
     "syntax": ("def", "SyntaxError"),
     "exits": ("raise SystemExit('gave up')", "gave up"),
-    "future": ("D4R_CONTRACT = 99", "needs plugin contract 99, and this d4r has 2; upgrade d4r"),
+    "future": ("D4R_CONTRACT = 99", "needs plugin contract 99, and this d4r has 3; upgrade d4r"),
     "typo": ("from d4r import plugin\n@plugin.hookimpl\ndef d4r_backend(): pass", "unknown hook"),
     "stranger": ("from d4r import plugin\n@plugin.hookimpl\ndef d4r_backends(): return [1]", "no instance"),
     "thief": (BACKEND.format(name="vulkan", devices="pass", load="1 / 0"), "'vulkan' is taken"),

@@ -8,17 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from d4r.runtime.gpu import GpuRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 import d4r
-from d4r.compiler import Samples
+from d4r.compiler import Compiler, IoTypes
+from d4r.compiler.code import CodeSource
 from d4r.device.code_object import read_code_object
 from d4r.device.selection import select
 from d4r.formats import package
 from d4r.media.pictures import Bitmap, read_picture, write_picture
-from d4r.runtime.runner import Work
 from d4r.testing.graphs import picture
 from d4r.testing.suite import assert_same_picture
 from d4r.tools.prebuild import prebuild
@@ -70,7 +69,7 @@ def test_kernels_that_it_lacks_are_compiled(built):
     done = d4r_command(
         "run", "in.png", "-m", built, "--backend", "hip", "--prebuilt", STAND_IN_CARDS="gfx1030"
     )
-    assert done.returncode == 0 and "3 of 3 kernels were not prebuilt" in done.stderr
+    assert done.returncode == 0 and "4 of 4 kernels were not prebuilt" in done.stderr
 
 
 @pytest.mark.parametrize("precision", ["f16", pytest.param("f32", marks=pytest.mark.full)])
@@ -103,14 +102,11 @@ def test_carried_code_is_not_touched_unless_asked_for(built, cards):
 
 
 def test_plain_kernels_do_not_displace_matrix_ones(built):
-    model, choice = d4r.load(built), select("vulkan", None)
-    units = replace(VULKAN["tensor-cores"].matrix, m=8)
-    other = choice._replace(info=replace(choice.info, target=replace(VULKAN["f16"], matrix=units)))
-    runner = GpuRunner(other, None, model.kernels)
-    assert {
-        kernel.matrix for kernel in runner.plan(Work(model.graph, Samples("uint8"), "f16")).kernels.values()
-    } == {units}
-    runner.close()
+    model, units = d4r.load(built), replace(VULKAN["tensor-cores"].matrix, m=8)
+    target = replace(VULKAN["f16"], matrix=units)
+    compiler = Compiler(target, CodeSource(VulkanBackend(), target, model.kernels))
+    plan = compiler.plan(model.graph, "f16", IoTypes.of(model.graph, "uint8"))
+    assert {kernel.matrix for kernel in plan.kernels.values()} == {units}
 
 
 def test_kernels_are_hashed_reproducible_and_not_passed_on(folder, built):

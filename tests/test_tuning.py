@@ -2,17 +2,18 @@
 
 import json
 import re
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from d4r.runtime.gpu import GpuRunner
 
 import d4r
 from d4r.compiler.code import CodeSource
-from d4r.compiler.tuned import Tuned, problem_of, read_tuned, write_tuned
+from d4r.compiler.tuned import Tuned, problem_of
 from d4r.device import cache
 from d4r.device.selection import select
+from d4r.engine.gpu import GpuExecutor
 from d4r.formats import package
 from d4r.testing.graphs import compact, picture
 from d4r.testing.suite import assert_same_picture
@@ -29,13 +30,15 @@ MODEL = compact(features=8)
 def tune(tmp_path, monkeypatch):
     """Four pixels in a thread are twice as fast as eight, and nothing else matters."""
 
-    def time_stages(runner, job, frames):
-        return np.array(
-            [[getattr(each.schedule, "pixels", 8) / 1e3 for each in runner.plan(job.work).stages]]
-        )
+    def measure(engine, *arguments, **options):
+        timing = real(engine, *arguments, **options)
+        times = {each.name: getattr(each.schedule, "pixels", 8) for each in stages_of(engine)}
+        stages = tuple(replace(each, milliseconds=times.get(each.name, 0)) for each in timing.stages)
+        return replace(timing, gpu_milliseconds=sum(times.values()), stages=stages)
 
+    real = tuning.measure
     monkeypatch.setattr(cache.platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "cache")
-    monkeypatch.setattr(GpuRunner, "time_stages", time_stages)
+    monkeypatch.setattr(tuning, "measure", measure)
     monkeypatch.setattr("d4r.tools.timing.WARM_UP_SECONDS", 0)
     monkeypatch.setattr(Direct, "choices", {"pixels": (4, 8)})
     package.write(MODEL, path := tmp_path / "model.d4r")
@@ -44,11 +47,23 @@ def tune(tmp_path, monkeypatch):
     )
 
 
+def stages_of(engine):
+    return engine.executor.check(engine.prepare(picture(MODEL.graph, 31, 17, "uint8")))[0].stages
+
+
+def executor_on(choice):
+    return closing(GpuExecutor(choice, None, None, {}))
+
+
+def read_tuned(choice):
+    with executor_on(choice) as executor:
+        return executor.read_tuned()
+
+
 def pixels_in_use():
     with d4r.Engine(MODEL, "wgpu") as engine:
         assert_same_picture(engine, picture(MODEL.graph, 31, 17, "uint8"))
-        (plan,) = engine._runner.plans.values()
-    return {each.schedule.pixels for each in plan.stages}
+        return {each.schedule.pixels for each in stages_of(engine)}
 
 
 def test_the_winners_are_kept_and_used_until_their_kernels_change(tune):
@@ -59,7 +74,8 @@ def test_the_winners_are_kept_and_used_until_their_kernels_change(tune):
     assert pixels_in_use() == {4}
     choice = select("wgpu", None)
     assert read_tuned(choice._replace(info=replace(choice.info, driver="newer"))) == {}
-    write_tuned(choice, {key: each._replace(kernel="older") for key, each in read_tuned(choice).items()})
+    with executor_on(choice) as executor:
+        executor.write_tuned({key: each._replace(kernel="older") for key, each in read_tuned(choice).items()})
     assert 8 in pixels_in_use()
 
 
@@ -71,10 +87,10 @@ def test_a_wrong_winner_is_not_kept(tune, monkeypatch):
 
 
 def test_a_schedule_that_the_driver_refuses_is_passed_over(tune, monkeypatch):
-    def measure(engine, *arguments):
-        if engine._runner.code.tuned:
+    def measure(engine, *arguments, **options):
+        if engine.executor.compiler.code.tuned:
             raise d4r.DeviceError("too many registers")
-        return real(engine, *arguments)
+        return real(engine, *arguments, **options)
 
     real = tuning.measure
     monkeypatch.setattr(tuning, "measure", measure)
@@ -106,9 +122,9 @@ def test_every_neighbour_is_found_again_from_its_record(target, monkeypatch):
 def test_every_neighbour_gives_the_same_picture(backend):
     for problem, _, schedule in neighbours(MODEL, select(backend, None).info.target):
         with d4r.Engine(MODEL, backend) as engine:
-            engine._runner.code.tuned = {problem: Tuned.of(schedule)}
+            engine.executor.compiler.code.tuned = {problem: Tuned.of(schedule)}
             assert_same_picture(engine, picture(MODEL.graph, 75, 43, "uint8"))
-            assert schedule in engine._runner.code.offers
+            assert schedule in engine.executor.compiler.code.offers
 
 
 def test_a_layers_name_is_the_same_in_every_process(monkeypatch):

@@ -16,7 +16,7 @@ from d4r.model import Model
 from d4r.networks import cnn2
 from d4r.networks.effects import with_effects
 from d4r.testing.engines import Engines
-from d4r.testing.graphs import compact, picture
+from d4r.testing.graphs import alone, compact, picture
 from d4r.testing.temporal_suite import without_layers
 from d4r.tools.agreement import agreement
 from d4r.tools.probes import natural_picture, rendered_frame
@@ -110,6 +110,22 @@ class EffectsSuite(Engines):
             with self.engine(model) as whole, self.engine(model, tile=13) as tiled:
                 _assert_agrees(whole, image, has_edges=True, frame_num=0, **keywords)
                 np.testing.assert_array_equal(tiled.run(image, **keywords), whole.run(image, **keywords))
+
+    def test_alpha_is_moved_as_the_picture_is(self) -> None:
+        model = chained("(-> (rotate :angle 90) (invert))", compact())
+        image = picture(model.graph, 21, 21, "uint8")
+        alpha = picture(model.graph, 21, 21, "uint8", seed=1)[..., :1]
+
+        def moved(engine: Engine) -> NDArray[Any]:
+            frame = engine.submit(engine.prepare(image, masks=[alpha]))
+            return np.dstack([frame.result(), *frame.masks()])
+
+        with self.engine(model) as whole, self.engine(model, tile=9) as tiled:
+            result = moved(whole)
+            np.testing.assert_array_equal(moved(tiled), result)
+            np.testing.assert_array_equal(whole.run(image), result[..., :3])
+        with Engine(alone(1, lambda net, x: net.resize(x, 2, "bicubic")), "cpu") as bicubic:
+            np.testing.assert_allclose(result[..., 3:], np.rot90(bicubic.run(alpha), -1), atol=1)
 
     def test_effects_follow_a_temporal_model(self) -> None:
         frame = rendered_frame(64, 64, 0)

@@ -89,6 +89,25 @@ def compact(channels: int = 3, features: int = 16, depth: int = 1, scale: int = 
     return net.model()
 
 
+def pooling() -> Model:
+    """Return a network that weighs a few channels by their means over the picture, between wide layers."""
+    net = Sketch(3)
+    skip = net.conv(net.input, 8)
+    x = net.conv(net.conv(skip, 64, 1, 1), 8, 1, 1)
+    x = net.apply("mul", x, net.apply("sigmoid", net.reduce(x, "mean", "y", "x")))
+    net.conv(net.apply("add", x, skip), 3)
+    return net.model()
+
+
+def stretching() -> Model:
+    """Return a network that resizes by a step that follows the picture's size, as RLFN's attention does."""
+    net = Sketch(3)
+    x = net.conv(net.input, 16)
+    small = net.add(Pool("max", (5, 5), stride=(3, 3), padding=(0, 0, 0, 0)), x)
+    net.conv(net.apply("mul", x, net.like(small, x)), 3)
+    return net.model()
+
+
 def between_convolutions(inputs: int, body: Callable[[Sketch, str], object]) -> Model:
     """`body` reads stored features and its result is stored too, as in the middle of a network."""
     net = Sketch(3)

@@ -1,5 +1,6 @@
 """Holds a backend to the reference."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,19 @@ from d4r.compiler import Precision
 from d4r.engine.engine import Engine
 from d4r.errors import AccuracyWarning
 from d4r.graph import Conv, Pool
+from d4r.model import Model
 from d4r.testing.cases import CASES
 from d4r.testing.conversions_suite import ConversionsSuite
 from d4r.testing.effects_suite import EffectsSuite
-from d4r.testing.graphs import Sketch, alone, compact, picture, random_model
+from d4r.testing.graphs import Sketch, alone, compact, picture, pooling, random_model, stretching
 from d4r.testing.temporal_suite import TemporalSuite
 from d4r.tools.agreement import agreement
 from d4r.tools.timing import measure
 
 # Width and height: one pixel, thinner than a kernel, on a tile's edge, and past several.
 _SIZES = [(1, 1), (2, 9), (16, 8), (37, 19), (67, 3)]
+_FLAG_BYTES = 32
+"""The flag for overflows is cleared and read through staging memory."""
 _PRECISIONS = pytest.mark.parametrize("precision", ["f16", "f32"])
 
 
@@ -93,6 +97,25 @@ class BackendSuite(TemporalSuite, EffectsSuite, ConversionsSuite):
         with self.engine(model) as whole, self.engine(model, tile=13) as tiled:
             np.testing.assert_array_equal(tiled.run(image), whole.run(image))
 
+    @pytest.mark.parametrize("network", [pooling, stretching])
+    def test_what_looks_at_the_whole_picture_is_cut_exactly(self, network: Callable[[], Model]) -> None:
+        model = network()
+        image = picture(model.graph, 150, 131, "uint8")
+        with self.engine(model) as whole, self.engine(model, tile=50) as tiled:
+            expected = assert_same_picture(whole, image)
+            np.testing.assert_array_equal(tiled.run(image), expected)
+            memory = whole.compile(whole.prepare(image)).device_bytes // 3
+        with self.engine(model, backend=(backend := self.guarded()), memory=memory) as tight:
+            np.testing.assert_array_equal(tight.run(image), expected)
+            assert tight.compile(tight.prepare(image)).boundaries or network is stretching
+        assert backend.peak_bytes <= memory
+
+    def test_float16_pictures(self) -> None:
+        model = compact()
+        image = picture(model.graph, 37, 19, "float16")
+        with self.engine(model) as whole, self.engine(model, tile=13) as tiled:
+            np.testing.assert_array_equal(tiled.run(image), assert_same_picture(whole, image))
+
     @pytest.mark.parametrize("limit", [{"binding_size": 40_000}, {"grid_size": 8}], ids=["buffer", "grid"])
     def test_pictures_past_a_device_limit_are_tiled(self, limit: dict[str, int]) -> None:
         model = compact()
@@ -129,11 +152,28 @@ class BackendSuite(TemporalSuite, EffectsSuite, ConversionsSuite):
         model, backend = compact(), self.guarded()
         image, other = (picture(model.graph, 33, 17, seed=seed) for seed in range(2))
         with self.engine(model, backend=backend) as engine:
-            first = engine.run(image)
+            first = engine.run(image).copy()  # A result that is kept would keep its pinned memory too.
             before = (backend.allocations, backend.recordings)
             assert_same_picture(engine, other)
             np.testing.assert_array_equal(engine.run(image), first)
             assert (backend.allocations, backend.recordings) == before
+
+    def test_a_steady_frame_is_copied_at_most_once_each_way(self) -> None:
+        """Where the device pins, the result is never staged, and nor is an input from `allocate`."""
+        model, backend = compact(), self.guarded()
+        image = picture(model.graph, 64, 48, "uint8")
+        with self.engine(model, backend=backend) as engine:
+            expected = engine.run(image).copy()
+            given, out = engine.allocate(image.shape), engine.allocate(expected.shape)
+            given[...] = image
+            for source, target, staged in ((image, None, image.nbytes), (given, out, 0)):
+                engine.run(source, out=target)
+                before = (backend.allocations, backend.recordings, backend.pins)
+                backend.staged_bytes = 0
+                np.testing.assert_array_equal(engine.run(source, out=target), expected)
+                assert (backend.allocations, backend.recordings, backend.pins) == before
+                least = staged if backend.pins else image.nbytes + expected.nbytes
+                assert least <= backend.staged_bytes <= least + _FLAG_BYTES
 
     def test_one_kernel_serves_all_sizes_and_equal_layers(self) -> None:
         model, backend = compact(depth=4), self.guarded()
