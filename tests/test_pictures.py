@@ -329,4 +329,5 @@ def test_a_header_that_claims_too_much_is_refused():
     content[18:26] = struct.pack("<2i", 40_000, 40_000)
     Path("huge.bmp").write_bytes(content)
     done = d4r_command("run", "huge.bmp", "--scale", 0.01, "--backend", "cpu")
-    assert done.returncode == 2 and "XXX" in done.stderr, done.stderr
+    assert done.returncode == 2 and "cannot read the picture huge.bmp" in done.stderr
+    assert "header claims" in done.stderr

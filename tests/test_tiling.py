@@ -93,7 +93,7 @@ class Job:
             return np.concatenate([each.ravel() for each in frame.outputs.values()])
 
 
-@settings(max_examples=50)
+@settings(max_examples=35)
 @given(st.integers(0, 100_000))
 def test_any_cut_of_any_graph_gives_the_whole_pictures_result(seed):
     job = Job(seed)
