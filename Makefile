@@ -31,6 +31,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/installed
+	$(BIN)/python benchmarks/wall_time.py $(MODEL)
 	$(BIN)/python benchmarks/headline.py $(MODEL)
 	$(BIN)/python benchmarks/temporal.py
 	$(BIN)/python benchmarks/realtime.py

@@ -1,4 +1,4 @@
-"""Times a Compact model through d4r and its peers, one after another on the same card.
+"""Times a Compact model's start, and its work on the GPU beside its peers', on the same card.
 
     python benchmarks/headline.py realesr-animevideov3.pth
 
@@ -56,7 +56,6 @@ def main() -> None:
 
     fastest = time_d4r(model, size, frames, "vulkan")
     report("vulkan, GPU time", fastest.gpu_milliseconds, "ms", 3.1)
-    report("vulkan, host to host", fastest.host_milliseconds, "ms", 15)
     report("vulkan, device memory", fastest.device_bytes / 1e6, "MB", 400)
     few = max(1, frames // 5)
     plain = time_d4r(model, size, few, "vulkan", matrix_units=False)

@@ -66,6 +66,7 @@ def test_the_host_does_not_wait_for_a_busy_stream(expected):
     with d4r.Engine(MODEL, "vulkan", "f16") as engine:
         for _ in range(4):
             taken(engine.run(image))
+        torch.cuda._sleep(1), image.clone().zero_().copy_(source)  # CUDA waits as it loads each kernel.
         with torch.cuda.stream(side):
             torch.cuda._sleep(SECOND)
             image.copy_(source)

@@ -20,6 +20,8 @@ _LARGEST_TRANSFER, _LARGEST_WINDOW = 512 << 20, 64 << 20
 """A larger input or output stays on the host, and travels in windows of about this many bytes."""
 _HOST_BYTE_COST, _LAUNCH_COST = 20_000, 2e9
 """A fast card does about so many floating-point operations in the time that these take."""
+_MOST_WAITING = 4 << 30
+"""More bytes than this wait on the host between segments only if there is hardly another way."""
 _GOOD_ENOUGH = 1.03
 """No better tiling is looked for than one that costs so many times the whole picture."""
 _ATTEMPTS = 60
@@ -74,6 +76,9 @@ class Tiler:
             aim = Limits(*(each * share for each, share in zip(aim, shares, strict=True)))
             if shares.grid < 1:
                 side = min(side, max(max(cut.window.input) for cut in tiling.cuts)) * max(shares.grid, 0.7)
+        if limits.flops < math.inf:  # A layer whose border wraps round cannot be cut either.
+            unhurried = limits._replace(flops=math.inf)
+            return self.fit(signature, unhurried, tile, build, fixed_bytes=fixed_bytes, has_device=has_device)
         raise self._refusal(passed or search.obstacle(limits, side))
 
     def _whole(self, sizes: Sizes) -> Tiling:
@@ -121,9 +126,8 @@ class _Search:
     def obstacle(self, limits: Limits, side: float) -> str | None:
         """Name the limit that leaves no tiling."""
         on_host = self._placements(limits)[-1]
-        for alone in (Limits(buffer=limits.buffer), Limits(flops=limits.flops)):
-            if not self._route(alone, side, on_host):
-                return alone.passed_by(Limits(*[sys.float_info.max] * 4))
+        if not self._route(Limits(buffer=limits.buffer), side, on_host):
+            return limits.passed_by(Limits(0, math.inf, 0, 0))
         return limits.passed_by(Limits(math.inf, 0, 0, 0))
 
     def _placements(self, limits: Limits) -> list[frozenset[Stored]]:
@@ -154,7 +158,10 @@ class _Search:
     def _cost(self, segment: Candidate, window: Size, on_host: frozenset[Stored]) -> float:
         tiles = math.prod(map(Ruler.count, segment.rulers, window))
         repeats = tiles * math.prod(window) / math.prod(each.length for each in segment.rulers)
-        copies = _HOST_BYTE_COST * self._survey.total(segment.crossing & on_host)
+        travelling = segment.crossing & on_host
+        copies = _HOST_BYTE_COST * self._survey.total(travelling)
+        if self._survey.total(travelling - self._flow.ends) > _MOST_WAITING:
+            copies *= 1000
         copies += 2 * BYTE_COST * self._survey.total(segment.crossing) * (tiles > 1)
         launches = tiles * (segment.stop - segment.first + len(segment.crossing))
         return repeats * (segment.cost + copies) + _LAUNCH_COST * launches
