@@ -62,6 +62,8 @@ def _layer(graph: Graph, node: Node, sizes: Sizes) -> Layer:
             return lambda x: x[:, indices]
         case PixelShuffle():
             return lambda x: functional.pixel_shuffle(x, op.factor)
+        case Resize(factor=int(factor), mode=mode):
+            return lambda x: functional.interpolate(x, scale_factor=factor, mode=mode)
         case Resize():
             return lambda x: functional.interpolate(x, (height, width), mode=op.mode)
         case Canvas() if graph.shapes[node.inputs[0]].grid.size(sizes) == (width, height):

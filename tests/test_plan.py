@@ -103,7 +103,7 @@ def test_a_temporal_plan_keeps_its_state_apart(letter, hdr, target, length, more
         assert previous.buffer != source.buffer
         assert executable.buffers[previous.buffer] == executable.buffers[source.buffer]
         assert executable.buffers[source.buffer].role == "state"
-    for a, b in combinations({port[1:]: port for port in ports.values()}.values(), 2):
+    for a, b in combinations({(port.buffer, port.offset): port for port in ports.values()}.values(), 2):
         if a.buffer == b.buffer and executable.buffers[a.buffer].role == "state":
             assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
 

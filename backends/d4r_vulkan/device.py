@@ -21,7 +21,7 @@ from d4r.errors import DeviceError
 from d4r.executable import Shader
 from d4r_vulkan.adapters import BUDGET, EXPORTS, HOST_MEMORY, ROBUSTNESS, Adapter, free_memory
 from d4r_vulkan.cuda import CudaInterop, ordinal_of
-from d4r_vulkan.memory import Allocator, VulkanBuffer, VulkanStaging, pinned
+from d4r_vulkan.memory import Allocator, VulkanBuffer, VulkanStaging, memory_types, pinned
 from d4r_vulkan.native import Owner, checked
 from d4r_vulkan.program import VulkanProgram
 from d4r_vulkan.queue import Queue, timeline
@@ -79,9 +79,7 @@ class VulkanDevice(Owner, Device):
                 Queue(self.device, *each, timeline(self) if places[1:] else None) for each in places
             )
         self._copy_queues = dict(zip(("upload", "download"), copying, strict=False))
-        memory = vk.vkGetPhysicalDeviceMemoryProperties(adapter.handle)
-        memory_types = [memory.memoryTypes[at].propertyFlags for at in range(memory.memoryTypeCount)]
-        self._allocator = Allocator(self.device, memory_types, list(counts))
+        self._allocator = Allocator(self.device, memory_types(adapter.handle), list(counts))
         self._interop: Interop | None = None
 
     def allocate(self, size: int) -> Buffer:

@@ -25,6 +25,16 @@ class Allocator(NamedTuple):
     """The queues of all these families may use any buffer."""
 
 
+def memory_types(adapter: Handle) -> list[int]:
+    """Return each type's flags. A small window on the card's memory is not offered, since frames fill it."""
+    found = vk.vkGetPhysicalDeviceMemoryProperties(adapter)
+    return [
+        0 if each.propertyFlags & (_HOST | _LOCAL) == _HOST | _LOCAL and is_window else each.propertyFlags
+        for each in (found.memoryTypes[at] for at in range(found.memoryTypeCount))
+        for is_window in [found.memoryHeapCount > 2 and found.memoryHeaps[each.heapIndex].size <= 256 << 20]
+    ]
+
+
 class Allocation(Owner):
     """A buffer with memory of its own."""
 
@@ -41,7 +51,7 @@ class Allocation(Owner):
         types: int = -1,
     ) -> None:
         """Take the first of the `types` that has all the properties of a wish, trying the wishes in order."""
-        device, memory_types, families = allocator
+        device, offered, families = allocator
         super().__init__(device)
         self.size = size
         with self.making(f"allocate {size / 1e6:.1f} MB"):
@@ -56,7 +66,7 @@ class Allocation(Owner):
             suitable = [
                 index
                 for wish in wishes
-                for index, flags in enumerate(memory_types)
+                for index, flags in enumerate(offered)
                 if (needs.memoryTypeBits & types) >> index & 1 and flags & wish == wish
             ]
             if not suitable:
@@ -76,8 +86,8 @@ class VulkanBuffer(Allocation, Buffer):
 
 class VulkanStaging(Allocation, Staging):
     def __init__(self, allocator: Allocator, size: int, direction: Direction) -> None:
-        # The host reads uncached memory at a crawl.
-        wishes = (_HOST | _CACHED, _HOST) if direction == "download" else (_HOST,)
+        # The host reads uncached memory at a crawl. What it writes to the card's own has crossed the bus.
+        wishes = (_HOST | _CACHED, _HOST) if direction == "download" else (_HOST | _LOCAL, _HOST)
         super().__init__(allocator, size, _COPY, *wishes)
         with self.making("map staging memory"):
             self._bytes = memoryview(vk.vkMapMemory(self.device, self.memory, 0, size, 0))

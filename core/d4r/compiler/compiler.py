@@ -1,5 +1,6 @@
 """Makes executables for one target."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -32,7 +33,12 @@ class Compiler:
         return plan
 
     def compile(
-        self, plan: Plan, signature: Signature, limits: Limits, tile: int | None = None
+        self,
+        plan: Plan,
+        signature: Signature,
+        limits: Limits,
+        tile: int | None = None,
+        host_bytes: float = math.inf,
     ) -> Executable:
         """Cut the frame as little as the limits allow, and into tiles of at most `tile` pixels a side."""
 
@@ -48,4 +54,6 @@ class Compiler:
                 flops=max(each.flops for each in dispatches),
             )
 
-        return self._tiler(plan).fit(signature, limits, tile, build, fixed_bytes=len(plan.weights[0]))
+        return self._tiler(plan).fit(
+            signature, limits, tile, build, fixed_bytes=len(plan.weights[0]), host_bytes=host_bytes
+        )

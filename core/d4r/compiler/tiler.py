@@ -20,8 +20,6 @@ _LARGEST_TRANSFER, _LARGEST_WINDOW = 512 << 20, 64 << 20
 """A larger input or output stays on the host, and travels in windows of about this many bytes."""
 _HOST_BYTE_COST, _LAUNCH_COST = 20_000, 2e9
 """A fast card does about so many floating-point operations in the time that these take."""
-_MOST_WAITING = 4 << 30
-"""More bytes than this wait on the host between segments only if there is hardly another way."""
 _GOOD_ENOUGH = 1.03
 """No better tiling is looked for than one that costs so many times the whole picture."""
 _ATTEMPTS = 60
@@ -43,24 +41,30 @@ class Tiler:
         build: Callable[[Tiling], tuple[Built, Limits]],
         *,
         fixed_bytes: int = 0,
+        host_bytes: float = math.inf,
         has_device: bool = True,
     ) -> Built:
         """Return what `build` makes of the cheapest tiling whose needs are within the limits.
 
         The search only estimates those needs. So it aims lower each time that `build` finds them too high.
+        More than `host_bytes` wait on the host between segments only if there is hardly another way.
         """
         sizes, side = signature.sizes, float(tile or math.inf)
+        # What cannot be cut is better off with a long launch than with none.
+        if not self._graph.can_tile or any(
+            getattr(each.op, "border", "") == "wrap" for each in self._graph.nodes
+        ):
+            limits = limits._replace(flops=math.inf)
         is_pinned = not self._graph.can_tile or any(spec.is_on_device for _, spec in signature.arrays)
         travels_whole = is_pinned or max(each.bytes(sizes) for each in self._flow.ends) <= _LARGEST_TRANSFER
         if travels_whole and not signature.wraps and signature.bands == 1 and max(sizes.input) <= side:
             built, needs = build(self._whole(sizes))
-            # A frame that cannot be cut is better off with a long launch than with none.
-            if not (passed := limits.passed_by(needs if self._graph.can_tile else needs._replace(flops=0))):
+            if not (passed := limits.passed_by(needs)):
                 return built
             if not self._graph.can_tile:
                 raise self._refusal(passed)
 
-        search, aim, passed = _Search(self._flow, signature, has_device, is_pinned), limits, None
+        search, aim, passed = _Search(self._flow, signature, host_bytes, has_device, is_pinned), limits, None
         for _ in range(_ATTEMPTS):
             if not (tiling := search.cheapest(aim._replace(memory=aim.memory - fixed_bytes), side)):
                 break
@@ -76,9 +80,6 @@ class Tiler:
             aim = Limits(*(each * share for each, share in zip(aim, shares, strict=True)))
             if shares.grid < 1:
                 side = min(side, max(max(cut.window.input) for cut in tiling.cuts)) * max(shares.grid, 0.7)
-        if limits.flops < math.inf:  # A layer whose border wraps round cannot be cut either.
-            unhurried = limits._replace(flops=math.inf)
-            return self.fit(signature, unhurried, tile, build, fixed_bytes=fixed_bytes, has_device=has_device)
         raise self._refusal(passed or search.obstacle(limits, side))
 
     def _whole(self, sizes: Sizes) -> Tiling:
@@ -109,9 +110,11 @@ class _Route(NamedTuple):
 class _Search:
     """Picks among the candidates for one size. If `is_pinned`, the inputs and outputs stay on the device."""
 
-    def __init__(self, flow: Flow, signature: Signature, has_device: bool, is_pinned: bool) -> None:
+    def __init__(
+        self, flow: Flow, signature: Signature, host_bytes: float, has_device: bool, is_pinned: bool
+    ) -> None:
         self._flow, self._survey, self._bands = flow, Survey(flow, signature), signature.bands
-        self._has_device, self._is_pinned = has_device, is_pinned
+        self._host_bytes, self._has_device, self._is_pinned = host_bytes, has_device, is_pinned
 
     def cheapest(self, limits: Limits, side: float) -> Tiling | None:
         """Return the best tiling within the limits, if there is any."""
@@ -126,8 +129,9 @@ class _Search:
     def obstacle(self, limits: Limits, side: float) -> str | None:
         """Name the limit that leaves no tiling."""
         on_host = self._placements(limits)[-1]
-        if not self._route(Limits(buffer=limits.buffer), side, on_host):
-            return limits.passed_by(Limits(0, math.inf, 0, 0))
+        for alone in (Limits(buffer=limits.buffer), Limits(flops=limits.flops)):
+            if not self._route(alone, side, on_host):
+                return alone.passed_by(Limits(*[sys.float_info.max] * 4))
         return limits.passed_by(Limits(math.inf, 0, 0, 0))
 
     def _placements(self, limits: Limits) -> list[frozenset[Stored]]:
@@ -160,7 +164,7 @@ class _Search:
         repeats = tiles * math.prod(window) / math.prod(each.length for each in segment.rulers)
         travelling = segment.crossing & on_host
         copies = _HOST_BYTE_COST * self._survey.total(travelling)
-        if self._survey.total(travelling - self._flow.ends) > _MOST_WAITING:
+        if self._survey.total(travelling - self._flow.ends) > self._host_bytes:
             copies *= 1000
         copies += 2 * BYTE_COST * self._survey.total(segment.crossing) * (tiles > 1)
         launches = tiles * (segment.stop - segment.first + len(segment.crossing))

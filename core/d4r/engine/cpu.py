@@ -16,7 +16,7 @@ from d4r.compiler import Limits, Precision, Signature
 from d4r.compiler.plan import Step, Stored
 from d4r.compiler.tiler import Tiler
 from d4r.compiler.tiling import Cut, Tiling
-from d4r.engine.executor import DeviceExecutor, StageResult
+from d4r.engine.executor import HOST_BYTES, DeviceExecutor, StageResult
 from d4r.engine.frames import Frame
 from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph
@@ -79,7 +79,12 @@ class CpuExecutor(DeviceExecutor):
     def _tiling(self, signature: Signature) -> Tiling:
         def fit(budget: float) -> Tiling:
             return self._tiler(graph).fit(
-                signature, Limits(memory=budget), self._tile, measured, has_device=False
+                signature,
+                Limits(memory=budget),
+                self._tile,
+                measured,
+                host_bytes=HOST_BYTES,
+                has_device=False,
             )
 
         def measured(tiling: Tiling) -> tuple[Tiling, Limits]:

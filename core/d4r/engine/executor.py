@@ -1,5 +1,6 @@
 """What the engine asks of whatever does the work."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -9,6 +10,11 @@ from d4r.engine.frames import Frame
 from d4r.graph import FrameValues, Graph
 from d4r.graph.ops import Floats
 from d4r.runtime.job import Job
+
+HOST_BYTES = (
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 8 << 30
+)
+"""Tiling would rather repeat work than keep more than this on the host between segments."""
 
 
 class StageResult(NamedTuple):

@@ -12,7 +12,7 @@ from d4r.compiler.tuned import Tuned
 from d4r.device.cache import CacheEntry
 from d4r.device.contract import DeviceInfo, Interop
 from d4r.device.selection import Choice
-from d4r.engine.executor import DeviceExecutor, StageResult
+from d4r.engine.executor import HOST_BYTES, DeviceExecutor, StageResult
 from d4r.engine.frames import Frame
 from d4r.errors import DeviceError, InputError
 from d4r.executable import Executable
@@ -104,7 +104,7 @@ class GpuExecutor(DeviceExecutor):
             return found
         with self._lock:
             plan = self.compiler.plan(signature.graph, frame.precision, signature.io)
-            found = plan, self.compiler.compile(plan, signature, self._limits(), self._tile)
+            found = plan, self.compiler.compile(plan, signature, self._limits(), self._tile, HOST_BYTES)
             self._executables = dict([*self._executables.items(), (key, found)][-_MOST_EXECUTABLES:])
             return found
 
