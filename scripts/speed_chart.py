@@ -7,21 +7,20 @@ import re
 from pathlib import Path
 
 ROWS = {
-    "d4r, Vulkan": "**`vulkan`**",
-    "PyTorch, compiled": "PyTorch, compiled",
-    "PyTorch, eager": "PyTorch, eager",
-    "ncnn, Vulkan": "ncnn on Vulkan, with its upload",
-    "d4r, WGSL": "`wgpu`",
+    "one frame": "`engine.run(image)`",
+    "streamed": "`engine.stream`",
+    "on the GPU": "CUDA tensor to CUDA tensor",
 }
-LEFT, LONGEST, PITCH = 140, 400, 26
+LEFT, LONGEST, PITCH = 230, 320, 26
 FONT = 'font-family="sans-serif" font-size="14"'
 
 
 def chart() -> str:
     page = (Path(__file__).parents[1] / "docs/benchmarks.md").read_text()
-    times = {
-        name: re.search(rf"\| {re.escape(row)} \| \**([\d.]+) ms", page)[1] for name, row in ROWS.items()
-    }
+    times = {}
+    for name, row in ROWS.items():
+        found = re.search(rf"\| {re.escape(row)} \| \**([\d.]+) ms\** \| ([\d.]+) ms", page)
+        times |= {f"d4r, {name}": found[1], f"compiled PyTorch, {name}": found[2]}
     unit, height = LONGEST / max(map(float, times.values())), PITCH * len(times) + 10
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{height}" {FONT}>',

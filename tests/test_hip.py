@@ -261,9 +261,10 @@ def test_the_stand_in_catches_a_wrong_kernel(cards, monkeypatch, architecture, r
 def test_the_stand_in_catches_a_missing_wait(cards, monkeypatch):
     cards("gfx1201")
     with d4r.Engine(MODEL, "hip") as engine, monkeypatch.context() as patch:
-        first = engine.run(IMAGE)
+        right = engine.run(1 - IMAGE)
+        engine.run(IMAGE)
         patch.setattr(HipRecording, "wait", lambda _: None)
-        np.testing.assert_array_equal(engine.run(1 - IMAGE), first)
+        assert (engine.run(1 - IMAGE) != right).mean() > 0.9
         patch.undo()
         assert_same_picture(engine, IMAGE)
 

@@ -186,7 +186,10 @@ class _Linker:
         offsets = self._plan.weights[1]
         bindings: dict[str, Need | tuple[Need, int, int]] = {
             **self._common,
-            **{name: (self._weights, offsets[stage, name], len(data)) for name, data in stage.data.items()},
+            **{
+                name: (self._weights, offsets[stage, name], round_up(len(data), BINDING_ALIGNMENT))
+                for name, data in stage.data.items()
+            },
             **{name: self._windows[stored].need for name, stored in stage.bindings.items()},
         }
         return _Launch(stage.name, stage.schedule.kernel, bindings, grid, sizes, stage.flops(cut.window))

@@ -148,6 +148,7 @@ class _GuardedDevice(Device):
     def _with_guard(self, binding: Binding) -> Binding:
         """A driver may drop a write outside its binding, so the guard has to lie inside."""
         assert binding.size <= self._target.binding_size and binding.offset % BINDING_ALIGNMENT == 0
+        assert binding.size % 16 == 0
         is_last = binding.offset + binding.size == self._sizes[binding.buffer]
         return binding._replace(size=binding.size + GUARD_BYTES) if is_last else binding
 
