@@ -66,7 +66,7 @@ class FusedStage:
         schedule = self._schedule(part.core, output, target, pick) if part.core else Pointwise(target, output)
         if self._constants:
             self._data["constants"] = b"".join(each.tobytes() for each in self._constants)
-        grid = Grid(*(length // part.shuffle for length in self._graph.shapes[part.root].lengths))
+        grid = Grid(*(length // part.shuffle for length in self._graph.shapes[part.root].grid))
         flops = part.core.op.pixel_flops if part.core else 0
         return self._slots.stage(reversed(part.nodes), schedule, grid, self._data, flops)
 

@@ -175,8 +175,7 @@ class _Fusion:
             return False
         # A crop may have cut into the last block.
         has_whole_blocks = shuffle == 1 or all(
-            (length // shuffle).even_at == 1 and length // shuffle * shuffle == length
-            for length in root.lengths
+            (length // shuffle).even_at == 1 and length // shuffle * shuffle == length for length in root.grid
         )
         return has_whole_blocks and not (part.writes_picture and root.channels * shuffle > _MAX_FUSED_GROUP)
 

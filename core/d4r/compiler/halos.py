@@ -36,7 +36,7 @@ def halos(graph: Graph, steps: Sequence[Step]) -> list[tuple[Halo, ...]]:
                     known[name] = node.op.results(*map(shape, node.inputs))[""]
                 else:
                     known[name] = replace(
-                        graph.shapes[name], axes=tuple(map(_sound, graph.shapes[name].lengths))
+                        graph.shapes[name], axes=tuple(map(_sound, graph.shapes[name].grid))
                     )
             return known[name]
 

@@ -176,7 +176,7 @@ class GraphBuilder:
         if not any(padding):
             return source
         top, left, bottom, right = map(int, padding)
-        height, width = self.shapes[source].lengths
+        height, width = self.shapes[source].grid
         size = (height + (top + bottom), width + (left + right))
         return self.add(Canvas(size, (-top, -left), border, value), source)
 
@@ -205,14 +205,14 @@ class GraphBuilder:
             return self.add(Resize(int(ratios[0]), mode, **settings), source)
         size = tuple(
             length * ratio.numerator // ratio.denominator
-            for length, ratio in zip(self.shapes[source].lengths, ratios, strict=True)
+            for length, ratio in zip(self.shapes[source].grid, ratios, strict=True)
         )
         step = tuple(term for ratio in ratios for term in (ratio.denominator, ratio.numerator))
         return self.add(Resize(None, mode, size, step, **settings), source)
 
     def stretch(self, source: str, size: Sequence[Length], mode: str, **settings: Any) -> str:
         """Resize to a height and width."""
-        lengths = self.shapes[source].lengths
+        lengths = self.shapes[source].grid
         factor = int(size[0].ratio / lengths[0].ratio) if lengths[0].ratio else 0
         if 1 <= factor <= MAX_SCALE and all(
             old.even_at == 1 and old * factor == new for old, new in zip(lengths, size, strict=True)
@@ -226,7 +226,7 @@ class GraphBuilder:
         """Padding that comes just before a convolution with none of its own becomes the convolution's."""
         before = self.nodes[source]
         if isinstance(pad := before.op, Canvas) and op.padding == (0, 0, 0, 0) and pad.value == 0:
-            inner = self.shapes[before.inputs[0]].lengths
+            inner = self.shapes[before.inputs[0]].grid
             margins = [int(new.offset - old.offset) for old, new in zip(inner, pad.size, strict=True)]
             padding = (*(-start for start in pad.origin), *map(int.__add__, margins, pad.origin))
             is_plain = tuple(map(Length.__add__, inner, margins)) == pad.size
@@ -249,7 +249,7 @@ class GraphBuilder:
         if block > MAX_SCALE or outputs * block**2 > MAX_CHANNELS:
             raise InputError(f"a stride of {block} is too large for a transposed convolution of this width")
         taps, padding, size = [], [], []
-        for axis, length in enumerate(self.shapes[source].lengths):
+        for axis, length in enumerate(self.shapes[source].grid):
             stride, lead = op.stride[axis], op.lead[axis]
             # Tap t of source pixel j lands on j · stride + t · dilation − lead.
             phase, tap = np.ogrid[:block, : op.taps[axis]]
@@ -271,4 +271,4 @@ class GraphBuilder:
         )
         result = self.add(blocks, source)
         result = self.shuffle(result, block) if block > 1 else result
-        return result if self.shapes[result].lengths == tuple(size) else self.add(Canvas(tuple(size)), result)
+        return result if self.shapes[result].grid == tuple(size) else self.add(Canvas(tuple(size)), result)

@@ -34,7 +34,7 @@ def size_rules(graph: Graph) -> SizeRules:
 
 def is_fitted(graph: Graph) -> bool:
     return graph.is_temporal or (
-        graph.shapes[graph.output].lengths == (Length(Fraction(graph.scale)),) * 2
+        graph.shapes[graph.output].grid == (Length(Fraction(graph.scale)),) * 2
         and all(axis.assumes == 1 for axis in graph.axes)
         and all(length.at(1) >= 1 for length in {axis.length for axis in graph.axes})
     )
@@ -45,13 +45,13 @@ def fitted(graph: Graph, needed_multiple: int = 1) -> Graph:
     if is_fitted(graph) and needed_multiple == 1:
         return graph
     output, scale = graph.shapes[graph.output], graph.scale
-    if scale < 1 or any(each.ratio != scale for each in output.lengths):
+    if scale < 1 or any(each.ratio != scale for each in output.grid):
         raise InputError(
             f"its output has the size {output.size_text}, and d4r runs only networks that keep a picture's "
             "size or enlarge it a whole number of times"
         )
     lengths = {axis.length for axis in graph.axes if axis.length.ratio}
-    lost = [-int(each.offset) for each in output.lengths]
+    lost = [-int(each.offset) for each in output.grid]
     lead = [max(0, math.ceil(pixels / (2 * scale))) for pixels in lost]
     assumed = math.lcm(needed_multiple, *{axis.assumes for axis in graph.axes})
     common = math.lcm(assumed, *(each.multiple for each in lengths))
@@ -83,7 +83,7 @@ def fitted(graph: Graph, needed_multiple: int = 1) -> Graph:
         nodes.insert(0, Node(_PADDED, pad, (first.name,)))
     origin = tuple(pad * scale - pixels // 2 for pad, pixels in zip(lead, lost, strict=True))
     size = (Length(Fraction(scale)),) * 2
-    if any(origin) or tuple(map(rebased, output.lengths)) != size:
+    if any(origin) or tuple(map(rebased, output.grid)) != size:
         nodes.append(Node(_CROPPED, Canvas(size, origin, "edge"), (graph.output,)))
     result = Graph([first, *nodes])
     if not is_fitted(result):

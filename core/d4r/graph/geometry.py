@@ -64,7 +64,7 @@ class Canvas(PictureOp):
         """Say whether it is sure to be a mere crop."""
         return all(
             start >= 0 and whole.covers(length + start)
-            for start, length, whole in zip(self.origin, self.size, source.lengths, strict=True)
+            for start, length, whole in zip(self.origin, self.size, source.grid, strict=True)
         )
 
     def infer(self, *inputs: Shape) -> Shape:
@@ -127,7 +127,7 @@ class Resize(PictureOp):
             )
             return ratio if is_even else None
 
-        return tuple(map(step, source.lengths, self.size))
+        return tuple(map(step, source.grid, self.size))
 
     @property
     def repeats(self) -> bool:
@@ -168,4 +168,4 @@ class Resize(PictureOp):
             stray = Fraction(3, 2) * (axis.length.slack + usual_step * length.slack) + usual_step + 1
             return replace(moved, drift=axis.drift + stray / axis.length.ratio)
 
-        return source.along(resampled, self.size or enlarged.lengths, self.steps(source))
+        return source.along(resampled, self.size or enlarged.grid, self.steps(source))

@@ -133,7 +133,7 @@ class Graph:
 
     def flops(self, node: Node) -> int:
         """Count the floating-point operations in a node's convolution, for each pixel of the input."""
-        return round(node.op.pixel_flops * math.prod(each.ratio for each in self.shapes[node.name].lengths))
+        return round(node.op.pixel_flops * math.prod(each.ratio for each in self.shapes[node.name].grid))
 
 
 def infer(node: Node, earlier: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -153,9 +153,9 @@ def infer(node: Node, earlier: Mapping[str, Shape]) -> dict[str, Shape]:
             raise InputError("a picture network and a temporal graph cannot be mixed")
         if not first and ((shape.scale != 1 and not shape.is_temporal) or getattr(node.op, "optional", None)):
             raise InputError("the first input cannot be optional, or have a scale")
-        if (scale := max(each.ratio for each in shape.lengths)) > MAX_SCALE:
+        if (scale := max(each.ratio for each in shape.grid)) > MAX_SCALE:
             raise InputError(f"it enlarges the input {scale} times; the limit is {MAX_SCALE}")
-        if any(not each.ratio and each.offset < 1 for each in shape.lengths):
+        if any(not each.ratio and each.offset < 1 for each in shape.grid):
             raise InputError("its result would have no pixels")
         return shapes
 

@@ -77,10 +77,8 @@ class Shape:
         return Shape(channels, tuple(map(Axis, grid)), storage, is_temporal=True)
 
     @property
-    def lengths(self) -> Grid:
+    def grid(self) -> Grid:
         return Grid(*(axis.length for axis in self.axes))
-
-    grid = lengths
 
     @property
     def scale(self) -> int:
@@ -89,7 +87,7 @@ class Shape:
 
     @property
     def size_text(self) -> str:
-        return " by ".join(dict.fromkeys(map(str, reversed(self.lengths))))
+        return " by ".join(dict.fromkeys(map(str, reversed(self.grid))))
 
     def along(self, change: Callable[..., Axis], *pairs: Iterable[object]) -> "Shape":
         """Return it with each axis changed. `change` also gets that axis's member of each of the `pairs`."""

@@ -170,7 +170,7 @@ class Heads(TemporalStage):
     def _accepts(self, role: str, shape: Shape) -> bool:
         if role != "values":
             return super()._accepts(role, shape)
-        covers_render = shape.is_temporal and shape.lengths in (GRIDS["render"], GRIDS["padded"])
+        covers_render = shape.is_temporal and shape.grid in (GRIDS["render"], GRIDS["padded"])
         return covers_render and shape.storage in ("fp8", "f16") and shape.channels > max(self.channels.shape)
 
     def _outputs(self) -> dict[str, Shape]:

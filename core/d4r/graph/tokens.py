@@ -42,7 +42,7 @@ def _columns(name: str, weight: Any) -> int:
 
 def _grid_of(source: Shape, border: int = 0) -> Grid:
     """Return the grid of tokens without their border."""
-    length = source.lengths.across
+    length = source.grid.across
     if not source.is_temporal or source.storage != "fp8" or length.offset != 2 * border * bool(length.ratio):
         raise InputError(f"it takes FP8 tokens with a border of {border}")
     if length.of_output or not Fraction(1, 16) <= length.ratio <= 1:

@@ -17,7 +17,7 @@ def _attend(net: Layers, source: str, esa: str) -> str:
     narrow = net.conv(source, f"{esa}.conv1")
     small = net.conv(narrow, f"{esa}.conv2", stride=(2, 2), padding=_UNPADDED)
     small = net.conv(net.add(Pool("max", (7, 7), stride=(3, 3), padding=_UNPADDED), small), f"{esa}.conv3")
-    wide = net.stretch(small, net.shapes[source].lengths, "bilinear")
+    wide = net.stretch(small, net.shapes[source].grid, "bilinear")
     gate = net.conv(net.apply("add", wide, net.conv(narrow, f"{esa}.conv_f")), f"{esa}.conv4")
     return net.apply("mul", source, net.apply("sigmoid", gate))
 

@@ -124,7 +124,7 @@ def run(
     last_reader = {name: node for node in steps for name in node.inputs}
     with np.errstate(all="ignore"):
         for node in steps:
-            grids = [graph.shapes[name].lengths for name in (node.inputs[0], node.name)]
+            grids = [graph.shapes[name].grid for name in (node.inputs[0], node.name)]
             results = run_node(
                 node.op, [tensors[name] for name in node.inputs], frame, exact=exact, grids=grids
             )

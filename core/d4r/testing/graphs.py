@@ -66,7 +66,7 @@ class Sketch(GraphBuilder):
         return self.add(Resize(factor, mode), source)
 
     def like(self, source: str, other: str, mode: str = "bilinear", **settings: Any) -> str:
-        return self.stretch(source, self.shapes[other].lengths, mode, **settings)
+        return self.stretch(source, self.shapes[other].grid, mode, **settings)
 
     def model(self) -> Model:
         return Model(name="sketch", architecture="test", graph=self.build())
@@ -145,7 +145,7 @@ def random_model(seed: int) -> Model:
                 other = pick(*net.shapes)
                 if net.channels(other) not in (1, shape.channels):
                     other = net.conv(other, shape.channels, 1, 1)
-                if net.shapes[other].lengths != shape.lengths:
+                if net.shapes[other].grid != shape.grid:
                     other = net.like(other, x, "nearest")
                 x = net.apply(pick("add", "sub", "mul"), *pick((x, other), (other, x)))
             case "shuffle":

@@ -32,7 +32,7 @@ class SizeInference:
         return self.declared or (2 * base, 3 * base)
 
     def length(self, tensor: str, axis: int, trial: Trial | None = None) -> int:
-        return self._net.shapes[tensor].lengths[axis].at((trial or self.typical)[axis])
+        return self._net.shapes[tensor].grid[axis].at((trial or self.typical)[axis])
 
     def trials(self) -> Iterator[Trial]:
         """A few sizes that the network so far allows, with all sorts of remainders."""
@@ -65,9 +65,7 @@ class SizeInference:
             guesses.append(Length(ratio, offset, multiple=int(beyond / ratio)))
         # The lengths of earlier tensors come first, for an operation may need the very same one.
         earlier = {
-            shape.lengths[axis]: None
-            for shape in self._net.shapes.values()
-            if shape.lengths[axis].ratio == ratio
+            shape.grid[axis]: None for shape in self._net.shapes.values() if shape.grid[axis].ratio == ratio
         }
         for guess in (*earlier, *guesses):
             widest = min(max(guess.multiple, guess.even_at), _WIDEST_STEP)
@@ -97,10 +95,10 @@ class SizeInference:
             return self.fit(axis, number)
         if (pixels := number(self.typical)) < 1:
             raise InputError(f"it resizes to {pixels} pixels")
-        old, length = self._net.shapes[tensor].lengths[axis], self.length(tensor, axis)
+        old, length = self._net.shapes[tensor].grid[axis], self.length(tensor, axis)
         if not self.declared or pixels == 1:
             return Length.fixed(pixels)
-        lengths = (shape.lengths[axis] for shape in reversed(self._net.shapes.values()))
+        lengths = (shape.grid[axis] for shape in reversed(self._net.shapes.values()))
         alike = [each for each in lengths if each.ratio and each.at(self.declared[axis]) == pixels]
         ratio = Fraction(pixels, length)
         return alike[0] if alike else old * ratio.numerator // ratio.denominator
@@ -113,7 +111,7 @@ class SizeInference:
         for axis, (span, step) in enumerate(zip(spans, stride, strict=True)):
             total = max(0, span - 1 - (self.length(tensor, axis) - 1) % step)
             if span > 1 and step > 1:  # The amounts hold only for lengths with this remainder.
-                self.require((self._net.shapes[tensor].lengths[axis] // step).even_at)
+                self.require((self._net.shapes[tensor].grid[axis] // step).even_at)
             leads.append((total + lower) // 2)
             trails.append(total - leads[-1])
         return (*leads, *trails)

@@ -160,7 +160,7 @@ class Layouts:
         own, step = view.picture_axis(axis), part(sizing.typical).step or 1
         if own is None or step < 1:
             raise InputError("d4r cuts rows and columns only one axis at a time, and does not mirror them")
-        size, origin, stride = list(self.net.shapes[view.tensor].lengths), [0, 0], [1, 1]
+        size, origin, stride = list(self.net.shapes[view.tensor].grid), [0, 0], [1, 1]
 
         def bounds(trial: Trial) -> tuple[int, int, int]:
             return part(trial).indices(self.shape(view, trial)[axis])
@@ -174,7 +174,7 @@ class Layouts:
         else:
             size[own] += stop - start - self.shape(view)[axis]
         tensor, origin[own], stride[own] = view.tensor, start, step
-        if start or tuple(size) != self.net.shapes[tensor].lengths:
+        if start or tuple(size) != self.net.shapes[tensor].grid:
             tensor = self.net.add(Canvas(tuple(size), tuple(origin)), tensor)
         if step > 1:
             tensor = self.net.add(Pool("mean", (1, 1), stride=tuple(stride)), tensor)

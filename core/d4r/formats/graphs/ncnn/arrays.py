@@ -78,7 +78,7 @@ def _crop(call: LayerCall) -> View:
         return view
     if len(call.inputs) > 1:
         like, first = call.net.shapes[call.picture(1)], layer.whole(2)
-        tensor = call.net.add(Canvas(like.lengths, (layer.whole(1), layer.whole(0))), call.picture())
+        tensor = call.net.add(Canvas(like.grid, (layer.whole(1), layer.whole(0))), call.picture())
         return call.views.view(call.net.pick(tensor, range(first, first + like.channels)), "cyx")
     parts: dict[int, slice] = {}
     if firsts := layer.wholes(9):

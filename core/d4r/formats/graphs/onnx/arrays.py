@@ -127,7 +127,7 @@ def _slice(call: NodeCall) -> View:
 def _pad(call: NodeCall) -> View:
     view, pads, sizing = call.view(), call.sized(1, "pads"), call.sizing
     axes = [view.axis(axis) for axis in call.integers(3, None, range(view.rank))]
-    size, origin = list(call.net.shapes[view.tensor].lengths), [0, 0]
+    size, origin = list(call.net.shapes[view.tensor].grid), [0, 0]
     for place, axis in enumerate(axes):
         own = view.picture_axis(axis)
         lead = sizing.constant("padding at the top or left", call.element(1, place, "pads"))
@@ -141,7 +141,7 @@ def _pad(call: NodeCall) -> View:
             continue
         origin[own] = -lead
         size[own] = _padded(call, size[own], own, added, lead)
-    if not any(origin) and tuple(size) == call.net.shapes[view.tensor].lengths:
+    if not any(origin) and tuple(size) == call.net.shapes[view.tensor].grid:
         return view
     op = Canvas(
         tuple(size),

@@ -150,7 +150,7 @@ def _resize(call: NodeCall) -> View:
         return call.views.view(
             call.net.scale(source, [wanted.get(axis, 1) for axis in spatial], mode, **settings), layout
         )
-    size = list(call.net.shapes[source].lengths)
+    size = list(call.net.shapes[source].grid)
     for own, axis in enumerate(spatial):
         if axis in axes:
             size[own] = call.sizing.resized(source, own, call.element(3, axes.index(axis)))
