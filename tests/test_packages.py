@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import d4r
 from d4r import reference
+from d4r.engine.rounding_trials import worst_f16_psnr
 from d4r.files import write_folder
 from d4r.formats import package
 from d4r.testing.graphs import Sketch, compact, picture, random_model
 from d4r.testing.random_presets import random_preset
-from d4r.tools.probes import worst_f16_psnr
 from helpers import DATA, edited_package, unzip, write_zip
 from recorder import assert_same_graph
 

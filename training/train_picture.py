@@ -17,9 +17,9 @@ from torch.nn import functional
 import drawings
 import loop
 from d4r import Model
+from d4r.engine.rounding_trials import worst_f16_psnr
 from d4r.formats import package
 from d4r.graph import Conv, GraphBuilder, Resize
-from d4r.tools.probes import worst_f16_psnr
 
 WIDTH, HIDDEN_LAYERS = 32, 7
 SIDE, MARGIN = 96, 4

@@ -132,6 +132,8 @@ class Executable:
     """These buffers of state change places on odd frames."""
     tensors: tuple[Port, ...]
     """If there are no tiles, each stored tensor can be found here, with its padding."""
+    watched: tuple[str, ...]
+    """After its first word, `overflow` has one for each of these stages. A large input sets it."""
     can_resume: bool
     """This is true if nothing but the host's arrays carries over from one tile to the next."""
 

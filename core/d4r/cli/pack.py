@@ -9,11 +9,11 @@ import typer
 from d4r.cli import common
 from d4r.cli.captures import FrameOption, LdrOption
 from d4r.cli.model_options import ModelOptions
+from d4r.engine.rounding_trials import wide_operations, worst_f16_psnr
 from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.formats import package
 from d4r.tools.prebuild import prebuild
-from d4r.tools.probes import worst_f16_psnr
 
 
 def pack(
@@ -42,7 +42,8 @@ def pack(
     model = shaping.load(source, frame=frame, ldr=ldr)
     check_destination(output, overwrite=overwrite, sources=common.existing(source, shaping.fx))
     architectures = [name.strip().lower() for names in hip or () for name in names.split(",")]
-    kernels = prebuild(model.graph, architectures, spirv=spirv, wgsl=wgsl)
+    wide = wide_operations(model) if architectures or spirv or wgsl else frozenset()
+    kernels = prebuild(model.graph, architectures, spirv=spirv, wgsl=wgsl, wide=wide)
     if dropped := model.kernels.keys() - kernels.keys():
         common.say(
             f"left out {len(dropped)} of the source's kernels: a package carries only what this run built"

@@ -16,7 +16,7 @@ from d4r.cli.sequence import run_sequence
 from d4r.cli.terminal import Terminal
 from d4r.device.selection import DRIVER_ADVICE
 from d4r.engine.engine import Engine
-from d4r.engine.scheduler import PrecisionChoice
+from d4r.engine.precision import PrecisionChoice
 from d4r.engine.values import NamedValues
 from d4r.errors import InputError
 from d4r.loading import DEFAULT_TEMPORAL_MODEL
@@ -116,9 +116,9 @@ def run(
         engine = Engine(model, **engine_options | more)
         if backend == "auto" and engine.backend == "cpu" and not (exact or cluster or device == "cpu"):
             advice.append(f"no GPU was found, so this runs on the cpu, slowly. To use one, {DRIVER_ADVICE}")
-        if engine.precision == "f16" and model.safe_precision == "f32":
+        if precision == engine.precision == "f16" and model.safe_precision == "f32":
             advice.append(
-                f"this model loses accuracy in f16 ({model.f16_psnr} dB on hard edges); see --precision f32"
+                f"this model loses accuracy in f16 ({model.f16_psnr} dB on hard edges); leave out --precision"
             )
         return engine
 

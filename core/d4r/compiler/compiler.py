@@ -12,7 +12,7 @@ from d4r.compiler.signature import Signature
 from d4r.compiler.tiler import Tiler
 from d4r.compiler.tiling import Limits, Tiling
 from d4r.executable import Executable
-from d4r.graph import Graph
+from d4r.graph import Graph, Op
 from d4r_shaders import Target
 
 
@@ -22,12 +22,14 @@ class Compiler:
     def __init__(self, target: Target, code: CodeSource) -> None:
         self.target, self.code = target, code
         self._tiler: Callable[[Plan], Tiler] = cache(lambda plan: Tiler(plan.graph, plan.stages))
-        self._plan: Callable[[Graph, Precision, IoTypes], Plan] = cache(
-            lambda graph, precision, io: make_plan(graph, target, precision, io, code.pick)
+        self._plan: Callable[[Graph, Precision, IoTypes, frozenset[Op]], Plan] = cache(
+            lambda graph, precision, io, wide: make_plan(graph, target, precision, io, code.pick, wide)
         )
 
-    def plan(self, graph: Graph, precision: Precision, io: IoTypes) -> Plan:
-        plan = self._plan(graph, precision, io)
+    def plan(
+        self, graph: Graph, precision: Precision, io: IoTypes, wide: frozenset[Op] = frozenset()
+    ) -> Plan:
+        plan = self._plan(graph, precision, io, wide)
         for kernel in plan.kernels.values():  # A device that is still opening has all this time to do so.
             self.code.shader(kernel)
         return plan

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
@@ -15,7 +16,9 @@ from d4r.executable import Crop, Dispatch, Executable, Port, Range, Role, Segmen
 from d4r.graph.shapes import Grid, Size
 from d4r_kernels.copy import Copy
 from d4r_kernels.frame import frame_bytes, frame_fields
+from d4r_kernels.headroom import CheckHeadroom
 from d4r_kernels.index import round_up
+from d4r_kernels.tensors import Features, Picture
 from d4r_shaders import Kernel, Target
 
 
@@ -72,9 +75,10 @@ class _Linker:
         graph, arrays = plan.graph, dict(signature.arrays)
         self._arrays = {plan.stored[name]: spec for name, spec in arrays.items() if name in plan.stored}
         self._weights = Need("weights", len(plan.weights[0]), plan.weights[0])
+        self._watched = {each: at for at, each in enumerate(plan.stages, 1) if signature.watches}
         self._common = {
             "frame": Need("values", frame_bytes(len(graph.value_names))),
-            "overflow": Need("overflow", 16),
+            "overflow": Need("overflow", round_up(4 + 4 * len(self._watched), 16)),
         }
         self._pools: dict[str, Need] = {}
         self._homes: dict[Stored, View] = {}
@@ -116,7 +120,7 @@ class _Linker:
                 if stored in stage.reads:
                     outside, crops = copied[stored]
                     draft.launches.append(self._copy(stored, outside, windows[stored], crops))
-            draft.launches.append(self._stage(stage, cut, parts))
+            draft.launches.extend([*self._watches(stage), self._stage(stage, cut, parts)])
             for stored in (each for each in stage.results if each in copied):
                 draft.launches.append(self._copy(stored, windows[stored], *copied[stored]))
         if parts[1:] or draft.uploads or draft.downloads:
@@ -194,6 +198,18 @@ class _Linker:
         }
         return _Launch(stage.name, stage.schedule.kernel, bindings, grid, sizes, stage.flops(cut.window))
 
+    def _watches(self, stage: Stage) -> Iterator[_Launch]:
+        for stored in stage.reads if self._watched else ():
+            if isinstance(stored.tensor, Features | Picture) and stored.tensor.element == "float32":
+                view, schedule = (
+                    self._windows[stored],
+                    CheckHeadroom(self._target, replace(stored.tensor, slot=1)),
+                )
+                grid = schedule.grid(*view.size)
+                sizes = _block([(*grid, 0), (*view.size, view.pitch, 0), (self._watched[stage], 0, 0, 0)])
+                bindings = {"overflow": self._common["overflow"], schedule.tensor.binding: view.need}
+                yield _Launch(f"watch {stage.name}", schedule.kernel, {**bindings}, grid, [sizes])
+
     def _copy(self, stored: Stored, source: View, result: View, crops: Sequence[Crop]) -> _Launch:
         is_read = result is self._windows[stored]
         source, result = source.for_copy_to(result)
@@ -261,6 +277,7 @@ class _Linker:
             values=tuple(frame_fields(plan.graph.value_names)) if self._common["frame"] in numbers else (),
             twins=tuple(dict.fromkeys((state[a], state[b]) for a, b in plan.graph.state.items())),
             tensors=ports(tensors) if is_whole else (),
+            watched=tuple(each.name for each in self._watched),
             can_resume=all(view.need.role == "input" for view in self._homes.values()),
         )
 

@@ -1,6 +1,6 @@
 """Turns a picture network into stages, and decides how the tensors between them are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from math import lcm
 from typing import cast
@@ -10,7 +10,7 @@ from d4r.compiler.fusion import fuse
 from d4r.compiler.lowering import Picker
 from d4r.compiler.plan import Precision, Stage, Stored
 from d4r.compiler.whole_kernels import whole_kernel_stage
-from d4r.graph import Graph
+from d4r.graph import Graph, Op
 from d4r_kernels.index import round_up
 from d4r_kernels.tensors import GROUP, RUN, Features, Picture, Sample, Tensor
 from d4r_kernels.texels import Texels
@@ -18,9 +18,16 @@ from d4r_shaders import Target
 
 
 def lower(
-    graph: Graph, target: Target, precision: Precision, samples: Mapping[str, str], pick: Picker
+    graph: Graph,
+    target: Target,
+    precision: Precision,
+    samples: Mapping[str, str],
+    pick: Picker,
+    wide: Set[Op],
 ) -> tuple[list[Stage], dict[str, Stored]]:
     parts = fuse(graph, target.bindings)
+    wide_parts = {part for part in parts if any(node.op in wide for node in part.nodes.values())}
+    in_f32 = {name for part in wide_parts for name in (part.root, *part.reads)}
     sampled = {name for part in parts if part.whole_kernel for name in part.reads}
     stored = {
         name: Stored(name, _input(graph, name, samples[name], name in sampled), graph.shapes[name].grid)
@@ -39,12 +46,14 @@ def lower(
         elif part.whole_kernel:
             tensor = Texels(channels=shape.channels, storage=precision, reports_overflow=precision == "f16")
         else:
-            tensor = _features(shape.channels, target, precision == "f16" and not part.keeps_f32)
+            is_half = precision == "f16" and not part.keeps_f32 and part.root not in in_f32
+            tensor = _features(shape.channels, target, is_half)
         result = Stored(part.root, tensor, shape.grid)
         if part.whole_kernel:
             stages.append(whole_kernel_stage(graph, part.whole_kernel, stored, result, target, pick))
         else:
-            stages.append(FusedStage(graph, part, stored, result, guarded).build(target, pick))
+            own = replace(target, matrix=None) if part in wide_parts else target
+            stages.append(FusedStage(graph, part, stored, result, guarded).build(own, pick))
         stored[part.root] = result
     return stages, stored
 

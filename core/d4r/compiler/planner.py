@@ -1,15 +1,24 @@
 """Lowers a graph to stages."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from d4r.compiler import pictures
 from d4r.compiler.lowering import Picker, first
 from d4r.compiler.plan import IoTypes, Plan, Precision
-from d4r.graph import Graph
+from d4r.graph import Graph, Op
 from d4r_shaders import Target
 
 
-def make_plan(graph: Graph, target: Target, precision: Precision, io: IoTypes, pick: Picker = first) -> Plan:
+def make_plan(
+    graph: Graph,
+    target: Target,
+    precision: Precision,
+    io: IoTypes,
+    pick: Picker = first,
+    wide: Set[Op] = frozenset(),
+) -> Plan:
+    """A stage that has one of the `wide` operations reads, computes and stores in f32."""
     if precision == "f32":
         target = replace(target, matrix=None)
     if graph.is_temporal:
@@ -17,5 +26,5 @@ def make_plan(graph: Graph, target: Target, precision: Precision, io: IoTypes, p
 
         stages, stored = temporal.lower(graph, target, io, pick)
     else:
-        stages, stored = pictures.lower(graph, target, precision, dict(io.samples), pick)
+        stages, stored = pictures.lower(graph, target, precision, dict(io.samples), pick, wide)
     return Plan(graph, tuple(stages), stored)

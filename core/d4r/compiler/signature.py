@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from d4r.compiler.plan import IoTypes
-from d4r.graph import Graph, Sizes
+from d4r.graph import Graph, Op, Sizes
 from d4r.graph.temporal import least_ratio
 
 
@@ -28,6 +28,10 @@ class Signature(NamedTuple):
     """If this is set, the picture repeats beyond its edges."""
     bands: int = 1
     """The rows fall into so many bands, for several devices to share."""
+    wide: frozenset[Op] = frozenset()
+    """The stages of these operations run in f32."""
+    watches: bool = False
+    """If this is set, each stage's inputs are searched for values that f16 could hardly hold."""
 
     @property
     def io(self) -> IoTypes:

@@ -21,7 +21,8 @@ from d4r.engine.frames import Frame, Planes
 from d4r.engine.gpu import GpuExecutor
 from d4r.engine.history import KEYWORDS, History, State, checked_temporal_size
 from d4r.engine.inputs import Framer
-from d4r.engine.scheduler import PrecisionChoice, Scheduler
+from d4r.engine.precision import PrecisionChoice, PrecisionPolicy
+from d4r.engine.scheduler import Scheduler
 from d4r.engine.values import NamedValues
 from d4r.errors import Error, InputError
 from d4r.executable import Executable
@@ -44,8 +45,8 @@ class Engine:
         backend: `auto`, `cpu` or a backend's name. Only `auto` falls back to another.
         device: its number in `d4r devices` or a part of its name, perhaps after `BACKEND:`. A list of
             those, or `all`, shares a large picture or a stream's frames between them.
-        precision: how tensors are stored between layers. `auto` is f16, but f32 for 16-bit pictures.
-            Sums are f32, and so is all of `cpu`.
+        precision: how tensors are stored between layers. `auto` is f16, but f32 for 16-bit pictures and
+            in the stages that f16 would spoil. Sums are f32, and so is all of `cpu`.
         tile: the largest tile, in input pixels before the overlap. By default as large as fits.
         memory: a budget in bytes for each device, which tiling keeps to.
         matrix_units: False runs convolutions without them.
@@ -116,7 +117,8 @@ class Engine:
         if not self._has_gpu:
             self._pool.close()
         executors = [executor_for(each) for each in choices]
-        self._scheduler = Scheduler(executors, precision if self._has_gpu else "f32", self.history)
+        self._precision = PrecisionPolicy(model, precision if self._has_gpu else "f32")
+        self._scheduler = Scheduler(executors, self._precision, self.history)
         self.executor = self._scheduler.executor
         self.backend, self.device_name = self.executor.backend, self.executor.name
         self._known_card: tuple[int, int] | None = None
@@ -127,7 +129,7 @@ class Engine:
     @property
     def precision(self) -> Precision:
         """The latest picture had this precision."""
-        return self._scheduler.precision
+        return self._precision.latest
 
     def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
         """Return an empty array that the device reads or fills in place. It stays valid after `close`."""

@@ -103,7 +103,7 @@ class GpuExecutor(DeviceExecutor):
         if found := self._executables.get(key := (signature, frame.precision)):
             return found
         with self._lock:
-            plan = self.compiler.plan(signature.graph, frame.precision, signature.io)
+            plan = self.compiler.plan(signature.graph, frame.precision, signature.io, signature.wide)
             found = plan, self.compiler.compile(plan, signature, self._limits(), self._tile, HOST_BYTES)
             self._executables = dict([*self._executables.items(), (key, found)][-_MOST_EXECUTABLES:])
             return found

@@ -5,18 +5,15 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
-from d4r.compiler import Precision
 from d4r.engine.executor import DeviceExecutor, Executor
 from d4r.engine.frames import Frame
 from d4r.engine.history import History
 from d4r.engine.multi_device import MultiDevice
+from d4r.engine.precision import PrecisionPolicy
 from d4r.errors import AccuracyWarning, CompileError, DeviceError, Error, InputError, OutOfMemoryError
 from d4r.runtime.dlpack import DeviceArray
 from d4r.runtime.job import HalfOverflowError, Job
-
-PrecisionChoice = Literal["auto", "f16", "f32"]
 
 PAUSES = (0.0, 2.0)
 """Each attempt to reopen a device waits so many seconds. A desktop takes a while to reset its driver."""
@@ -30,13 +27,11 @@ class Scheduler:
     """A frame's inputs must stay as they are until it is done."""
 
     def __init__(
-        self, devices: Sequence[DeviceExecutor], precision: PrecisionChoice, history: History
+        self, devices: Sequence[DeviceExecutor], precision: PrecisionPolicy, history: History
     ) -> None:
         self.executor: Executor = MultiDevice(devices) if devices[1:] else devices[0]
         self._devices = self.executor.members if isinstance(self.executor, MultiDevice) else list(devices)
-        self._chosen, self._history = precision, history
-        self.precision: Precision = "f32" if precision == "f32" else "f16"
-        """The latest frame had this precision."""
+        self._precision, self._history = precision, history
         self._in_flight: deque[Frame] = deque()
         self._waiting: deque[tuple[Frame, Job]] = deque()
         """These jobs of those frames have yet to be started."""
@@ -47,7 +42,7 @@ class Scheduler:
 
     def check(self, frame: Frame) -> object:
         """Decide a frame's precision and its bands, and refuse it if it cannot be cut to fit."""
-        frame.precision = self._chosen if self._chosen != "auto" else "f32" if frame.is_deep else "f16"
+        self._precision.apply(frame)
         if self._devices[1:] and not frame.jobs:
             graph, (width, height) = frame.signature.graph, frame.signature.sizes.input
             bands = min(-(-width * height // SMALLEST_BAND), _BANDS_FOR_EACH_DEVICE * len(self._devices))
@@ -57,7 +52,7 @@ class Scheduler:
 
     def submit(self, frame: Frame) -> None:
         self.check(frame)
-        self.precision = frame.precision
+        self._precision.latest = frame.precision
         if frame.signature.graph.is_temporal:
             frame.values = self._history.advance(frame.values)
         frame.jobs = [
@@ -132,6 +127,7 @@ class Scheduler:
             for job in self._in_flight[0].jobs:
                 if not job.is_done:
                     self.executor.finish(job)
+            self._precision.learn(self._in_flight[0])
             self._in_flight.popleft().release()
             self._frames_done += 1
 
@@ -150,10 +146,13 @@ class Scheduler:
             for other, _ in others:  # If its fault lasts, it has its own turn.
                 other.close()
         if isinstance(error, HalfOverflowError):
-            self._chosen = self.precision = "f32"
+            remedy = self._precision.widen()
             for frame in self._in_flight:
-                frame.precision = "f32"
-            return _tell("the network's values went beyond the range of f16, so it runs in f32 from here on")
+                if not all(job.is_done for job in frame.jobs):
+                    self._precision.apply(frame)
+            return _tell(
+                f"the network's values went beyond the range of f16, so {remedy} in f32 from here on"
+            )
         if isinstance(error, InputError) and shortage:
             device.forget_shortage()
             reason = f"the device is out of memory ({shortage}), and this work cannot be cut any smaller"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,6 @@ from d4r.runtime.resources import allocated, fill, run_now
 from d4r.runtime.transfers import Transfers
 
 _NOTHING = Segment(((),))
-_FLAG_BYTES = 16
 
 
 @dataclass(eq=False)
@@ -77,6 +77,7 @@ class Instance:
         self._buffers, self._owner = dict(shared), ExitStack()
         self._stagings: dict[Hashable, Staging] = {}
         self._recordings: dict[Hashable, list[Recording]] = {}
+        self._no_overflow = bytes(sum(each.size for each in executable.buffers if each.role == "overflow"))
         self._twins = {a: b for pair in executable.twins for a, b in (pair, pair[::-1])}
         # What a frame does first and last goes into segments that run only once.
         segments = executable.segments
@@ -120,7 +121,7 @@ class Instance:
             upload.submit()
             slot.running.append(upload)
         first: list[Command] = []
-        for role, content in (("values", values), ("overflow", bytes(_FLAG_BYTES))):
+        for role, content in (("values", values), ("overflow", self._no_overflow)):
             if role in roles:
                 first.append(self._staged((slot, role), content, self._buffers[roles[role]]))
 
@@ -131,7 +132,7 @@ class Instance:
                 self._run_tiles(slot, number, tiles[skipped:], parity)
                 skipped = max(skipped - len(tiles), 0)
                 continue
-            last = self._overflow_check(slot) if number == len(self._segments) - 1 else []
+            last = self._overflow_check(slot, job) if number == len(self._segments) - 1 else []
             self._submit(slot, slot, number, parity, first, last, uploaded)
             first, uploaded = [], None
         computed = slot.running[-1]
@@ -185,7 +186,7 @@ class Instance:
                 staging = self._staging((turn, at), port.size, "upload")
                 _write(staging, port, window(arrays[port.name], origin, port.shape))
                 first.append(Upload(staging, self._buffers[port.buffer]))
-            last = self._overflow_check(turn) if segment.downloads else []
+            last = self._overflow_check(turn, job) if segment.downloads else []
             for at, (port, crop) in enumerate(zip(segment.downloads, tile.crops, strict=True)):
                 staging = self._staging((turn, at), port.size, "download")
                 last.append(Download(self._buffers[port.buffer], staging))
@@ -258,16 +259,18 @@ class Instance:
             memory[:] = content
         return Upload(staging, buffer)
 
-    def _overflow_check(self, slot: FrameSlot) -> list[Command]:
+    def _overflow_check(self, slot: FrameSlot, job: Job) -> list[Command]:
         """The flag is looked at before any result is."""
         if "overflow" not in self.executable.roles:
             return []
-        staging = self._staging((slot, "overflow"), _FLAG_BYTES, "download")
+        staging = self._staging((slot, "overflow"), len(self._no_overflow), "download")
 
         def check() -> None:
             with staging.mapped() as memory:
-                if any(memory):
-                    raise HalfOverflowError
+                has_overflowed, *words = bytes(memory)[::4]
+            job.large_stages.update(compress(self.executable.watched, words))
+            if has_overflowed:
+                raise HalfOverflowError
 
         slot.afterwards.append(check)
         return [Download(self._buffers[self.executable.roles["overflow"]], staging)]

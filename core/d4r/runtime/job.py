@@ -25,6 +25,8 @@ class Job:
     is_done: bool = False
     seconds: Counter[str] | None = None
     """If this is given, each dispatch is timed, and adds its time on the device under its label."""
+    large_stages: set[str] = field(default_factory=set)
+    """An executable that watches for values near the end of f16's range found them before these stages."""
     progress: "Progress | None" = None
 
 

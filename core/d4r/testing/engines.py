@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from d4r.compiler import Precision
 from d4r.device.contract import Backend
 from d4r.device.selection import select
 from d4r.engine.engine import Engine
+from d4r.engine.precision import PrecisionChoice
 from d4r.model import Model
 from d4r.testing.guard import GuardedBackend
 
@@ -24,7 +24,7 @@ class Engines:
     def engine(
         self,
         model: Model,
-        precision: Precision = "f16",
+        precision: PrecisionChoice = "f16",
         backend: GuardedBackend | None = None,
         **options: Any,
     ) -> Engine:

@@ -142,6 +142,18 @@ class BackendSuite(TemporalSuite, EffectsSuite, ConversionsSuite):
                 assert_same_picture(engine, unsafe)
             assert (before, engine.precision) == ("f16", "f32")
 
+    def test_an_overflow_under_auto_leaves_the_other_stages_in_f16(self) -> None:
+        net = Sketch(1)
+        large = net.add(Conv(np.full((1, 1, 1, 1), 2.0**12, np.float32)), net.input)
+        net.add(Conv(np.full((1, 1, 1, 1), 2.0**-12, np.float32)), large)
+        image = np.full((5, 70, 1), 0.5, np.float32)
+        image[4, 68] = 32
+        with self.engine(net.model(), "auto") as engine:
+            with pytest.warns(AccuracyWarning, match="the stages that need it"):
+                np.testing.assert_array_equal(engine.run(image), image)
+            np.testing.assert_array_equal(engine.run(image), image)
+            assert engine.precision == "f16"
+
     def test_the_memory_budget_is_kept(self) -> None:
         model, backend = compact(), self.guarded()
         with self.engine(model, backend=backend, memory=150_000) as engine:

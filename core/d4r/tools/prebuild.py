@@ -1,7 +1,7 @@
 """A model's kernels for devices that are not at hand: to carry in a package, or to read."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from os import cpu_count
@@ -11,7 +11,7 @@ from d4r.compiler import IoTypes, Precision, make_plan
 from d4r.compiler.code import CodeSource
 from d4r.device.selection import named
 from d4r.errors import InputError
-from d4r.graph import Graph
+from d4r.graph import Graph, Op
 from d4r.graph.temporal import LEAST_RATIOS
 from d4r_kernels.copy import Copy
 from d4r_kernels.tensors import Sample
@@ -57,13 +57,21 @@ def _paths(graph: Graph) -> list[tuple[Precision, IoTypes]]:
 
 
 def prebuild(
-    graph: Graph, hip: Sequence[str] = (), *, spirv: bool = False, wgsl: bool = False
+    graph: Graph,
+    hip: Sequence[str] = (),
+    *,
+    spirv: bool = False,
+    wgsl: bool = False,
+    wide: Set[Op] = frozenset(),
 ) -> dict[str, bytes]:
-    """Return code for every precision and sample type, by its name in a package."""
+    """Return code for every precision and sample type, by its name in a package.
+
+    It serves the network with and without the stages of the `wide` operations in f32.
+    """
 
     def build(source: CodeSource, target: Target) -> dict[str, bytes]:
-        for precision, samples in _paths(graph):
-            for kernel in make_plan(graph, target, precision, samples, source.pick).kernels.values():
+        for (precision, samples), widened in product(_paths(graph), {frozenset(), frozenset(wide)}):
+            for kernel in make_plan(graph, target, precision, samples, source.pick, widened).kernels.values():
                 source.shader(kernel)
         for pair in _COPIES:
             source.shader(Copy(target, *pair).kernel)

@@ -15,8 +15,9 @@ from d4r.graph import Effects, FrameValues, Sizes
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors, psnr
 from d4r.model import Model
+from d4r.reference.probes import probes
 from d4r.tools.agreement import Agreement, agreement
-from d4r.tools.probes import companions, probes
+from d4r.tools.probes import companions
 from d4r.tools.stages import step_through
 
 _STAGE_TOLERANCE = {"f16": 4e-3, "f32": 1e-4}

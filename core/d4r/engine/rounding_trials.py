@@ -1,0 +1,155 @@
+"""Finds the few stages of a network that f16 would spoil, by rounding the reference as a device does."""
+
+import hashlib
+import json
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import fields, replace
+from functools import cached_property
+
+import numpy as np
+
+from d4r import reference
+from d4r.compiler.fusion import Part, fuse, is_dense
+from d4r.device.cache import CacheEntry
+from d4r.graph import Conv, Effects, FrameValues, Graph, Node, Op, Sizes
+from d4r.graph.ops import Floats
+from d4r.model import Model
+from d4r.reference.probes import PROBE_SIDE, probes
+
+_WANTED_PSNR = 53.0
+"""The promise is 50 dB. A device rounds in its own order, and so lands to either side of a trial."""
+_BEST_PSNR = 100.0
+_QUICK_FLOPS, _SMALLEST_SIDE, _CLEAR_PSNR = 5e9, 16, 59.0
+"""A heavy network is first tried on probes that take about so much work, and is done if it scores so well."""
+_MOST_GROUPS = 24
+
+
+def _to_half(values: Floats) -> Floats:
+    with np.errstate(over="ignore"):
+        return values.astype(np.float16).astype(np.float32)
+
+
+class _Trials:
+    """Runs a network on the probes, with all but some `wide` parts as a device runs them in f16."""
+
+    def __init__(self, graph: Graph, side: int = PROBE_SIDE) -> None:
+        self.graph, self.parts = graph, fuse(graph)
+        self.images = [each[:side, :side] for each in probes(graph.input_channels).values()]
+        self._frame = FrameValues(Sizes((side, side), (side * graph.scale,) * 2))
+
+    @cached_property
+    def _expected(self) -> list[Floats]:
+        return [self._run(each, self.parts) for each in self.images]
+
+    @cached_property
+    def _rounded(self) -> dict[str, Op]:
+        dense = ((node.name, node.op) for node in self.graph.steps if is_dense(node))
+        return {name: replace(op, weight=_to_half(op.weight)) for name, op in dense if isinstance(op, Conv)}
+
+    def _run(self, image: Floats, wide: Collection[Part]) -> Floats:
+        graph, exact = self.graph, {name for part in wide for name in (*part.reads, *part.nodes)}
+        stored = {part.root for part in self.parts if not (part.writes_picture or part.keeps_f32)} - exact
+        narrow = {part.core.name for part in self.parts if part.core and part not in wide}
+        tensors = {
+            name: np.resize(
+                image, (*graph.shapes[name].grid.size(self._frame.sizes)[::-1], graph.shapes[name].channels)
+            )
+            for name in graph.inputs
+        }
+        last_reader: dict[str, Node] = {name: node for node in graph.steps for name in node.inputs}
+        for node in graph.steps:
+            op, inputs = node.op, [tensors[name] for name in node.inputs]
+            if node.name in narrow and is_dense(node):
+                op, inputs = self._rounded[node.name], [_to_half(inputs[0])]
+            (result,) = reference.run_node(op, inputs, self._frame)
+            tensors[node.name] = _to_half(result) if node.name in stored else result
+            for name in (each for each in set(node.inputs) if last_reader[each] is node):
+                del tensors[name]
+        return tensors[graph.output].clip(0, 1)
+
+    def error(self, probe: int, wide: Collection[Part]) -> float:
+        """Return the mean squared error. It is 1 after an overflow."""
+        error = float(np.mean(np.square(self._run(self.images[probe], wide) - self._expected[probe])))
+        return error if math.isfinite(error) else 1.0
+
+    def errors(self, wide: Collection[Part] = ()) -> list[float]:
+        return [self.error(probe, wide) for probe in range(len(self.images))]
+
+
+def _decibels(errors: Sequence[float]) -> float:
+    return min(-10 * math.log10(max(*errors, 1e-30)), _BEST_PSNR)
+
+
+def _network(graph: Graph) -> Graph | None:
+    """Leave out the effects, whose thresholds would turn any rounding into a large error."""
+    end = next((at for at, node in enumerate(graph.nodes) if isinstance(node.op, Effects)), len(graph.nodes))
+    steps = [node for node in graph.nodes[:end] if node.inputs]
+    if graph.is_temporal or not steps:
+        return None
+    return graph if end == len(graph.nodes) else Graph(graph.nodes[:end], (steps[-1].name,))
+
+
+def worst_f16_psnr(graph: Graph) -> float:
+    """Score the whole network in f16 on its hardest probe, from 0 to 100 dB.
+
+    It needs no GPU, so a package records the same figure wherever it is made.
+    """
+    network = _network(graph)
+    return round(abs(_decibels(_Trials(network).errors())), 1) if network else _BEST_PSNR
+
+
+def wide_operations(model: Model) -> frozenset[Op]:
+    """Return the operations whose stages must run in f32 to hold 50 dB. The answer is cached."""
+    if (model.f16_psnr or 0) >= _WANTED_PSNR or not any(
+        isinstance(each.op, Conv) for each in model.graph.nodes
+    ):
+        return frozenset()
+    if not (graph := _network(model.graph)):
+        return frozenset()
+    digest = hashlib.sha256()
+    for node in graph.nodes:
+        for value in (
+            node.name,
+            node.op.kind,
+            node.inputs,
+            *(getattr(node.op, each.name) for each in fields(node.op)),
+        ):
+            digest.update(
+                np.ascontiguousarray(value).data if isinstance(value, np.ndarray) else repr(value).encode()
+            )
+    entry = CacheEntry("wide stages, form 1", digest.digest())
+    if (found := entry.read()) is None:
+        entry.write(
+            found := json.dumps([name for part in _wide_parts(graph) for name in part.nodes]).encode()
+        )
+    names = set(json.loads(found))
+    return frozenset(node.op for node in graph.nodes if node.name in names)
+
+
+def _wide_parts(graph: Graph) -> list[Part]:
+    """Widen the stages that spare the most error for their work, until the rest do no harm."""
+    side = max(math.isqrt(int(_QUICK_FLOPS / max(sum(map(graph.flops, graph.nodes)), 1))), _SMALLEST_SIDE)
+    if side < PROBE_SIDE and _decibels(_Trials(graph, side).errors()) >= _CLEAR_PSNR:
+        return []
+    trials = _Trials(graph)
+    if _decibels(errors := trials.errors()) >= _WANTED_PSNR:
+        return []
+    parts, hardest = trials.parts, int(np.argmax(errors))
+    size = math.ceil(len(parts) / _MOST_GROUPS)
+    groups = [parts[first : first + size] for first in range(0, len(parts), size)]
+
+    def harm(group: list[Part]) -> float:
+        work = sum(graph.flops(part.core) for part in group if part.core)
+        return trials.error(hardest, [each for each in parts if each not in group]) / (work + 1000)
+
+    groups.sort(key=harm, reverse=True)
+    # All in f32 is exact. Halve the range between what is known to fail and what is known to hold.
+    failing, holding = 0, len(groups)
+    while holding - failing > 1:
+        count = (failing + holding) // 2
+        if _decibels(trials.errors([part for group in groups[:count] for part in group])) >= _WANTED_PSNR:
+            holding = count
+        else:
+            failing = count
+    return [part for group in groups[:holding] for part in group]
