@@ -105,9 +105,11 @@ def test_a_turned_photograph_is_read_upright(folder, orientation):
     np.testing.assert_array_equal(read_picture(folder / "turned.tif").colour, expected)
 
 
-def test_a_model_that_is_touchy_in_f16_says_so(folder):
+def test_a_model_that_is_touchy_in_f16_says_so_if_that_is_forced(folder):
     package.write(replace(MODEL, f16_psnr=38.0), folder / "touchy.d4r")
-    assert "--precision f32" in d4r_command("run", "in.png", "-m", "touchy.d4r", "--backend", "vulkan").stderr
+    command = ("run", "in.png", "-m", "touchy.d4r", "--backend", "vulkan", "--overwrite")
+    assert "loses accuracy" in d4r_command(*command, "--precision", "f16").stderr
+    assert "loses accuracy" not in d4r_command(*command).stderr
 
 
 def test_inspect():
