@@ -16,7 +16,7 @@ def report(what: str, figure: float, unit: str, target: float | None = None, not
 
 
 def time_d4r(model: d4r.Model, size: tuple[int, int], frames: int, backend: str, **options: object) -> Timing:
-    with d4r.Engine(model, backend, **options) as engine:
+    with d4r.Engine(model, backend, "f16", **options) as engine:
         print(f"{backend}: {engine.device_name}", file=sys.stderr)
         return measure(engine, *size, frames)
 
