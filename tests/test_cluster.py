@@ -5,11 +5,12 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import av
@@ -17,12 +18,13 @@ import dask
 import numpy as np
 import psutil
 import pytest
-from distributed import Client, WorkerPlugin
+from distributed import Client, Security, WorkerPlugin
 
 import clips
 import d4r
 from d4r.media.pictures import Bitmap, write_picture
 from d4r.pipelines import cluster, video, worker
+from d4r.pipelines.local_cluster import local_cluster
 from d4r.pipelines.picture import PictureTask
 from d4r.pipelines.tree import Entry
 from helpers import d4r_command, d4r_process
@@ -32,7 +34,7 @@ MODEL = ("-m", "bicubic", "--backend", "cpu")
 
 @pytest.fixture(scope="module")
 def client():
-    with cluster._local(2) as started, Client(started, set_as_default=False) as connected:
+    with local_cluster(2) as started, Client(started, set_as_default=False) as connected:
         yield connected
 
 
@@ -41,7 +43,13 @@ def on_cluster(client, tmp_path, monkeypatch):
     """The workers' own folder is another."""
     monkeypatch.chdir(tmp_path)
     client.wait_for_workers(2, 60)
-    return lambda *arguments: d4r_command("run", *arguments, "--cluster", client.scheduler.address)
+    with dask.config.set(credentials(client.security)):
+        yield lambda *arguments: d4r_command("run", *arguments, "--cluster", client.scheduler.address)
+
+
+def credentials(security):
+    parts = {"ca-file": "ca_file", "client.cert": "client_cert", "client.key": "client_key"}
+    return {f"distributed.comm.tls.{key}": getattr(security, f"tls_{name}") for key, name in parts.items()}
 
 
 def make_folder(count):
@@ -51,7 +59,7 @@ def make_folder(count):
 
 
 def contents(root):
-    return {path.relative_to(root): path.read_bytes() for path in Path(root).rglob("*.*")}
+    return {path.relative_to(root): path.read_bytes() for path in Path(root).rglob("[!.]*.*")}
 
 
 def live_engines():
@@ -215,7 +223,7 @@ def test_a_cluster_without_workers_is_given_up_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cluster, "PATIENCE_SECONDS", 0)
     make_folder(2)
-    with cluster._local(0) as empty:
+    with local_cluster(0) as empty, dask.config.set(credentials(empty.security)):
         done = d4r_command("run", "in", "-o", "out", "--cluster", empty.scheduler_address)
     assert done.returncode == 1 and "the cluster has no workers" in done.stderr and not contents("out")
 
@@ -240,7 +248,7 @@ def test_the_loss_of_the_scheduler_is_an_error(tmp_path, monkeypatch):
 
 
 def test_a_scheduler_lost_between_two_videos_is_the_same_error(client, tmp_path):
-    with Client(client.scheduler.address, set_as_default=False) as second:
+    with Client(client.scheduler.address, security=client.security, set_as_default=False) as second:
         spread = cluster.Cluster(second, None, None)
     with pytest.raises(d4r.DeviceError, match="the scheduler is gone"):
         spread.pieces(tmp_path / "in.mp4", tmp_path / "out.mp4", "mp4", {None: tmp_path / "piece"}, None)
@@ -259,6 +267,66 @@ def test_a_local_cluster_listens_only_on_this_machine(tmp_path, monkeypatch):
                     hosts |= {port.laddr.ip for port in each.net_connections() if port.status == "LISTEN"}
     assert (process.returncode, hosts, len(contents("out"))) == (0, {"127.0.0.1"}, 4)
     assert said.result()[1].startswith("d4r: wrote 4 to out") and said.result()[1].count("\n") == 1
+
+
+def listening(process):
+    family = (process, *process.children(recursive=True))
+    return {port.laddr.port for each in family for port in each.net_connections() if port.status == "LISTEN"}
+
+
+def test_every_port_of_a_local_cluster_wants_its_certificate(client, on_cluster):
+    def ports_of():
+        return {port.laddr.port for port in psutil.Process().net_connections() if port.status == "LISTEN"}
+
+    nannies = client.cluster.workers.values()
+    own = {client.cluster.scheduler.port, *(each.port for each in nannies)}
+    workers = {address: {int(address.rpartition(":")[2])} for address in client.nthreads()}
+    assert client.run(ports_of) == workers and not client.cluster.scheduler.services
+    stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
+    stranger.maximum_version = ssl.TLSVersion.TLSv1_2  # Here a refusal ends the handshake itself.
+    for port in own.union(*workers.values()):
+        with (
+            socket.create_connection(("127.0.0.1", port), 10) as plain,
+            pytest.raises((ssl.SSLError, ConnectionError)),
+        ):
+            stranger.wrap_socket(plain)
+
+
+def test_a_cluster_started_as_documented_has_only_tls_ports(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_folder(2)
+    security = Security.temporary()
+    Path("key").write_text(security.tls_client_key)
+    Path("cert").write_text(security.tls_client_cert)
+    files = {"CA_FILE": "cert"} | {
+        f"{role}__{part.upper()}": part
+        for role in ("SCHEDULER", "WORKER", "CLIENT")
+        for part in ("cert", "key")
+    }
+    environment = {f"DASK_DISTRIBUTED__COMM__TLS__{key}": str(tmp_path / name) for key, name in files.items()}
+    environment["DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION"] = "True"
+
+    def start(command):
+        closed = (
+            "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0 --preload d4r.pipelines.no_http"
+        )
+        words = [sys.executable, "-m", "dask", *command.split(), *closed.split()]
+        process = held.enter_context(
+            subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env=os.environ | environment)
+        )
+        held.callback(process.kill)
+        return process
+
+    with ExitStack() as held:
+        scheduler = start("scheduler --protocol tls --port 0")
+        address = next(line for line in scheduler.stderr if "Scheduler at" in line).split()[-1]
+        working = start(f"worker {address} --nthreads 1 --no-nanny")
+        done = d4r_command("run", "in", "-o", "out", *MODEL, "--cluster", address, **environment)
+        assert done.returncode == 0 and address.startswith("tls://") and len(contents("out")) == 2
+        assert [len(listening(psutil.Process(each.pid))) for each in (scheduler, working)] == [1, 1]
+        done = d4r_command("run", "in", "-o", "none", *MODEL, "--cluster", address)
+        assert done.returncode == 2 and "credentials" in done.stderr
 
 
 def test_what_a_cluster_cannot_do_is_refused(on_cluster, monkeypatch):

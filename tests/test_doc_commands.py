@@ -25,7 +25,7 @@ BLOCKS = [
     for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
     if (lines := re.findall(r"^(?:cat .*)?d4r .*", block, re.MULTILINE))
 ]
-ON_THIS_MACHINE = {"tcp://head:8786": "local", "/shared/": ""}
+ON_THIS_MACHINE = {"tls://head:8786": "local", "/shared/": ""}
 SMALLER = {
     "bench": ("--size", "16x16", "--frames", "1"),
     "tune": ("--size", "16x16", "--frames", "1", "--seconds", "0", "--backend", "vulkan"),

@@ -135,11 +135,13 @@ def run_folder(given: Given, output: Path | None, label: str, context: "RunConte
     source = given.path.resolve() if given.path.name in ("", "..") else given.path
     output = output or source.with_name(f"{source.name}_{label}")
     outcome = folder.run_folder(context, given.path, output)
+    for path in outcome.strays:
+        say(f"passed over: {path}")
     for path, reason in sorted(outcome.failures):
         say(f"failed: {reason if str(path) in reason else f'{path}: {reason}'}")
     counts = {
         "skipped as already done (--overwrite redoes them)": outcome.existing,
-        "passed over": outcome.strays,
+        "passed over": len(outcome.strays),
         "failed": len(outcome.failures),
     }
     others = "".join(f", {count} {what}" for what, count in counts.items() if count)

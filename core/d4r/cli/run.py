@@ -153,8 +153,8 @@ def run(
 def _connected(address: str | None, *arguments: Any) -> AbstractContextManager["Cluster | None"]:
     if not address:
         return nullcontext()
-    if not find_spec("distributed"):
-        raise InputError("--cluster needs Dask; run pip install 'dask[distributed]'")
+    if not find_spec("distributed") or (address == "local" and not find_spec("cryptography")):
+        raise InputError("--cluster needs more packages; run pip install 'dask[distributed]' cryptography")
     from d4r.pipelines.cluster import connected
 
     return connected(address, *arguments)

@@ -14,8 +14,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import dask.config
-from distributed import Client, KilledWorker, LocalCluster
+from distributed import Client, KilledWorker
 from distributed.client import ClosedClientError
 
 from d4r.device.selection import select_several
@@ -25,6 +24,8 @@ from d4r.media.video.pieces import Piece
 from d4r.model import Model
 from d4r.pipelines import Report, Settings, worker
 from d4r.pipelines.folder import Outcome
+from d4r.pipelines.ledger import Receipt
+from d4r.pipelines.local_cluster import local_cluster
 from d4r.pipelines.tree import Entry
 from d4r.pipelines.video import Advance
 from d4r.pipelines.worker import WorkerConfig
@@ -54,34 +55,16 @@ def connected(
         if address == "local":
             choices = select_several(options["backend"], options["device"] or "all")
             given.devices = [f"{each.backend.name}:{each.info.index}" if each else "cpu" for each in choices]
-            target = held.enter_context(_local(max(len(choices), _FEWEST_LOCAL_WORKERS)))
+            target = held.enter_context(local_cluster(max(len(choices), _FEWEST_LOCAL_WORKERS)))
         try:
             client = held.enter_context(Client(target, timeout=CONNECT_SECONDS, set_as_default=False))
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"cannot reach a Dask scheduler at {address!r:.80} ({error}); "
-                "give an address such as tcp://HOST:8786, or `local`"
+                "give `local`, or an address such as tls://HOST:8786, with the cluster's credentials in "
+                "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ..._TLS__CLIENT__CERT and ..._TLS__CLIENT__KEY"
             ) from None
         yield Cluster(client, given, report)
-
-
-@contextmanager
-def _local(workers: int) -> Iterator[LocalCluster]:
-    # Dask would give a worker up for good if, 15 s after one death, it were just restarting from another.
-    with (
-        dask.config.set({"distributed.deploy.lost-worker-timeout": "365 days"}),
-        LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            scheduler_port=0,
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            memory_limit=0,
-            silence_logs=logging.CRITICAL,
-        ) as started,
-    ):
-        yield started
 
 
 @contextmanager
@@ -101,7 +84,7 @@ class _DeadlyError(Error):
     """Dask blames a worker's death on all the tasks in its queue. So a suspect is tried again alone."""
 
 
-class _SuspectError(Exception):
+class _SuspectError(DeviceError):
     """Passes by the folder's list of failures."""
 
 
@@ -118,22 +101,23 @@ class Cluster:
         self.devices: dict[str, str] = {}
         """What did the work, by worker."""
 
-    def pictures(self, entries: Sequence[Entry], outcome: Outcome, advance: Advance) -> None:
+    def pictures(
+        self, entries: Sequence[Entry], outcome: Outcome, advance: Advance, finish: Callable[[Receipt], None]
+    ) -> None:
         shares = _BATCHES_FOR_EACH * max(1, len(self._workers()))
         size = min(_LARGEST_BATCH, math.ceil(len(entries) / shares) or 1)
-        whole = []
-        for source, output in entries:
-            with outcome.attempting(source):
-                output.parent.mkdir(parents=True, exist_ok=True)
-                whole.append(Entry(source.absolute(), output.absolute()))
-        advance(len(entries) - len(whole))
+        whole = [Entry(source.absolute(), output.absolute()) for source, output in entries]
         suspects: list[Entry] = []
 
         def run(batches: Iterable[list[Entry]], *, alone: bool) -> None:
             for (batch,), result in self._results(worker.pictures, [(each,) for each in batches]):
-                if isinstance(result, Outcome):
-                    outcome.written += result.written
-                    outcome.failures += result.failures
+                if not isinstance(result, Error):
+                    done, receipts = result
+                    outcome.failures += done.failures
+                    for receipt in receipts:
+                        with outcome.attempting(receipt.output):
+                            finish(receipt)
+                            outcome.written += 1
                 elif alone:
                     outcome.failures.append((batch[0].source, str(result)))
                 else:

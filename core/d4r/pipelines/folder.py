@@ -1,24 +1,28 @@
 """A tree of pictures and videos. Reading, the device and writing overlap, and a bad file stops nothing."""
 
+import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from d4r.engine.frames import Frame
 from d4r.errors import DeviceError, Error, InputError
 from d4r.files import remove_unfinished
 from d4r.media.threads import overlapped
-from d4r.pipelines import Settings
+from d4r.pipelines.backlog import Backlog
+from d4r.pipelines.ledger import Ledger, Receipt
 from d4r.pipelines.picture import PictureTask, RunContext
-from d4r.pipelines.tree import Entry, mirror
+from d4r.pipelines.tree import Entry, Tree, mirror
 
 
 @dataclass
 class Outcome:
     written: int = 0
     existing: int = 0
-    strays: int = 0
+    outdated: int = 0
+    strays: list[Path] = field(default_factory=list)
     failures: list[tuple[Path, str]] = field(default_factory=list)
 
     @contextmanager
@@ -32,39 +36,43 @@ class Outcome:
             self.failures.append((source, str(error)))
         except MemoryError:
             self.failures.append((source, "out of host memory"))
+        except Exception as error:  # A library may raise anything over a broken file.
+            self.failures.append((source, f"{type(error).__name__}: {error}"))
 
 
-def still_to_do(source: Path, output: Path, settings: Settings) -> tuple[list[Entry], Outcome]:
-    tree = mirror(source, output, settings.suffix)
-    if not (tree.entries or tree.failures):
-        raise InputError(f"{source} holds no pictures or videos")
-    outcome = Outcome(strays=tree.strays, failures=tree.failures)
-    sources = {entry.source.resolve() for entry in tree.entries}
+def overwriting(context: RunContext) -> RunContext:
+    """What may be replaced in a folder is settled before the work begins."""
+    context = copy.copy(context)
+    context.settings = replace(context.settings, overwrite=True)
+    return context
+
+
+def _still_to_do(tree: Tree, backlog: Backlog, outcome: Outcome) -> list[Entry]:
     entries = []
     for entry in tree.entries:
         with outcome.attempting(entry.source):
-            if entry.output.resolve() in sources:
-                raise InputError(f"{entry.output} is also an input; choose another folder for the output")
-            if entry.output.is_file() and not settings.overwrite:
-                outcome.existing += 1
-            else:
-                entries.append(entry)
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror}; choose another place") from None
-    remove_unfinished(entry.output for entry in entries)
-    return entries, outcome
+            state = backlog.state(entry)
+            outcome.existing += state == "done"
+            outcome.outdated += state == "outdated"
+            entries += [] if state == "done" else [entry]
+    return entries
 
 
 def run_pictures(
-    context: RunContext, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
+    context: RunContext,
+    entries: Iterable[Entry],
+    outcome: Outcome,
+    advance: Callable[[int], None],
+    finish: Callable[[Receipt], None],
 ) -> None:
+    def write(task: PictureTask) -> None:
+        task.write()
+        finish(Receipt.of(Entry(task.source, task.output)))
+
     def checked() -> Iterator[PictureTask]:
         for source, output in entries:
             task = None
             with outcome.attempting(source):
-                output.parent.mkdir(parents=True, exist_ok=True)
                 task = PictureTask(context, source, output, output.suffix)
             if task:
                 yield task
@@ -80,40 +88,114 @@ def run_pictures(
 
         return attempt
 
-    def frames(read: Iterable[PictureTask | None]) -> Iterator[tuple[Frame, PictureTask]]:
+    def fitting(read: Iterable[PictureTask | None]) -> Iterator[PictureTask]:
         for task in read:
             if task and trying(lambda each: context.engine.check(each.frame))(task):
-                yield task.frame, task
+                yield task
             else:
                 advance(1)
 
+    def computed(ready: Iterator[PictureTask]) -> Iterator[PictureTask]:
+        """After an error, those that were in flight are tried one by one, to find whose it was."""
+        in_flight: deque[PictureTask] = deque()
+
+        def frames(tasks: Iterable[PictureTask]) -> Iterator[tuple[Frame, PictureTask]]:
+            for task in tasks:
+                yield task.frame, task
+
+        def sent() -> Iterator[PictureTask]:
+            try:
+                for task in ready:
+                    in_flight.append(task)
+                    yield task
+            except Exception:
+                in_flight.clear()  # This is no picture's fault, and no more will come.
+                raise
+
+        def alone(task: PictureTask) -> None:
+            task.read()  # A frame can be submitted only once.
+            deque(context.engine.pipeline(frames([task])), 0)
+
+        while True:
+            try:
+                for _ in filter(None, context.engine.pipeline(frames(sent()))):
+                    yield in_flight.popleft()
+                return
+            except Exception as error:
+                if isinstance(error, DeviceError) or not in_flight:
+                    raise
+            while in_flight:
+                if task := trying(alone)(in_flight.popleft()):
+                    yield task
+                else:
+                    advance(1)
+
     with closing(overlapped(trying(PictureTask.read), checked(), lambda task: task.bytes)) as read:
-        done = context.engine.pipeline(frames(read))
-        for written in overlapped(trying(PictureTask.write), done, lambda task: task.bytes):
+        done = computed(fitting(read))
+        for written in overlapped(trying(write), done, lambda task: task.bytes):
             outcome.written += written is not None
             advance(1)
 
 
 def run_folder(context: RunContext, source: Path, output: Path) -> Outcome:
-    entries, outcome = still_to_do(source, output, context.settings)
-    pictures = [each for each in entries if not each.is_video]
-    videos = [each for each in entries if each.is_video]
+    tree, ledger = mirror(source, output, context.settings.suffix), Ledger()
+    if not (tree.entries or tree.failures):
+        others = ", ".join(each.name for each in tree.strays[:5]) + ", ..." * (len(tree.strays) > 5)
+        raise InputError(f"{source} holds no pictures or videos" + (others and f", only {others}"))
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}; choose another place") from None
+    for path, reason in tree.left_out:
+        context.report.note(f"{path} is left out: {reason}")
+    outcome, backlog = Outcome(strays=tree.strays, failures=tree.failures), Backlog(context, tree, ledger)
+    entries = _still_to_do(tree, backlog, outcome)
+    if outcome.outdated:
+        context.report.note(f"redoing {outcome.outdated} whose source, model or options have changed")
+    remove_unfinished(entry.output for entry in entries)
+    try:
+        _run_entries(overwriting(context), entries, backlog, ledger, outcome)
+    finally:
+        failed = {path.absolute() for path, _ in outcome.failures}
+        for entry in entries:
+            if entry.source.absolute() in failed:
+                ledger.withdraw(entry.output)
+        ledger.tidy()
+    return outcome
+
+
+def _run_entries(
+    context: RunContext, entries: list[Entry], backlog: Backlog, ledger: Ledger, outcome: Outcome
+) -> None:
     with context.report.progress("files", len(entries)) as advance:
+
+        def begun(*, is_video: bool) -> Iterator[Entry]:
+            for entry in (each for each in entries if each.is_video == is_video):
+                is_begun = False
+                with outcome.attempting(entry.source):
+                    ledger.begin(entry, backlog.recipe(entry))
+                    is_begun = True
+                if is_begun:
+                    yield entry
+                else:
+                    advance(1)
 
         def run_one(entry: Entry) -> None:
             from d4r.pipelines.video import run_video
 
             with outcome.attempting(entry.source):
-                entry.output.parent.mkdir(parents=True, exist_ok=True)
                 run_video(context, *entry, entry.output.suffix)
+                if context.settings.encoding.codec == "none":
+                    ledger.withdraw(entry.output)
+                else:
+                    ledger.finish(Receipt.of(entry))
                 outcome.written += 1
             advance(1)
 
         if context.cluster:
-            context.cluster.pictures(pictures, outcome, advance)
-            context.cluster.side_by_side(run_one, videos)
+            context.cluster.pictures(list(begun(is_video=False)), outcome, advance, ledger.finish)
+            context.cluster.side_by_side(run_one, begun(is_video=True))
         else:
-            run_pictures(context, pictures, outcome, advance)
-            for entry in videos:
+            run_pictures(context, begun(is_video=False), outcome, advance, ledger.finish)
+            for entry in begun(is_video=True):
                 run_one(entry)
-    return outcome

@@ -2,9 +2,9 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +20,25 @@ def fingerprint(graph: Graph, files: list[Path], *settings: object) -> str:
         repr([settings, [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]]).encode()
     )
     for node in graph.nodes:
-        for value in (node.op.kind, node.inputs, *(getattr(node.op, each.name) for each in fields(node.op))):
-            digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+        for part in _parts((node.op.kind, node.inputs, node.op)):
+            digest.update(part)
     return digest.hexdigest()[:32]
+
+
+def _parts(value: object) -> Iterator[bytes]:
+    """`repr` would shorten and round an array, however deep it lies."""
+    if isinstance(value, np.ndarray):
+        yield from (repr(value.shape).encode(), value.tobytes())
+    elif is_dataclass(value):
+        yield from _parts([type(value).__name__, *(getattr(value, each.name) for each in fields(value))])
+    elif isinstance(value, Mapping):
+        yield from _parts(list(value.items()))
+    elif isinstance(value, tuple | list | Set):
+        yield f"{len(value)}:".encode()
+        for each in sorted(value, key=repr) if isinstance(value, Set) else value:
+            yield from _parts(each)
+    else:
+        yield f"{value!r},".encode()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Finds a folder's pictures and videos, and names their results."""
 
 import os
-from collections.abc import Iterator
+import stat
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -26,7 +26,11 @@ class Entry(NamedTuple):
 @dataclass
 class Tree:
     entries: list[Entry] = field(default_factory=list)
-    strays: int = 0
+    strays: list[Path] = field(default_factory=list)
+    """These files are neither pictures nor videos."""
+    left_out: list[tuple[Path, str]] = field(default_factory=list)
+    folders: set[Path] = field(default_factory=set)
+    """These are the real paths of the input's folders, with the output if it is one of them."""
     failures: list[tuple[Path, str]] = field(default_factory=list)
 
 
@@ -57,29 +61,50 @@ def mirror(source: Path, output: Path, suffix: str | None) -> Tree:
     if real_source == real_output:
         raise InputError(f"{output} is also the input; choose another folder for the output")
     tree = Tree()
-
-    def visit(folder: Path, target: Path, above: frozenset[Path]) -> Iterator[Entry]:
+    waiting = [(source, output, frozenset[Path]())]
+    while waiting:
+        folder, target, above = waiting.pop()
         real = Path(os.path.realpath(folder))
-        if real in above or real == real_output:
-            return
-        try:
-            paths = sorted(path for path in folder.iterdir() if not path.name.startswith(("._", ".d4r-")))
-        except OSError as error:
-            tree.failures.append((folder, f"cannot read {folder}: {error.strerror}"))
-            return
-        folders = [path for path in paths if path.is_dir()]
-        files = [
-            path
-            for path in paths
-            if path.suffix.lower() in PICTURE_SUFFIXES | VIDEO_SUFFIXES and not path.is_dir()
-        ]
-        tree.strays += len(paths) - len(folders) - len(files)
-        yield from (Entry(path, target / name) for path, name in _names(files, folders, suffix).items())
-        for each in folders:
-            yield from visit(each, target / each.name, above | {real})
-
-    tree.entries = list(visit(source, output, frozenset()))
+        tree.folders.add(real)
+        if real in above:
+            tree.left_out.append((folder, "it leads back to a folder above it"))
+        elif real == real_output:
+            tree.left_out.append((folder, "it is the output"))
+        else:
+            files, folders = _listed(folder, tree)
+            names = _names(files, folders, suffix)
+            tree.entries += (Entry(path, target / name) for path, name in names.items())
+            waiting += ((each, target / each.name, above | {real}) for each in reversed(folders))
     return tree
+
+
+def _listed(folder: Path, tree: Tree) -> tuple[list[Path], list[Path]]:
+    """Return a folder's pictures and videos, and its folders. All else is noted in the tree."""
+    files, folders = [], []
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith(".d4r-"))
+    except OSError as error:
+        tree.failures.append((folder, f"cannot read {folder}: {error.strerror}"))
+        return [], []
+    for path in paths:
+        is_wanted = path.suffix.lower() in PICTURE_SUFFIXES | VIDEO_SUFFIXES
+        try:
+            mode = path.stat().st_mode
+        except OSError as error:
+            if is_wanted or isinstance(error, PermissionError):
+                tree.failures.append((path, f"cannot read {path}: {error.strerror}"))
+            else:
+                tree.strays.append(path)
+            continue
+        if stat.S_ISDIR(mode):
+            folders.append(path)
+        elif path.name.startswith("._"):
+            tree.left_out.append((path, "macOS keeps another file's attributes under such a name"))
+        elif is_wanted and stat.S_ISREG(mode):
+            files.append(path)
+        else:
+            tree.strays.append(path)
+    return files, folders
 
 
 def _names(files: list[Path], folders: list[Path], suffix: str | None) -> dict[Path, str]:

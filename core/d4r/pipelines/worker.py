@@ -19,7 +19,8 @@ from d4r.media.video.pieces import Piece
 from d4r.media.video.source import Source
 from d4r.model import Model
 from d4r.pipelines import Report, Settings
-from d4r.pipelines.folder import Outcome, run_pictures
+from d4r.pipelines.folder import Outcome, overwriting, run_pictures
+from d4r.pipelines.ledger import Receipt
 from d4r.pipelines.picture import RunContext
 from d4r.pipelines.tree import Entry
 from d4r.pipelines.video import VideoTask
@@ -86,6 +87,8 @@ def attempt(config: WorkerConfig, task: Callable[..., object], *arguments: Any) 
             result = task(context, *arguments)
     except Error as error:
         return Answer(address, error.with_traceback(None), report.notes)
+    except Exception as error:  # A library may raise anything over a broken file.
+        return Answer(address, Error(f"{type(error).__name__}: {error}"), report.notes)
     said = [str(each.message) for each in caught or () if each.category is AccuracyWarning]
     return Answer(
         address, result, report.notes + said, f"{context.engine.backend} ({context.engine.device_name})"
@@ -98,14 +101,12 @@ def _check_shared(made: Path, shown: Path) -> None:
         raise DeviceError(f"it does not see {shown}, which must be on a shared file system")
 
 
-def pictures(context: RunContext, entries: Sequence[Entry]) -> Outcome:
-    """A worker that died may have finished some."""
+def pictures(context: RunContext, entries: Sequence[Entry]) -> tuple[Outcome, list[Receipt]]:
     for each in entries:
         _check_shared(each.output.parent, each.output.parent)
-    left = [each for each in entries if context.settings.overwrite or not each.output.is_file()]
-    outcome = Outcome(written=len(entries) - len(left))
-    run_pictures(context, left, outcome, lambda count: None)
-    return outcome
+    outcome, receipts = Outcome(), list[Receipt]()
+    run_pictures(overwriting(context), entries, outcome, lambda count: None, receipts.append)
+    return outcome, receipts
 
 
 def piece(
