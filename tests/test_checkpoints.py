@@ -1,8 +1,10 @@
+import collections
 import io
 import os
 import pickle
 import zipfile
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +81,58 @@ def test_compact_settings_come_from_the_weights(tmp_path, channels, width, depth
 def test_wrong_weights_are_named(tmp_path, change, message):
     with pytest.raises(d4r.InputError, match=message):
         load_weights(tmp_path, compact_weights() | change)
+
+
+def under(prefix, weights):
+    return {prefix + key: each for key, each in weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("prefix", "beside"),
+    [
+        ("_orig_mod.", ""),
+        ("params.module._orig_mod.", ""),
+        ("state_dict.model.", "state_dict.loss_fn.vgg.weight"),
+        ("state_dict.generator_ema.", "state_dict.step_counter"),
+        ("state_dict.my_upscaler.", "state_dict.discriminator.weight"),
+        ("module.", "n_averaged"),
+        ("", "step"),
+        ("netG.", "netD.weight"),
+        ("ema.ema_model.", "ema.initted"),
+    ],
+)
+def test_wrappers_are_seen_through(tmp_path, prefix, beside):
+    weights = under(prefix, compact_weights()) | ({beside: np.ones(1, np.float32)} if beside else {})
+    assert load_weights(tmp_path, weights).architecture == "Compact"
+
+
+def test_averaged_weights_win_and_a_part_is_not_taken_for_the_whole(tmp_path):
+    both = under("generator.", compact_weights()) | under("generator_ema.", compact_weights(scale=3))
+    assert load_weights(tmp_path, under("state_dict.", both)).scale == 3
+    with pytest.raises(d4r.InputError, match="architecture is unknown"):
+        load_weights(tmp_path, under("first.", compact_weights()) | under("second.", compact_weights()))
+
+
+def test_a_trainer_s_records_are_inert():
+    records = {"path": Path("runs"), "log": collections.deque([1]), "by": collections.defaultdict(list, a=[])}
+    assert unpickle(io.BytesIO(pickle.dumps(records, 2)))[0] == {"path": {}, "log": {}, "by": {"a": []}}
+    assert unpickle(io.BytesIO(b"clightning.fabric.utilities.data\nAttributeDict\n)R."))[0] == {}
+
+
+@pytest.mark.parametrize("suffix", ["pth", "onnx", "safetensors", "param", "d4r"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n", "Git LFS pointer"),
+        (b"\xef\xbb\xbf\n\n<!DOCTYPE html><html></html>", "web page"),
+        (b"Entry not found", "server's error"),
+    ],
+)
+def test_what_a_failed_download_leaves_is_named(tmp_path, suffix, content, message):
+    (path := tmp_path / f"model.{suffix}").write_bytes(content)
+    with pytest.raises(d4r.InputError, match=message):
+        d4r.load(path)
 
 
 def test_another_architectures_config_is_ignored(tmp_path):

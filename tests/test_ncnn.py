@@ -153,6 +153,32 @@ def load(folder, text, weights):
     return d4r.load(folder / "net.param")
 
 
+PLAIN = param(f"{CONV} 4=1; CELU 0=-0.7")
+
+
+@pytest.mark.parametrize(
+    ("text", "trailer"),
+    [
+        (PLAIN.replace("\n", " ", 1), b""),
+        (PLAIN + "# made by a converter\n", b""),
+        (PLAIN + "TanH beyond 1 1 t1 t2\n", b""),
+        (PLAIN + "\0\0", bytes(5000)),
+        (PLAIN, b"signed"),
+        (PLAIN.replace("2=4", "0=1 1=1 2=3"), b""),
+        (PLAIN.replace("3 3\nInput in 0 1 x 2=4", "2 3"), b""),
+        (PLAIN.replace("3 3\n", "4 4\n") + "Input unused 0 1 z\n", b""),
+    ],
+    ids=range(8),
+)
+def test_the_form_is_as_free_as_in_ncnn(tmp_path, text, trailer):
+    weights, image = tagged(108) + plain(3), RANDOM.random((6, 7, 4), np.float32)
+    with ncnn.Net() as net:
+        (tmp_path / "peer.param").write_text(text)
+        assert net.load_param(str(tmp_path / "peer.param")) == 0
+    result = evaluate(load(tmp_path, text, weights + trailer).graph, image)
+    np.testing.assert_allclose(result, through_ncnn(PLAIN, weights, image, tmp_path), rtol=1e-3, atol=1e-4)
+
+
 def test_the_weights_tell_the_channels(tmp_path):
     assert (
         load(tmp_path, param("Convolution 0=4 1=1 6=4; PixelShuffle 0=2", 0), tagged(4)).input_channels == 1
@@ -171,16 +197,18 @@ def test_text_from_an_editor_is_read(tmp_path, encoding):
         (param("LSTM; ReLU; GridSample"), b"", "does not have: GridSample, LSTM"),
         (param(CONV), tagged(100), "line 4.*does not hold its 108 weights"),
         (param("Convolution 0=3 1=3 6=2000000000"), tagged(1), "does not hold its 2000000000 weights"),
-        (param("ReLU"), plain(2), "8 bytes of the .bin are left over"),
+        (param("ReLU"), plain(300), "1200 bytes of the .bin are left over"),
         (param(f"{CONV} 8=1"), b"", "int8"),
         (param("BinaryOp x,later>y"), b"", "no earlier layer gives its input 'later'"),
         (param("ReLU").replace("2 2", "3 2"), b"", "announces 3 layers, and lists 2"),
-        (param("ReLU 0"), b"", "line 4 of its .param is not a layer"),
+        (param("ReLU 0; ReLU"), b"", "line 4 of its .param is not a layer"),
         (param("PixelShuffle 0=2.5"), b"", "must be a whole number"),
+        (param("ReLU"), b"<html><body>Sign in</body></html>", "net.bin is a web page"),
+        (param("Crop 3=9 4=9; Interp 0=1 3=1 4=1"), b"", "ends at a fixed row or column"),
         (param("Pooling 1=2 2=2"), b"", "output has the size ×1/2"),
         ("7767517\n50001 1\n" + "ReLU r 1 1 a b\n" * 50_001, b"", "the limit is 50000"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, weights, message):
     with pytest.raises(d4r.InputError, match=message):

@@ -139,6 +139,55 @@ def test_a_network_that_loses_a_margin_gets_its_edge_repeated(tmp_path):
     np.testing.assert_allclose(evaluate(model.graph, image), expected[0].transpose(1, 2, 0), atol=2e-5)
 
 
+def assert_agrees_at_sizes(path):
+    model = d4r.load(path)
+    for size in ((8, 12), (24, 8), (28, 32)):
+        assert_agrees(path, model, *size, 1e-4)
+
+
+@pytest.mark.parametrize("pool", ["GlobalAveragePool(s)", "GlobalMaxPool(s)", "ReduceSum(s, axes)"])
+@pytest.mark.parametrize("ends", [[16, 20], [16, -1], [99999, 9999]])
+def test_a_slice_stops_at_the_edge(tmp_path, pool, ends):
+    body = f"n = Sub(x, one) s = Slice(n, starts, ends, axes) p = {pool} q = Mul(p, small) y = Sub(x, q)"
+    assert_agrees_at_sizes(written(tmp_path, body, starts=[2, -9999], ends=ends, axes=[2, 3], **NUMBERS))
+
+
+def test_a_slice_of_no_certain_size_is_otherwise_refused(tmp_path):
+    body = "s = Slice(x, starts, ends, axes) r = Sigmoid(s) p = GlobalAveragePool(r) y = Sub(x, p)"
+    with pytest.raises(d4r.InputError, match="ends at a fixed row or column"):
+        d4r.load(written(tmp_path, body, starts=[0], ends=[16], axes=[2]))
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "arrays"),
+    [
+        ("s = Sub(x, half) y = Celu<alpha=-0.7>(s)", 17, {"half": 0.5}),
+        ("s = Sub(x, half) y = Celu<alpha=0.7>(s)", 27, {"half": 0.5}),
+        ("s = Resize(x, a) y = Resize(s, b)", 10, {"a": [1, 1, 0.75, 0.25], "b": [1, 1, 4, 12.0]}),
+        ("s = Resize(x, a) y = Resize(s, b)", 10, {"a": [1, 1, 0.75, 1.5], "b": [1, 1, 4, 2.0]}),
+        ('y = Pad<mode="wrap">(x, pads)', 19, {"pads": [0, 0, -2, 3, 0, 0, 2, -3]}),
+        ("y = Relu(b) b = Sub(a, half) a = Mul(x, x)", 17, {"half": 0.5}),
+    ],
+)
+def test_rare_settings_and_orders_agree(tmp_path, body, opset, arrays):
+    assert_agrees_at_sizes(written(tmp_path, body, opset=opset, **arrays))
+
+
+def test_a_file_s_own_functions_and_sparse_weights_are_read(tmp_path):
+    proto = parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17, "own": 1]> g (float[1,3,h,w] x) => (float[a,b,c,d] y) '
+        "{c = Conv(x, weight) y = own.Bend(c)} "
+        '<domain: "own", opset_import: ["": 17]> Bend (a) => (b) {t = Tanh(a) b = Add(a, t)}'
+    )
+    parts = (
+        numpy_helper.from_array(np.float32([1, -2, 3]), "weight"),
+        numpy_helper.from_array(np.int64([0, 5, 7])),
+    )
+    proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [3, 3, 1, 1]))
+    onnx.save(proto, tmp_path / "net.onnx")
+    assert_agrees_at_sizes(tmp_path / "net.onnx")
+
+
 def test_channels_may_come_last(tmp_path):
     body = 't = Transpose<perm=[0,3,1,2]>(x) c = Conv<auto_pad="SAME_UPPER">(t, weight) '
     body += "y = Transpose<perm=[0,2,3,1]>(c)"

@@ -1,14 +1,17 @@
 """Models on the Hugging Face hub, as hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE."""
 
-from contextlib import suppress
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from d4r.errors import InputError
 from d4r.formats.archive import check_size
 
 PREFIX = "hf://"
-_COMPANIONS = {".param": [".bin"], ".bin": [".param"], ".onnx": [".onnx.data", ".onnx_data"]}
-"""A file with the key's ending is fetched with these others, if they exist."""
+_ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]*))?/(.+)")
+_NCNN_PAIR = {".param": ".bin", ".bin": ".param", ".PARAM": ".BIN", ".BIN": ".PARAM"}
 
 
 def fetch(address: str) -> Path:
@@ -16,35 +19,76 @@ def fetch(address: str) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
 
-    owner, _, rest = address.removeprefix(PREFIX).partition("/")
-    repository, _, name = rest.partition("/")
-    repository, _, revision = repository.partition("@")
-    if not (owner and repository) or {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
+    found = _ADDRESS.fullmatch(address.removeprefix(PREFIX))
+    if not (found and _is_plain(found[3])):
         raise InputError(f"an address on the hub is {PREFIX}OWNER/REPO/FILE")
-    repository, wanted = f"{owner}/{repository}", revision or None
+    repository, revision, name = found[1], unquote(found[2] or "") or None, PurePosixPath(found[3])
 
-    def download(name: str, revision: str | None) -> Path:
+    def download(name: PurePosixPath) -> Path:
         size = None
         with suppress(Exception):  # The download says why, unless the cache has the file.
-            url = huggingface_hub.hf_hub_url(repository, name, revision=revision)
+            url = huggingface_hub.hf_hub_url(repository, str(name), revision=revision)
             size = huggingface_hub.get_hf_file_metadata(url).size
         check_size(size or 0)
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(repository, str(name), revision=revision))
+
+    with _explained(repository):
+        path = download(name)
+        for other in _companions(path):
+            with suppress(errors.EntryNotFoundError):  # The reader says what it lacks.
+                download(name.parent / other)
+    return path
+
+
+def _is_plain(name: str) -> bool:
+    return not {"", ".", ".."} & set(name.replace("\\", "/").split("/"))
+
+
+def _companions(path: Path) -> list[str]:
+    """Name the other files of a model, from its folder."""
+    if path.suffix in _NCNN_PAIR:
+        return [path.stem + _NCNN_PAIR[path.suffix]]
+    if path.suffix.lower() != ".onnx":
+        return []
+    from d4r.formats.graphs.onnx import external_files
+
+    return [each for each in external_files(path) if _is_plain(each)]
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        path = download(name, wanted)
-        for ending, others in _COMPANIONS.items():
-            for other in others if name.endswith(ending) else ():
-                with suppress(errors.EntryNotFoundError):  # The reader says what it lacks.
-                    download(name.removesuffix(ending) + other, wanted)
-        return path
+        yield
+    except InputError:
+        raise
     except errors.LocalEntryNotFoundError:
         raise InputError("the hub cannot be reached, and the file is not in its cache") from None
     except (errors.EntryNotFoundError, errors.RevisionNotFoundError):
         raise InputError("the repository has no such file or revision") from None
+    except errors.GatedRepoError:
+        raise InputError(
+            f"the repository is gated; ask for access at https://huggingface.co/{repository}, "
+            "and then run `hf auth login`"
+        ) from None
     except errors.RepositoryNotFoundError:
         raise InputError(
             "there is no such repository, or it is private; `hf auth login` gives access"
         ) from None
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        raise InputError(f"the hub refused it ({str(error).strip().splitlines()[0]:.200})") from None
+        raise InputError(f"the hub refused it ({_first_line(error)})") from None
+    except Exception as error:  # Each of the client's transports has errors of its own.
+        if (
+            isinstance(error, OSError)
+            and error.errno
+            and not isinstance(error, ConnectionError | TimeoutError)
+        ):
+            raise InputError(
+                f"the hub's cache cannot be written ({error.strerror}); HF_HOME moves it"
+            ) from None
+        raise InputError(f"the download broke off ({_first_line(error)}); try again") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

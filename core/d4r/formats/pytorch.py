@@ -17,7 +17,7 @@ from d4r.formats.unpickle import PickledStorage, PickledTensor, unpickle
 from d4r.graph.ops import Floats
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_MAX_NESTING = 3
+_MAX_NESTING = 8
 _MAX_AXES = 8
 _BIG_ENDIAN = "it was saved on a big-endian machine; save it again on another"
 

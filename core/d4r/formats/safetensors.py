@@ -20,6 +20,8 @@ _TYPES = {
     "F64": "float64",
     "I64": "int64",
     "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
     "U8": "uint8",
     "BOOL": "bool",
 }

@@ -41,7 +41,30 @@ _IGNORED = {
     "numpy.ndarray",
     "torch.Size",
     "torch.device",
+    *(f"torch.{name}" for name in ("float16", "bfloat16", "float32", "float64", "int64")),
+    *(f"collections.{name}" for name in ("defaultdict", "deque")),
+    *(f"datetime.{name}" for name in ("date", "datetime", "timedelta")),
+    *(f"{module}.{name}Path" for module in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
+    *(
+        f"{module}.{name}"
+        for module in ("builtins", "__builtin__")
+        for name in ("dict", "list", "tuple", "frozenset", "int", "long", "float", "bytes", "getattr")
+    ),
+    "types.SimpleNamespace",
+    "typing.Any",
 }
+_IGNORED_PACKAGES = {
+    "addict",
+    "easydict",
+    "lightning",
+    "lightning_fabric",
+    "mmcv",
+    "mmengine",
+    "omegaconf",
+    "pytorch_lightning",
+    "yacs",
+}
+"""Trainers' settings and logs are objects of these."""
 
 
 class _ElementType(NamedTuple):
@@ -72,6 +95,9 @@ def _record_type() -> type[dict[Any, Any]]:
                 pairs = (each for each in arguments[0] if isinstance(each, list) and len(each) == 2)
                 self.update((key, value) for key, value in pairs if isinstance(key, str))
 
+        def append(self, item: Any) -> None:
+            """A list's items are dropped."""
+
         def __setstate__(self, state: Any) -> None:
             if isinstance(state, dict) and not self:  # An object's, such as a Namespace.
                 self.attributes = state
@@ -93,7 +119,11 @@ class _Unpickler(pickle.Unpickler):
             return lambda storage, offset, shape, strides, *_: PickledTensor(storage, offset, shape, strides)
         if full_name == "torch._utils._rebuild_parameter":
             return lambda tensor, *_: tensor
-        if full_name == "collections.OrderedDict" or full_name in _IGNORED:
+        if (
+            full_name == "collections.OrderedDict"
+            or full_name in _IGNORED
+            or module.partition(".")[0] in _IGNORED_PACKAGES
+        ):
             return self._record
         raise InputError(
             f"it asks for {full_name!r:.80}, and d4r runs no code from model files; "

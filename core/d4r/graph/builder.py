@@ -128,6 +128,9 @@ class GraphBuilder:
         return self.clip(self.affine(source, slope, middle), 0, 1)
 
     def celu(self, source: str, depth: float) -> str:
+        if depth < 0:  # Dividing by it would swap the two halves.
+            bent = self.apply("exp", self.affine(self.clip(source, None, 0), 1 / depth, 0))
+            return self.apply("add", self.apply("relu", source), self.affine(bent, depth, -depth))
         return self.affine(self.apply("elu", self.affine(source, 1 / depth, 0), constant=1), depth, 0)
 
     def concat(self, *inputs: str) -> str:

@@ -10,14 +10,11 @@ from d4r.errors import InputError
 from d4r.formats.cnn2 import CONFIG_KEYS, from_checkpoint
 from d4r.formats.elements import as_floats
 from d4r.loading.asking import first_model
+from d4r.loading.wrappers import candidates
 from d4r.model import Model
 from d4r.networks import cnn2, compact, dncnn, rlfn, rrdb, span
 
 ARCHITECTURES = (compact, span, rlfn, dncnn, rrdb)
-
-# Trainers put the network under these keys. `params_ema`, the averaged one, is likeliest to be wanted.
-_WRAPPERS = ("params_ema.", "params.", "state_dict.", "model_state_dict.", "model.", "net.", "generator.", "")
-_PARALLEL = "module."
 
 
 def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
@@ -30,13 +27,8 @@ def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
         key: as_floats(weights.pop(f"config.{key}")) for key in CONFIG_KEYS if f"config.{key}" in weights
     }
     crash = None
-    for wrapper in _WRAPPERS:
-        inner = {
-            key.removeprefix(wrapper).removeprefix(_PARALLEL): as_floats(array)
-            for key, array in weights.items()
-            if key.startswith(wrapper)
-        }
-        found = first_model("d4r_recognise_weights", inner) if inner else None
+    for inner in candidates({key: as_floats(array) for key, array in weights.items()}):
+        found = first_model("d4r_recognise_weights", inner)
         if isinstance(found, Model):
             return replace(found, name=name)
         crash = crash or found

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from d4r.formats import cnn2, graphs, package, pytorch, safetensors
 from d4r.formats.archive import ZIP_MAGIC, Folder, Zip, read_file
+from d4r.formats.placeholders import refuse_placeholder
 from d4r.graph.ops import Floats
 from d4r.hooks import hookimpl
 from d4r.loading.checkpoint import ARCHITECTURES, model_from_weights
@@ -20,6 +21,8 @@ def d4r_load_model(path: Path) -> Model | None:
         return _from_folder(path)
     if not path.is_file():
         return None
+    # An ncnn network without weights has an empty .bin.
+    refuse_placeholder(path, may_be_empty=graphs.is_ncnn_weights(path))
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(cnn2.MAGIC):

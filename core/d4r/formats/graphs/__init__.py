@@ -11,7 +11,7 @@ def read(path: Path, start: bytes) -> Model | None:
     """`start` is the file's first few bytes."""
     # ncnn's weights have no mark of their own, and editors put one before its text.
     is_param = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(NCNN_MAGIC) or path.suffix.lower() == ".param"
-    if is_param or (path.suffix.lower() == ".bin" and companion(path, ".param").is_file()):
+    if is_param or is_ncnn_weights(path):
         from d4r.formats.graphs.ncnn import read as read_ncnn
 
         param, weights = (path, companion(path, ".bin")) if is_param else (companion(path, ".param"), path)
@@ -22,6 +22,10 @@ def read(path: Path, start: bytes) -> Model | None:
 
         return read_onnx(path)
     return None
+
+
+def is_ncnn_weights(path: Path) -> bool:
+    return path.suffix.lower() == ".bin" and companion(path, ".param").is_file()
 
 
 def companion(path: Path, suffix: str) -> Path:

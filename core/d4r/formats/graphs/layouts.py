@@ -5,7 +5,8 @@ channels. So those are found however an exporter spelt them.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +25,17 @@ from d4r.formats.graphs.views import (
     counted,
     joined,
 )
-from d4r.graph import Canvas, GraphBuilder, Length, Pool
+from d4r.graph import Canvas, Graph, GraphBuilder, Length, Pool
+from d4r.graph.axes import MAX_LENGTH_TERM
 from d4r.graph.ops import MAX_CHANNELS
+
+
+class Overhang(NamedTuple):
+    """A cut that ends at a constant, so that a small picture ends it sooner. No Length can say that."""
+
+    source: str
+    cuts: tuple[Canvas, ...] = ()
+    axes: frozenset[int] = frozenset()
 
 
 class Layouts:
@@ -34,6 +44,18 @@ class Layouts:
     def __init__(self, channels: int, declared: Trial | None) -> None:
         self.net = GraphBuilder(channels)
         self.sizing = SizeInference(self.net, declared)
+        self.overhangs: dict[str, Overhang] = {}
+
+    def build(self, output: str) -> Graph:
+        self.check_cuts(node.name for node in self.net.graph(output).nodes)
+        return self.net.build(output)
+
+    def check_cuts(self, used: Iterable[str]) -> None:
+        if name := next((each for each in used if each in self.overhangs), None):
+            raise InputError(
+                f"its slice {name!r:.80} ends at a fixed row or column, which a picture may not reach; "
+                "d4r can only pool over such a slice. Count its end from the picture's"
+            )
 
     def view(self, tensor: str, layout: str) -> View:
         """`layout` has a letter for each axis, such as `1cyx`."""
@@ -162,8 +184,19 @@ class Layouts:
             raise InputError("d4r cuts rows and columns only one axis at a time, and does not mirror them")
         size, origin, stride = list(self.net.shapes[view.tensor].grid), [0, 0], [1, 1]
 
+        typical = part(sizing.typical)
+        has_fixed_end = sizing.is_constant(lambda trial: part(trial).stop)
+        is_free = bool(size[own].ratio) and not sizing.declared
+        is_far = (
+            is_free and -(typical.start or 0) > MAX_LENGTH_TERM,
+            is_free and has_fixed_end and (typical.stop or 0) > MAX_LENGTH_TERM,
+        )
+        overhangs = is_free and has_fixed_end and size[own].at(1) < (typical.stop or 0) <= MAX_LENGTH_TERM
+
         def bounds(trial: Trial) -> tuple[int, int, int]:
-            return part(trial).indices(self.shape(view, trial)[axis])
+            first, last, length = part(trial).start, part(trial).stop, self.shape(view, trial)[axis]
+            # Such numbers as 9999 are meant as the picture's edge.
+            return slice(None if is_far[0] else first, None if is_far[1] else last).indices(length)
 
         start, stop, _ = bounds(sizing.typical)
         if not (sizing.declared and sizing.is_constant(lambda trial: (part(trial).start, part(trial).stop))):
@@ -175,7 +208,10 @@ class Layouts:
             size[own] += stop - start - self.shape(view)[axis]
         tensor, origin[own], stride[own] = view.tensor, start, step
         if start or tuple(size) != self.net.shapes[tensor].grid:
-            tensor = self.net.add(Canvas(tuple(size), tuple(origin)), tensor)
+            tensor = self.net.add(op := Canvas(tuple(size), tuple(origin)), tensor)
+            source, cuts, axes = self.overhangs.get(view.tensor, Overhang(view.tensor))
+            if (overhangs or axes) and own not in axes:
+                self.overhangs[tensor] = Overhang(source, (*cuts, op), axes | {own} if overhangs else axes)
         if step > 1:
             tensor = self.net.add(Pool("mean", (1, 1), stride=tuple(stride)), tensor)
         dimension = () if self.net.shapes[tensor].axes[own].is_point else view.dimensions[axis]

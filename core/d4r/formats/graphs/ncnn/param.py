@@ -1,6 +1,8 @@
 """ncnn's .param text: a line for each layer, with its blobs and its numbered settings."""
 
 import math
+import re
+from collections import deque
 from typing import NamedTuple
 
 from d4r.errors import InputError
@@ -54,29 +56,45 @@ def parse(content: bytes) -> list[ParamLayer]:
     text = content.decode(
         "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace"
     )
-    lines = [(number, words) for number, line in enumerate(text.splitlines(), 1) if (words := line.split())]
-    if len(lines) < 2 or lines[0][1] != [NCNN_MAGIC.decode()]:
+    # A line break is a space like any other. As in ncnn, what follows the last layer is not read.
+    lines = enumerate(text.partition("\0")[0].splitlines(), 1)
+    words = deque((number, word) for number, line in lines for word in line.split())
+    if len(words) < 3 or words.popleft()[1] != NCNN_MAGIC.decode():
         raise InputError(f"an ncnn .param starts with the line {NCNN_MAGIC.decode()}, and this does not")
-    count = lines[1][1][0]
-    if not (count.isascii() and count.isdecimal() and len(count) < 10) or int(count) != len(lines) - 2:
-        raise InputError(f"its .param announces {count:.20} layers, and lists {len(lines) - 2}; {DAMAGED}")
+    (_, count), _ = words.popleft(), words.popleft()
+    if not re.fullmatch("[0-9]{1,9}", count):
+        raise InputError(f"its .param announces {count:.20} layers; {DAMAGED}")
     if int(count) > MAX_NODES:
         raise InputError(f"it has {count} layers; the limit is {MAX_NODES}")
-    return [_layer(number, words) for number, words in lines[2:]]
+    layers: list[ParamLayer] = []
+    while words and len(layers) < int(count):
+        layers.append(_layer(words))
+    if len(layers) < int(count):
+        raise InputError(f"its .param announces {count} layers, and lists {len(layers)}; {DAMAGED}")
+    return layers
 
 
-def _layer(line: int, words: list[str]) -> ParamLayer:
+def _layer(words: deque[tuple[int, str]]) -> ParamLayer:
+    """Take one layer's words."""
+    line = words[0][0]
     try:
-        kind, name, inputs, outputs = words[0], words[1], int(words[2]), int(words[3])
-        end = 4 + inputs + outputs
-        if min(inputs, outputs) < 0 or end > len(words):
+        kind, name, *counts = (words.popleft()[1] for _ in range(4))
+        if min(map(int, counts)) < 0:
             raise ValueError
-        pairs = [word.split("=", 1) for word in words[end:]]
+        inputs, outputs = [[words.popleft()[1] for _ in range(int(each))] for each in counts]
+        pairs = []
+        while words and re.match(r"[-+]?[0-9]+=", words[0][1]):
+            pairs.append(words.popleft()[1].split("=", 1))
         texts = {key: text for key, text in pairs if text.startswith('"') or text[:1].isalpha()}
         settings = dict(_numbers(int(key), text) for key, text in pairs if key not in texts)
-        blobs = words[4 : 4 + inputs], words[4 + inputs : end]
         return ParamLayer(
-            kind, name, line, *blobs, settings, {int(key): text.strip('"') for key, text in texts.items()}
+            kind,
+            name,
+            line,
+            inputs,
+            outputs,
+            settings,
+            {int(key): text.strip('"') for key, text in texts.items()},
         )
     except (ValueError, IndexError):
         raise InputError(

@@ -11,6 +11,7 @@ from d4r.graph.ops import Floats
 
 _TAGS = {0: "float32", 0x0002C056: "float32", 0x01306B47: "float16", 0x01348B83: "bfloat16"}
 _INT8 = 0x000D4B38
+_LONGEST_TRAILER = 1024
 MISMATCH = "the two files do not belong together, or one is damaged"
 
 
@@ -21,6 +22,11 @@ class WeightReader:
     @property
     def bytes_left(self) -> int:
         return len(self._content) - self._at
+
+    def check_rest(self) -> None:
+        """ncnn ignores what is left. Padding or a trailer is harmless, but more is another network's."""
+        if len(self._content[self._at :].rstrip(b"\0")) > _LONGEST_TRAILER:
+            raise InputError(f"{self.bytes_left} bytes of the .bin are left over; {MISMATCH}")
 
     def _take(self, kind: str, count: int) -> Array:
         size = count * element_type(kind).itemsize

@@ -1,5 +1,6 @@
 """ONNX models. docs/models.md lists what is understood."""
 
+import posixpath
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,13 @@ from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED, read_file
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.onnx import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
-from d4r.formats.graphs.onnx.importer import Importer, needed_nodes
+from d4r.formats.graphs.onnx.functions import inlined
+from d4r.formats.graphs.onnx.importer import Importer, needed_nodes, stored_tensors
 from d4r.formats.graphs.onnx.tensors import FLOATS, TensorReader
 from d4r.formats.graphs.views import View
 from d4r.model import Model
 
-OPSETS = range(7, 27)
+OPSETS = range(7, 29)
 
 # ONNX's name for each range of a picture → the factor and term that take 0..1 there.
 _RANGES = {"nominalrange_0_255": (255, 0), "normalized_1_1": (2, -1), "nominalrange_16_235": (219, 16)}
@@ -27,10 +29,22 @@ def read(path: Path) -> Model:
         proto = onnx.ModelProto.FromString(content)
     except (DecodeError, RecursionError):
         raise InputError(DAMAGED) from None
-    views, result = convert(proto, TensorReader(path, len(content)))
+    views, result = convert(inlined(proto), TensorReader(path, len(content)))
     metadata = _metadata(proto)
     licence = metadata.get("model_license") or metadata.get("license")
-    return Model(name=path.stem, architecture="ONNX", graph=views.net.build(result), licence=licence)
+    return Model(name=path.stem, architecture="ONNX", graph=views.build(result), licence=licence)
+
+
+def external_files(path: Path) -> list[str]:
+    """Name the files that hold a model's weights. `read` says what is wrong with a damaged one."""
+    try:
+        proto = onnx.ModelProto.FromString(read_file(path))
+    except (DecodeError, RecursionError):
+        return []
+    nodes = (node for body in (proto.graph, *proto.functions) for node in body.node)
+    tensors = (*proto.graph.initializer, *(each.t for node in nodes for each in node.attribute))
+    named = {str(each.value) for tensor in tensors for each in tensor.external_data if each.key == "location"}
+    return sorted(posixpath.normpath(each.replace("\\", "/")) for each in named)
 
 
 def convert(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views, str]:
@@ -53,7 +67,7 @@ def convert_to_view(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views
     if opset not in OPSETS:
         raise InputError(f"it uses opset {opset}, and d4r reads {OPSETS[0]} to {OPSETS[-1]}; export it again")
     nodes = needed_nodes(graph)
-    unknown = {name for node in nodes for name in node.input} - {each.name for each in graph.initializer}
+    unknown = {name for node in nodes for name in node.input} - stored_tensors(graph).keys()
     inputs = [each for each in graph.input if each.name in unknown]
     if len(inputs) != 1:
         names = ", ".join(f"{each.name!r:.40}" for each in inputs[:8])

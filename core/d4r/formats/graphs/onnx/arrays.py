@@ -128,6 +128,7 @@ def _pad(call: NodeCall) -> View:
     view, pads, sizing = call.view(), call.sized(1, "pads"), call.sizing
     axes = [view.axis(axis) for axis in call.integers(3, None, range(view.rank))]
     size, origin = list(call.net.shapes[view.tensor].grid), [0, 0]
+    kept, mode = list(size), call.attribute("mode", "constant")
     for place, axis in enumerate(axes):
         own = view.picture_axis(axis)
         lead = sizing.constant("padding at the top or left", call.element(1, place, "pads"))
@@ -140,16 +141,18 @@ def _pad(call: NodeCall) -> View:
                 raise InputError("d4r pads only rows and columns")
             continue
         origin[own] = -lead
+        trail = added(sizing.typical) - lead if sizing.is_constant(added) else 0
+        kept[own] += min(lead, 0) + min(trail, 0)
         size[own] = _padded(call, size[own], own, added, lead)
     if not any(origin) and tuple(size) == call.net.shapes[view.tensor].grid:
         return view
-    op = Canvas(
-        tuple(size),
-        tuple(origin),
-        call.attribute("mode", "constant"),
-        float(call.constant(2, "value", 0).item()),
-    )
-    return view._replace(tensor=call.net.add(op, view.tensor))
+    tensor = view.tensor
+    if mode in ("wrap", "reflect") and tuple(kept) != call.net.shapes[tensor].grid:
+        # What is cut off must not come back as padding.
+        tensor = call.net.add(Canvas(tuple(kept), tuple(max(each, 0) for each in origin)), tensor)
+        origin = [min(each, 0) for each in origin]
+    op = Canvas(tuple(size), tuple(origin), mode, float(call.constant(2, "value", 0).item()))
+    return view._replace(tensor=call.net.add(op, tensor))
 
 
 def _padded(call: NodeCall, length: Length, axis: int, added: Callable[[Trial], int], lead: int) -> Length:

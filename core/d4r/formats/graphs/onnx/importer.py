@@ -1,6 +1,8 @@
 """Walks an ONNX graph. Each value is a constant, an array that follows from sizes, or a view of a picture."""
 
+import heapq
 from collections.abc import Callable, Iterable, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -88,22 +90,37 @@ class NodeCall(Conversion):
         return value if isinstance(value, View) else self.floats(place)
 
 
+def stored_tensors(graph: onnx.GraphProto) -> dict[str, Any]:
+    sparse = {each.values.name: each for each in graph.sparse_initializer}
+    return sparse | {each.name: each for each in graph.initializer}
+
+
 def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """List the nodes that the first output depends on."""
+    """List the nodes that the first output depends on, in the file's order as far as that can be run."""
     if len(graph.node) > MAX_NODES:
         raise InputError(f"it has {len(graph.node)} nodes; the limit is {MAX_NODES}")
     made = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
-    wanted, nodes = {graph.output[0].name}, []
-    for at in reversed(range(len(graph.node))):
-        if wanted.intersection((node := graph.node[at]).output):
-            if any(made.get(name, -1) >= at for name in node.input):
-                raise InputError(
-                    f"node {_label(node)!r:.80} reads what comes after it: "
-                    "the graph has a cycle, or is not sorted"
-                )
-            wanted.update(filter(None, node.input))
-            nodes.append(node)
-    return nodes[::-1]
+    sorter, seen = TopologicalSorter[int](), set()
+    waiting = [made[graph.output[0].name]] if graph.output[0].name in made else []
+    while waiting:
+        if (at := waiting.pop()) not in seen:
+            seen.add(at)
+            earlier = [made[name] for name in graph.node[at].input if name in made]
+            sorter.add(at, *earlier)
+            waiting += earlier
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise InputError(
+            f"the graph has a cycle, at node {_label(graph.node[error.args[1][0]])!r:.80}"
+        ) from None
+    nodes, ready = [], list[int]()
+    while sorter.is_active():
+        for at in sorter.get_ready():
+            heapq.heappush(ready, at)
+        sorter.done(at := heapq.heappop(ready))
+        nodes.append(graph.node[at])
+    return nodes
 
 
 def _label(node: onnx.NodeProto) -> str:
@@ -134,7 +151,7 @@ class Importer:
         self._folder = ConstantFolder(opset, lambda: reader.bytes_read)
 
     def run(self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> Value | None:
-        values, stored = self._values, {each.name: each for each in graph.initializer}
+        values, stored = self._values, stored_tensors(graph)
         _check_supported(nodes, set(values))
         for node in nodes:
             self._views.net.label = label = _label(node)
@@ -153,7 +170,7 @@ class Importer:
         call = NodeCall(node, inputs, self._views, self._opset)
         if node.op_type == "Constant":
             value = helper.get_attribute_value(node.attribute[0])
-            if isinstance(value, onnx.TensorProto):
+            if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
                 return self._reader.read(value)
             return np.array(value, np.float32 if "float" in node.attribute[0].name else np.int64)
         if node.op_type == "Shape":
@@ -166,6 +183,7 @@ class Importer:
 
     def _shape(self, value: Value, part: slice) -> Value:
         if isinstance(value, View):
+            self._views.check_cuts([value.tensor])
             return Sized(lambda trial: np.array(self._views.shape(value, trial)[part], np.int64))
         if isinstance(value, Sized):
             return Sized(lambda trial: np.array(value.at(trial).shape[part], np.int64), value.depth + 1)

@@ -147,9 +147,15 @@ def _resize(call: NodeCall) -> View:
     if any(value != unchanged[axis] for axis, value in wanted.items() if axis == layout.index("c")):
         raise InputError("d4r resizes only rows and columns")
     if not has_sizes:
-        return call.views.view(
-            call.net.scale(source, [wanted.get(axis, 1) for axis in spatial], mode, **settings), layout
-        )
+        factors = [wanted.get(axis, 1) for axis in spatial]
+        if is_old and mode == "nearest" and min(factors) < 1:
+            # Before opset 11, an axis that shrinks is rounded up, and one that grows is rounded down.
+            smaller = [min(each, 1) for each in factors]
+            source = call.net.scale(source, smaller, mode, **settings | {"rounding": "up"})
+            factors = [max(each, 1) for each in factors]
+            if max(factors) == 1:
+                return call.views.view(source, layout)
+        return call.views.view(call.net.scale(source, factors, mode, **settings), layout)
     size = list(call.net.shapes[source].grid)
     for own, axis in enumerate(spatial):
         if axis in axes:
