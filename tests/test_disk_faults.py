@@ -15,6 +15,7 @@ import clips
 from d4r.files import relayed
 from d4r.media.metadata import Metadata
 from d4r.media.pictures import Bitmap, read_picture, write_picture
+from d4r.pipelines import ledger
 from helpers import d4r_command, d4r_process
 
 RUN = ("run", "-m", "bicubic", "--backend", "cpu")
@@ -39,7 +40,7 @@ def on_a_disk_with(room, *arguments):
 
 
 def names(folder="."):
-    return sorted(each.name for each in Path(folder).iterdir())
+    return sorted(each.name for each in Path(folder).iterdir() if each.name != ledger.NAME)
 
 
 @pytest.mark.parametrize(

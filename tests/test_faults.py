@@ -154,10 +154,10 @@ def test_the_command_leaves_right_files_or_none(command, tmp_path, expected):
     assert (done.returncode, [each.name for each in tmp_path.iterdir()]) == (1, ["in"])
     assert "error: card failed" in done.stderr
     done = command(FaultyBackend(lambda _, call, count: call == "submit" and count > 13), "in", "-o", "out")
-    assert done.returncode == 1 and 0 < len(list((tmp_path / "out").iterdir())) < 5
+    assert done.returncode == 1 and 0 < len(list((tmp_path / "out").glob("*.png"))) < 5
     done = command(FaultyBackend(at("submit", 3)), "in", "-o", "out")
     assert done.returncode == 0 and "reopened" in done.stderr
-    results = [read_picture(each).colour for each in sorted((tmp_path / "out").iterdir())]
+    results = [read_picture(each).colour for each in sorted((tmp_path / "out").glob("*.png"))]
     np.testing.assert_array_equal(results, expected)
 
 

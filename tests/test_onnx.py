@@ -188,6 +188,22 @@ def test_a_file_s_own_functions_and_sparse_weights_are_read(tmp_path):
     assert_agrees_at_sizes(tmp_path / "net.onnx")
 
 
+def test_pictures_may_come_and_go_as_bytes(tmp_path):
+    def saved(body):
+        ends = "(uint8[1,h,w,3] x) => (uint8[1,h,w,3] y) <float gain = {0.7}, float top = {255}>"
+        text = f'<ir_version: 8, opset_import: ["": 17]> g {ends} {{{body}}}'
+        onnx.save(parser.parse_model(text), tmp_path / "net.onnx")
+        return tmp_path / "net.onnx"
+
+    path = saved("f = Cast<to=1>(x) m = Mul(f, gain) r = Round(m) c = Clip(r, , top) y = Cast<to=2>(c)")
+    image = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+    (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": image[None]})
+    result = evaluate(d4r.load(path).graph, image / np.float32(255))
+    np.testing.assert_allclose(result * 255, expected[0], atol=0.501)
+    with pytest.raises(d4r.InputError, match="Add on bytes"):
+        d4r.load(saved("y = Add(x, x)"))
+
+
 def test_channels_may_come_last(tmp_path):
     body = 't = Transpose<perm=[0,3,1,2]>(x) c = Conv<auto_pad="SAME_UPPER">(t, weight) '
     body += "y = Transpose<perm=[0,2,3,1]>(c)"

@@ -1,6 +1,7 @@
 """A tree of pictures and videos. Reading, the device and writing overlap, and a bad file stops nothing."""
 
 import copy
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -158,7 +159,8 @@ def run_folder(context: RunContext, source: Path, output: Path) -> Outcome:
     finally:
         failed = {path.absolute() for path, _ in outcome.failures}
         for entry in entries:
-            if entry.source.absolute() in failed:
+            # A cluster's workers may still finish what they were given.
+            if entry.source.absolute() in failed or not (context.cluster or os.access(entry.output, os.F_OK)):
                 ledger.withdraw(entry.output)
         ledger.tidy()
     return outcome

@@ -17,7 +17,9 @@ from d4r.formats.graphs.onnx.tensors import FLOATS, TensorReader
 from d4r.formats.graphs.views import View
 from d4r.model import Model
 
-OPSETS = range(7, 29)
+OPSETS = range(7, 30)
+
+_MOVES = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Gather", "Slice")
 
 # ONNX's name for each range of a picture → the factor and term that take 0..1 there.
 _RANGES = {"nominalrange_0_255": (255, 0), "normalized_1_1": (2, -1), "nominalrange_16_235": (219, 16)}
@@ -67,11 +69,15 @@ def convert_to_view(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views
     if opset not in OPSETS:
         raise InputError(f"it uses opset {opset}, and d4r reads {OPSETS[0]} to {OPSETS[-1]}; export it again")
     nodes = needed_nodes(graph)
+    if _is_bytes(graph.output[0]):
+        _leave_unrounded(nodes)
     unknown = {name for node in nodes for name in node.input} - stored_tensors(graph).keys()
     inputs = [each for each in graph.input if each.name in unknown]
     if len(inputs) != 1:
         names = ", ".join(f"{each.name!r:.40}" for each in inputs[:8])
         raise InputError(f"it has {len(inputs)} inputs ({names}); d4r runs networks that take one picture")
+    if _is_bytes(inputs[0]):
+        _check_cast_first(nodes, inputs[0].name)
     views, layout = _views(inputs[0], graph)
     factor, term, is_bgr = _convention(proto, inputs[0])
     source = views.net.pick(views.net.input, [2, 1, 0]) if is_bgr else views.net.input
@@ -85,10 +91,34 @@ def convert_to_view(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views
     return views, output
 
 
+def _is_bytes(picture: onnx.ValueInfoProto) -> bool:
+    return bool(picture.type.tensor_type.elem_type == onnx.TensorProto.UINT8)
+
+
+def _check_cast_first(nodes: list[onnx.NodeProto], picture: str) -> None:
+    """Arithmetic on bytes would wrap and round, unlike d4r's."""
+    in_bytes = {picture}
+    for node in nodes:
+        if in_bytes.intersection(node.input) and node.op_type not in ("Cast", "Shape"):
+            if node.op_type not in _MOVES:
+                raise InputError(f"it does {node.op_type!s:.40} on bytes; export it with floats as its input")
+            in_bytes.update(node.output)
+
+
+def _leave_unrounded(nodes: list[onnx.NodeProto]) -> None:
+    """Take out the last conversion to bytes, since d4r rounds the result to its file's own depth."""
+    wanted = nodes[-1].output[:1] if nodes else []
+    for node in reversed(nodes):
+        if node.output[:1] == wanted and node.op_type in ("Cast", "Round", "Clip", *_MOVES):
+            if node.op_type in ("Cast", "Round"):
+                node.op_type = "Identity"
+            wanted = node.input[:1]
+
+
 def _views(picture: onnx.ValueInfoProto, graph: onnx.GraphProto) -> tuple[Views, str]:
     described = picture.type.tensor_type
-    if described.elem_type not in FLOATS:
-        raise InputError("its input is not of floats; export it without the conversion from integers")
+    if described.elem_type not in FLOATS and not _is_bytes(picture):
+        raise InputError("its input is of neither floats nor bytes; export it without the conversion")
     sizes = [max(each.dim_value, 0) for each in described.shape.dim] or [0] * 4
     if len(sizes) not in (3, 4):
         raise InputError(f"its input has {len(sizes)} axes, so it is no picture")
@@ -113,5 +143,6 @@ def _metadata(proto: onnx.ModelProto) -> dict[str, str]:
 def _convention(proto: onnx.ModelProto, picture: onnx.ValueInfoProto) -> tuple[float, float, bool]:
     """The factor and term that take 0..1 to its range, and whether it is BGR."""
     metadata = _metadata(proto) if picture.type.denotation == "IMAGE" else {}
-    factor, term = _RANGES.get(metadata.get("image.nominalpixelrange", "").lower(), (1, 0))
+    plain = (255, 0) if _is_bytes(picture) else (1, 0)
+    factor, term = _RANGES.get(metadata.get("image.nominalpixelrange", "").lower(), plain)
     return factor, term, metadata.get("image.bitmappixelformat", "").lower() == "bgr8"
