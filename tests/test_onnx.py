@@ -152,6 +152,13 @@ def test_a_slice_stops_at_the_edge(tmp_path, pool, ends):
     assert_agrees_at_sizes(written(tmp_path, body, starts=[2, -9999], ends=ends, axes=[2, 3], **NUMBERS))
 
 
+def test_a_margin_may_be_cut_from_a_tensor_that_has_lost_one(tmp_path):
+    body = "s = Slice(x, starts, ends, axes) y = Slice(s, starts, ends, axes)"
+    model = d4r.load(written(tmp_path, body, starts=[4, 4], ends=[-4, -4], axes=[2, 3]))
+    image = np.random.default_rng(0).random((3, 5, 3), np.float32)
+    np.testing.assert_array_equal(evaluate(model.graph, image), image)
+
+
 def test_a_slice_of_no_certain_size_is_otherwise_refused(tmp_path):
     body = "s = Slice(x, starts, ends, axes) r = Sigmoid(s) p = GlobalAveragePool(r) y = Sub(x, p)"
     with pytest.raises(d4r.InputError, match="ends at a fixed row or column"):

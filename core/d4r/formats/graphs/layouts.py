@@ -191,7 +191,8 @@ class Layouts:
             is_free and -(typical.start or 0) > MAX_LENGTH_TERM,
             is_free and has_fixed_end and (typical.stop or 0) > MAX_LENGTH_TERM,
         )
-        overhangs = is_free and has_fixed_end and size[own].at(1) < (typical.stop or 0) <= MAX_LENGTH_TERM
+        shortest = max(size[own].at(1), 1)
+        overhangs = is_free and has_fixed_end and shortest < (typical.stop or 0) <= MAX_LENGTH_TERM
 
         def bounds(trial: Trial) -> tuple[int, int, int]:
             first, last, length = part(trial).start, part(trial).stop, self.shape(view, trial)[axis]
