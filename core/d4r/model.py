@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from d4r.errors import InputError
 from d4r.graph import Graph
@@ -10,6 +11,19 @@ from d4r.graph.fitting import is_fitted
 KERNELS = "kernels/"
 """The names of prebuilt kernels begin with this."""
 _LOWEST_SAFE_PSNR = 50.0
+
+
+class Conventions(NamedTuple):
+    """What a network expects of the program that runs it."""
+
+    takes: float = 1
+    """This is the value of white in its input."""
+    gives: float = 1
+    """This is the value of white in its output."""
+    residual: str = "none"
+    """If it gives only a residual, this is how the input is enlarged to be added."""
+    resembles: bool | None = None
+    """This says whether its result resembled its input, if it was probed."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +42,10 @@ class Model:
     """This says where each named value first stands in the text of its effects, for messages."""
     extras: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """An exact export needs these files besides the graph."""
+    conventions: Conventions | None = None
+    """These were found or given at load, and are part of the graph already."""
+    is_on_demand: bool = False
+    """If this is set, its network is left out for a result that is no larger than the picture."""
 
     def __post_init__(self) -> None:
         if not is_fitted(self.graph):

@@ -30,6 +30,10 @@ _KERNEL_COLUMNS = {
 _PICTURE_FACTS = (
     "scale",
     "reach",
+    "input_range",
+    "output_range",
+    "residual",
+    "resembles_input",
     "flops_per_pixel",
     "safe_precision",
     "f16_psnr",
@@ -95,13 +99,17 @@ def _stages(graph: Graph) -> list[dict[str, Any]]:
 
 
 def _describe(model: Model) -> dict[str, Any]:
-    graph, rules = model.graph, size_rules(model.graph)
+    graph, rules, found = model.graph, size_rules(model.graph), model.conventions
     report = {
         "name": model.name,
         "architecture": model.architecture,
         "scale": model.scale,
         "input_channels": model.input_channels,
         "output_channels": model.output_channels,
+        "input_range": found and found.takes,
+        "output_range": found and found.gives,
+        "residual": found and found.residual,
+        "resembles_input": found and found.resembles,
         "reach": model.reach,
         "tiles_exactly": graph.can_tile,
         "minimum_size": rules.minimum,

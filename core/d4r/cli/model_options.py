@@ -24,7 +24,16 @@ class ModelOptions:
     fx: Fx = None
     value_range: Annotated[
         float | None,
-        typer.Option("--range", help="What the network takes for white, if it is not 1: often 255."),
+        typer.Option(
+            "--range", help="What the network takes for white, such as 255. By default it is found."
+        ),
+    ] = None
+    residual: Annotated[
+        str | None,
+        typer.Option(
+            metavar="none|nearest|bilinear|bicubic",
+            help="Add the input, so enlarged, to the network's output. By default it is found.",
+        ),
     ] = None
     colour: Annotated[
         str | None, typer.Option(metavar="luma|channels", help="How a one-channel model takes colour.")
@@ -43,5 +52,5 @@ class ModelOptions:
     blend: Annotated[float | None, _cnn2("--blend", "0 to 1: the network's share of the result.")] = None
     network_alpha: Annotated[bool | None, _cnn2("--network-alpha", "Take alpha from the network.")] = None
 
-    def load(self, source: str | None, **more: Any) -> Model:
+    def load(self, source: str | list[str] | None, **more: Any) -> Model:
         return load(source, **vars(self), **more)

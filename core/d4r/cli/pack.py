@@ -18,7 +18,9 @@ from d4r.tools.probes import worst_f16_psnr
 
 def pack(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.d4r")],
-    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help=common.MODEL_HELP)] = None,
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="[SOURCE]...", help=common.MODEL_HELP)
+    ] = None,
     *,
     shaping: ModelOptions,
     frame: FrameOption = None,
@@ -36,11 +38,11 @@ def pack(
     wgsl: Annotated[bool, typer.Option("--wgsl", help="Build WGSL into it.")] = False,
     overwrite: common.OverwriteOption = False,
 ) -> None:
-    """Make a .d4r package from a model file, a capture or effects."""
-    if source is None and shaping.fx is None:
+    """Make a .d4r package from model files in series, a capture or effects."""
+    if not sources and shaping.fx is None:
         raise InputError("give a model to pack, or --fx, or both")
-    model = shaping.load(source, frame=frame, ldr=ldr)
-    check_destination(output, overwrite=overwrite, sources=common.existing(source, shaping.fx))
+    model = shaping.load(sources, frame=frame, ldr=ldr)
+    check_destination(output, overwrite=overwrite, sources=common.existing(*sources or (), shaping.fx))
     architectures = [name.strip().lower() for names in hip or () for name in names.split(",")]
     kernels = prebuild(model.graph, architectures, spirv=spirv, wgsl=wgsl)
     if dropped := model.kernels.keys() - kernels.keys():

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
@@ -19,7 +20,7 @@ from d4r.engine.engine import Engine
 from d4r.engine.scheduler import PrecisionChoice
 from d4r.engine.values import NamedValues
 from d4r.errors import InputError
-from d4r.loading import DEFAULT_TEMPORAL_MODEL
+from d4r.loading import DEFAULT_MODEL, DEFAULT_TEMPORAL_MODEL
 from d4r.media import CONTAINERS, FrameFormat
 from d4r.model import Model
 from d4r.pipelines import Settings
@@ -49,7 +50,10 @@ def run(
             "--output", "-o", help="A file, a folder or -. By default INPUT_MODEL, beside the input."
         ),
     ] = None,
-    model_name: Annotated[str | None, typer.Option("--model", "-m", help=common.MODEL_HELP)] = None,
+    model_names: Annotated[
+        list[str] | None,
+        typer.Option("--model", "-m", help=f"{common.MODEL_HELP} Repeat it to run several in order."),
+    ] = None,
     *,
     shaping: ModelOptions,
     scale: file_options.Scale = None,
@@ -90,21 +94,22 @@ def run(
 ) -> None:
     """Run a model or effects on pictures or video, or a temporal model on rendered frames."""
     started = time.perf_counter()
-    model = shaping.load(model_name or (DEFAULT_TEMPORAL_MODEL if lists_frames(source) else None))
+    names = model_names or []
+    model = _model(names, shaping, source, may_enlarge=size is not None or (scale or 1) > 1)
     values = dict(map(_setting, named_values or ())) | ({} if seconds is None else {"t": seconds})
     NamedValues(model, ()).read(values)
     settings = files.settings(
         values=values,
         extra_inputs={name: path for name, path in (("other", other), ("depth", depth)) if path},
         overwrite=overwrite,
-        protected=common.existing(model_name, shaping.fx),
+        protected=common.existing(*names, shaping.fx),
     )
     options = files.by_flag() | {
         "--tile": tile, "--precision f32": precision == "f32" or None, "--exact": exact or None,
         "--other": other, "--depth": depth, "--time": seconds, "--scale": scale, "--size": size,
         "--wrap": wrap or None, "--cluster": cluster,
     }  # fmt: skip
-    label, report = Path(model_name or model.name).stem, Terminal()
+    label, report = "+".join(Path(each).stem for each in names or [model.name]), Terminal()
 
     engine_options: dict[str, Any] = {
         "backend": backend, "precision": precision, "device": device, "memory": common.memory_bytes(memory),
@@ -125,7 +130,7 @@ def run(
     advice, workers = report.before_work, None
     wanted = settings.suffix or (output.suffix.lower() if output else "")
     with recognised(source, wanted) as given, common.native_messages_hidden():
-        _check_fit(model, model_name or model.name, given.kind, source, settings, options)
+        _check_fit(model, " + ".join(names) or model.name, given.kind, source, settings, options)
         if given.kind == "a frames.json":
             folder = output or source.with_name(f"{source.stem}_{label}")
             frames = cast(FrameFormat, (settings.suffix or ".exr")[1:])
@@ -148,6 +153,15 @@ def run(
     common.say(f"{result.text}, {model.name} on {where}, {time.perf_counter() - started:.1f} s")
     if result.has_failures:
         raise typer.Exit(1)
+
+
+def _model(names: list[str], shaping: ModelOptions, source: Path, *, may_enlarge: bool) -> Model:
+    """Effects run alone, but the built-in upscaler goes before them for a picture that is to grow."""
+    if not names and lists_frames(source):
+        return shaping.load(DEFAULT_TEMPORAL_MODEL)
+    if not names and shaping.fx is not None and may_enlarge:
+        return replace(shaping.load(DEFAULT_MODEL), is_on_demand=True)
+    return shaping.load(names)
 
 
 def _connected(address: str | None, *arguments: Any) -> AbstractContextManager["Cluster | None"]:

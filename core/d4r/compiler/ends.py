@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4r.graph import Channels, Effects, Graph, Input, Node, Op, Resize
+from d4r.graph import Channels, Effects, Elementwise, Graph, Input, Node, Op, Resize
 from d4r.graph.conversions import LUMA, ChromaInput, FromPlanes, Layout, Rescale, ToPlane, Yuv
 
 PLANES_IN, PLANES_OUT = (tuple(f"<{plane} {end}>" for plane in "YUV") for end in ("in", "out"))
@@ -18,6 +18,21 @@ class Ends(NamedTuple):
     gives_grey: bool = False
     masks: int = 0
     """So many planes, such as alpha, go round the network. They are enlarged and moved as the picture is."""
+    stays_positive: bool = False
+    """If this is set, resampling may not ring below 0."""
+
+
+def _for_mask(network: Graph) -> list[Op]:
+    """Effects count in pixels, so each moves a mask at the size at which it moves the picture."""
+    ops: list[Op] = []
+    scale = 1
+    for node in network.nodes:
+        if isinstance(node.op, Effects) and not node.op.is_local:
+            factor = max(1, network.shapes[node.name].scale // scale)
+            ops += [Resize(factor, "bicubic")] * (factor > 1 or not ops)
+            ops += [node.op.geometry, Channels((0,))]
+            scale *= factor
+    return ops + [Resize(network.scale // scale, "bicubic")] * (network.scale > scale or not ops)
 
 
 def with_ends(network: Graph, ends: Ends) -> Graph:
@@ -40,14 +55,13 @@ def with_ends(network: Graph, ends: Ends) -> Graph:
         return source
 
     rescaling = [Rescale(1, network.scale), Rescale(0, network.scale)] * ends.rescales
-    moves = [op.geometry for node in network.nodes if isinstance(op := node.op, Effects) and not op.is_local]
     masks = []
     for label in (f"mask {number}" for number in range(ends.masks)):
         nodes.append(Node(f"<{label}>", Input(1)))
-        moved = [*moves, Channels((0,))] if moves else []
-        masks.append(follow(f"<{label}>", label, [Resize(network.scale, "bicubic"), *moved, *rescaling]))
+        masks.append(follow(f"<{label}>", label, [*_for_mask(network), *rescaling]))
     greying = [ToPlane((*LUMA.tolist(), 0.0))] * ends.gives_grey
-    picture = follow(network.output, "result", [*rescaling, *greying])
+    flooring = [Elementwise("relu")] * ends.stays_positive
+    picture = follow(network.output, "result", [*rescaling, *flooring, *greying])
     if not (result := ends.result):
         return Graph(nodes, (picture, *masks))
     rows, layouts = result.from_rgb().tolist(), (Layout(), result.chroma, result.chroma)

@@ -27,6 +27,7 @@ from d4r.errors import Error, InputError
 from d4r.executable import Executable
 from d4r.graph.output_size import Sizing
 from d4r.model import Model
+from d4r.networks.light import Light
 from d4r.runtime import dlpack
 from d4r.runtime.arrays import Pool, copy
 
@@ -50,7 +51,8 @@ class Engine:
         memory: a budget in bytes for each device, which tiling keeps to.
         matrix_units: False runs convolutions without them.
         prebuilt: use the kernels that the model's package carries. They are code: trust their source.
-        scale: the result's size over the picture's, if it is not to be the model's own.
+        scale: the result's size over the picture's, if it is not to be the model's own. For a much larger
+            one, the network runs again on its result.
         output_size: the result's width and height. For pictures, one may be None, and follows the other.
         wrap: take the picture to repeat beyond its edges, so that a texture stays seamless.
         output_format: `rgb10a2` packs a temporal model's result into one uint32 a pixel.
@@ -182,6 +184,7 @@ class Engine:
         out: Any = None,
         masks: Sequence[NDArray[Any]] = (),
         count: int = 0,
+        light: Light | None = None,
     ) -> Frame:
         """Check a frame, and make it ready to submit. Any thread may do so for arrays on the host.
 
@@ -191,6 +194,7 @@ class Engine:
             masks: planes such as alpha, which go round the network. They are enlarged bicubically, and moved
                 as effects move the picture.
             count: the frame's number, where `values` gives neither that nor its time.
+            light: given for a picture of linear light, which networks then see through a curve.
         """
         given = dict(values)
         image = given.pop("color", given.pop("image", None)) if image is None else image
@@ -202,7 +206,7 @@ class Engine:
             given[name] = self._taken(given[name])
         if self.model.is_temporal:
             return self._framer.of_rendering(image, given, named, out)
-        return self._framer.of_picture(image, given, named, out, masks)
+        return self._framer.of_picture(image, given, named, out, masks, light)
 
     def _taken(self, value: Any) -> Any:
         is_tensor = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")

@@ -9,12 +9,15 @@ import numpy as np
 from d4r.compiler.ends import PLANES_IN, Ends, with_ends
 from d4r.engine.frames import Frame, Planes
 from d4r.engine.history import History
+from d4r.engine.mending import mended
+from d4r.engine.variants import Variants
 from d4r.errors import InputError
 from d4r.graph import Cnn2Layer, FrameValues, Graph, Sizes
 from d4r.graph.output_size import Sizing
 from d4r.graph.temporal import IMAGES
 from d4r.model import Model
-from d4r.networks.adapters import for_colour, is_grey
+from d4r.networks.effects import OTHER
+from d4r.networks.light import Light
 from d4r.reference import to_unit
 from d4r.runtime.arrays import Pool
 from d4r.runtime.dlpack import DeviceArray
@@ -39,7 +42,7 @@ class Framer:
         self._history, self._pool, self._is_upscaler = history, pool, _is_upscaler(model.graph)
         self._with_ends: Callable[[Graph, Ends], Graph] = cache(with_ends)
         self._outline = lru_cache(self._outline_of)
-        self._for_colour = cache(lambda: for_colour(model).graph if is_grey(model.graph) else model.graph)
+        self._variants = Variants(model)
 
     def of_picture(
         self,
@@ -48,33 +51,38 @@ class Framer:
         named: Mapping[str, float],
         out: object,
         masks: Sequence[object],
+        light: Light | None,
     ) -> Frame:
         """A grey picture goes through a colour network as RGB, and comes back as the result's luma."""
         picture = checked_array(image)
-        network, graph, sizes, shape = self._outline(picture.shape, len(masks))
+        network, graph, sizes, shape = self._outline(picture.shape, len(masks), _other_width(given), light)
         (width, height), result = sizes.input, self._result(picture, shape, picture.dtype, out)
-        inputs = {graph.input: _known(picture), **_extra_inputs(network, given, width, height)}
+        inputs = {graph.input: _finite(picture), **_extra_inputs(network, given, width, height)}
         outputs = {graph.output: self._target(result)}
         for at, mask in enumerate(masks):
             inputs[graph.inputs[at - len(masks)]] = plane = _checked_extra("a mask", mask, (height, width, 1))
             outputs[graph.outputs[at + 1]] = self._pool.allocate((*shape[:2], 1), plane.dtype)
         frame = Frame.of(graph, inputs, outputs, FrameValues(sizes, values=named), self._wraps)
-        frame.out, frame.is_deep = result, picture.dtype.char == "H"
+        frame.out, frame.is_deep = result, picture.dtype.char == "H" or light is not None
         return frame
 
-    def _outline_of(self, shape: tuple[int, ...], masks: int) -> tuple[Graph, Graph, Sizes, tuple[int, ...]]:
+    def _outline_of(
+        self, shape: tuple[int, ...], masks: int, other_width: int | None, light: Light | None
+    ) -> tuple[Graph, Graph, Sizes, tuple[int, ...]]:
         """Return the network for such a picture, that between its ends, the sizes, and the result's shape."""
         height, width, channels = (*shape, 1)[:3]
         size = self._sizing.of(width, height)
-        network = self._for_colour() if channels == 3 else self._graph
+        network = self._variants.choose(Sizes((width, height), size), channels, other_width, light)
         if channels != network.input_channels and (channels, network.input_channels) != (1, 3):
             raise InputError(
                 f"the model takes {network.input_channels} channels, but the picture has {channels}"
             )
+        rescales = size != (width * network.scale, height * network.scale)
         ends = Ends(
-            rescales=size != (width * network.scale, height * network.scale),
+            rescales=rescales,
             gives_grey=channels == 1 and network.input_channels == network.output_channels == 3,
             masks=masks,
+            stays_positive=rescales and light is not None and not light.is_signed,
         )
         results = 1 if ends.gives_grey else network.output_channels
         result = size[::-1] + (results,) * (len(shape) == 3 or results > 1)
@@ -83,11 +91,9 @@ class Framer:
     def of_planes(
         self, source: Planes, target: Planes, given: Mapping[str, Any], named: Mapping[str, float]
     ) -> Frame:
-        network, (height, width), size = (
-            self._for_colour(),
-            source.arrays[0].shape,
-            target.arrays[0].shape[::-1],
-        )
+        (height, width), size = source.arrays[0].shape, target.arrays[0].shape[::-1]
+        sizes = Sizes((width, height), (size[0], size[1]))
+        network = self._variants.choose(sizes, 3, _other_width(given), None)
         if (network.input_channels, network.output_channels) != (3, 3):
             raise InputError("video needs a model that takes and gives RGB, or one channel")
         rescales = size != (width * network.scale, height * network.scale)
@@ -97,7 +103,7 @@ class Framer:
             for names, planes in ((PLANES_IN, source), (graph.outputs, target))
         )
         inputs |= _extra_inputs(network, given, width, height)
-        values = FrameValues(Sizes((width, height), (size[0], size[1])), values=named)
+        values = FrameValues(sizes, values=named)
         frame = Frame.of(graph, inputs, outputs, values, self._wraps)
         frame.is_deep = source.yuv.bits > _DEEPEST_FOR_F16
         return frame
@@ -182,6 +188,16 @@ def _known(array: Array) -> Array:
     return array if array.ndim == 3 else array[..., None]
 
 
+def _finite(array: Array) -> Array:
+    known = _known(array)
+    return mended(known) if isinstance(known, np.ndarray) else known
+
+
+def _other_width(given: Mapping[str, object]) -> int | None:
+    other = given.get(OTHER)
+    return None if other is None else checked_array(other).shape[1]
+
+
 def _extra_inputs(graph: Graph, given: Mapping[str, object], width: int, height: int) -> dict[str, Array]:
     pictures = {}
     for name in graph.inputs[1:]:
@@ -202,7 +218,7 @@ def _checked_extra(name: str, given: object, wanted: tuple[int, int, int]) -> Ar
     if shape[:2] != wanted[:2] or shape[2] not in (1, wanted[2]):
         found, needed = (f"{each[1]}×{each[0]} with {each[2]} channels" for each in (shape, wanted))
         raise InputError(f"{name} must be {needed}, but it is {found}")
-    return _known(picture)
+    return _finite(picture)
 
 
 def _guide(name: str, values: Mapping[str, Any], sizes: Sizes) -> Array:

@@ -1,11 +1,13 @@
 """The operations of CNN2 networks. docs/cnn2.md gives the maths."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 
 from d4r.errors import InputError
+from d4r.graph.axes import Length
 from d4r.graph.checks import check_array, check_choice, check_shape
 from d4r.graph.ops import Floats, PictureOp
-from d4r.graph.shapes import Shape, merged_axes
+from d4r.graph.shapes import Grid, Shape, merged_axes
 
 MAX_KERNEL_SIZE = 15
 MIP_LEVELS = (0, 1, 2, 3)
@@ -15,10 +17,11 @@ WAVES = ("u", "v")
 
 
 def _shape(channels: int, reach: int, inputs: tuple[Shape, ...], *wanted: int) -> Shape:
-    if [(each.channels, each.grid) for each in inputs] != [
-        (count, Shape(1).grid) for count in wanted[: len(inputs)]
-    ]:
-        raise InputError(f"it takes pictures of the input's size, with {wanted} channels")
+    grid = Grid.square(Length(Fraction(max(1, inputs[0].scale))))
+    if [(each.channels, each.grid) for each in inputs] != [(count, grid) for count in wanted[: len(inputs)]]:
+        raise InputError(
+            f"it takes pictures of one whole multiple of the input's size, with {wanted} channels"
+        )
     return Shape(channels, merged_axes(inputs)).along(lambda axis: axis.widened(reach))
 
 

@@ -1,7 +1,10 @@
 """`d4r.load`: finds a model by its name or path, and applies the options."""
 
+import math
 import os
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,14 +12,20 @@ from typing import Any
 
 from d4r.errors import InputError
 from d4r.formats import hub
+from d4r.formats.package import MANIFEST
+from d4r.graph import Cnn2Layer, Graph
+from d4r.graph.checks import check_choice
 from d4r.loading.asking import first_model
-from d4r.model import Model
-from d4r.networks.adapters import for_colour, with_range
+from d4r.model import Conventions, Model
+from d4r.networks.adapters import BASES, for_colour, is_grey, with_conventions
 from d4r.networks.bicubic import bicubic
 from d4r.networks.cnn2 import configure
 from d4r.networks.effects import with_effects
+from d4r.networks.series import in_series
 
 DEFAULT_MODEL, DEFAULT_TEMPORAL_MODEL = "picture", "temporal"
+
+_Source = str | os.PathLike[str]
 
 
 def _shipped(name: str) -> Model:
@@ -33,10 +42,11 @@ _BUILT_IN: dict[str, Callable[[str], Model]] = {
 
 
 def load(
-    source: str | os.PathLike[str] | None = None,
+    source: _Source | Sequence[_Source] | None = None,
     *,
     fx: str | os.PathLike[str] | Sequence[Mapping[str, Any]] | None = None,
     value_range: float | None = None,
+    residual: str | None = None,
     colour: str | None = None,
     frame: int | None = None,
     ldr: bool = False,
@@ -51,8 +61,11 @@ def load(
     """The model in a file or folder, or the built-in one of that name. No code from the file is run.
 
     Args:
+        source: a list gives one model that runs them all in order.
         fx: effects to follow it, as text, a file or a list. With no source, there are only these.
-        value_range: what the network takes for white, such as 255, where its file does not say. By default 1.
+        value_range: what the network takes for white, such as 255. By default a probe finds it.
+        residual: how the input is enlarged to be added to the network's output: `nearest`, `bilinear`,
+            `bicubic` or `none`. By default a probe finds it.
         colour: how a one-channel model takes RGB: `luma` or `channels`.
         frame: which of a capture's frames to take it from. By default the first.
         ldr: give a temporal model's variant for colours in 0..1.
@@ -61,17 +74,23 @@ def load(
     options: dict[str, Any] = {"profile": profile, "activation": activation, "wave": wave, "border": border}
     options |= {"mip_level": mip_level, "blend": blend, "network_alpha": network_alpha}
     given = {name: value for name, value in options.items() if value is not None}
-    model = None
-    if source is not None or fx is None or given or ldr or frame is not None:
-        model = _read(DEFAULT_MODEL if source is None else source, frame, ldr)
-        model = configure(model, **given) if given else model
-    if value_range is not None or colour is not None:
-        if model is None:
-            raise InputError(
-                "a value range and a way to treat colour are for a model, and there are only effects"
-            )
-        model = model if value_range is None else with_range(model, value_range)
-        model = model if colour is None else for_colour(model, colour)
+    if value_range is not None and not (isinstance(value_range, int | float) and 0 < value_range < math.inf):
+        raise InputError(f"the value range must be a positive number, such as 255, not {value_range!r:.40}")
+    if residual is not None:
+        check_choice("residual", residual, BASES)
+    sources = [] if source is None else [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not sources and (fx is None or given or ldr or frame is not None):
+        sources = [DEFAULT_MODEL]
+    if not sources and (value_range, residual, colour) != (None, None, None):
+        raise InputError(
+            "a value range, a residual and a way to treat colour are for a model, and there are only effects"
+        )
+    models = [_read(each, frame, ldr, value_range, residual) for each in sources]
+    if given:
+        models = _where_it_fits(models, _is_cnn2, partial(configure, **given))
+    if colour is not None:
+        models = _where_it_fits(models, is_grey, partial(for_colour, way=colour))
+    model = in_series(models) if models else None
     if fx is not None:
         from d4r.formats.chains import read_chain
 
@@ -81,7 +100,40 @@ def load(
     return model
 
 
-def _read(source: str | os.PathLike[str], frame: int | None, ldr: bool) -> Model:
+def _is_cnn2(graph: Graph) -> bool:
+    return any(isinstance(node.op, Cnn2Layer) for node in graph.nodes)
+
+
+def _where_it_fits(
+    models: list[Model], fits: Callable[[Graph], bool], change: Callable[[Model], Model]
+) -> list[Model]:
+    """Apply an option to the models that it is for. If there are none, `change` says why it cannot apply."""
+    fits_any = any(fits(each.graph) for each in models)
+    return [change(each) if fits(each.graph) or not fits_any else each for each in models]
+
+
+def _read(source: _Source, frame: int | None, ldr: bool, white: float | None, residual: str | None) -> Model:
+    model, path = _find(source, frame, ldr)
+    if path and not _is_package(path):
+        from d4r.tools.conventions import find_conventions
+
+        return with_conventions(model, find_conventions(model.graph, white, residual))
+    if white or residual:
+        return with_conventions(model, Conventions(white or 1, white or 1, residual or "none"))
+    return model
+
+
+def _is_package(path: Path) -> bool:
+    """A package's graph holds the conventions that it was packed with, which a probe must not overrule."""
+    if path.is_dir():
+        return (path / MANIFEST).exists()
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        return MANIFEST in archive.namelist()
+    return False
+
+
+def _find(source: _Source, frame: int | None, ldr: bool) -> tuple[Model, Path | None]:
+    """Return the model, and its path unless it is built in."""
     path, built_in = Path(source), _BUILT_IN.get(source) if isinstance(source, str) else None
     try:
         if isinstance(source, str) and source.startswith(hub.PREFIX):
@@ -92,11 +144,11 @@ def _read(source: str | os.PathLike[str], frame: int | None, ldr: bool) -> Model
             from d4r import captures
 
             if captures.is_capture(path):
-                return captures.read_model(captures.Capture(path), frame or 0, ldr=ldr)
+                return captures.read_model(captures.Capture(path), frame or 0, ldr=ldr), path
         if frame is not None:
             raise InputError("it is not a capture, so it has no frames to choose from")
         model = built_in(str(source)) if built_in else _through_plugins(path)
-        return _as_ldr(model) if ldr else model
+        return _as_ldr(model) if ldr else model, None if built_in else path
     except InputError as error:
         raise InputError(f"cannot load the model {os.fspath(source)}: {error}") from None
     except OSError as error:

@@ -1,6 +1,5 @@
-"""Puts a network between the steps that suit it to a picture: another range of values, or colour."""
+"""Puts a network between the steps that suit it to a picture: another range, a residual's base, or colour."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,7 +7,10 @@ from d4r.errors import InputError
 from d4r.graph import Effects, Graph, GraphBuilder, Input, Resize
 from d4r.graph.checks import check_choice
 from d4r.graph.conversions import LUMA
-from d4r.model import Model
+from d4r.model import Conventions, Model
+
+BASES = ("none", "nearest", "bilinear", "bicubic")
+"""These say how the input is enlarged, to be added to a residual."""
 
 _Network = Callable[[str], str]
 
@@ -37,15 +39,22 @@ def _around(graph: Graph, channels: int, adapt: Callable[[GraphBuilder, _Network
     return net.build(copy(end, len(nodes), adapt(net, lambda source: copy(1, end, source))))
 
 
-def with_range(model: Model, white: float) -> Model:
-    """Adapt a network that takes and gives values from 0 to `white`."""
-    if not (isinstance(white, int | float) and 0 < white < math.inf):
-        raise InputError(f"the value range must be a positive number, such as 255, not {white!r:.40}")
+def with_conventions(model: Model, conventions: Conventions) -> Model:
+    """Adapt a network that has another range than 0..1, or that gives only a residual."""
+    takes, gives, residual, _ = conventions
+    if (takes, gives, residual) == (1, 1, "none"):
+        return replace(model, conventions=conventions)
+    if residual != "none" and model.input_channels != model.output_channels:
+        raise InputError("`residual` is for models that give as many channels as they take; leave it out")
 
     def adapt(net: GraphBuilder, network: _Network) -> str:
-        return net.affine(network(net.affine(net.input, white, 0)), 1 / white, 0)
+        result = net.affine(network(net.affine(net.input, takes, 0)), 1 / gives, 0)
+        if residual == "none":
+            return result
+        return net.apply("add", result, net.add(Resize(model.scale, residual), net.input))
 
-    return replace(model, graph=_around(model.graph, model.input_channels, adapt), f16_psnr=None)
+    graph = _around(model.graph, model.input_channels, adapt)
+    return replace(model, graph=graph, f16_psnr=None, conventions=conventions)
 
 
 def is_grey(graph: Graph) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from d4r.engine.engine import Engine
 from d4r.engine.frames import Frame
+from d4r.engine.mending import mended
 from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.graph import Cnn2Layer, Effects
@@ -17,6 +18,7 @@ from d4r.media.alpha import premultiply, replace_hidden, unpremultiply
 from d4r.media.amending import LONGEST_JPEG_XMP
 from d4r.media.pictures import Bitmap, bands, read_header, read_picture, writable_format, write_picture
 from d4r.pipelines import Report, Settings
+from d4r.pipelines.floats import light_of
 
 if TYPE_CHECKING:
     from d4r.pipelines.cluster import Cluster
@@ -82,6 +84,7 @@ class PictureTask:
         context, model = self._context, self._context.engine.model
         picture = read_picture(self.source)
         colour, alpha, self._is_premultiplied, self._metadata = picture
+        colour, alpha = mended(colour), None if alpha is None else mended(alpha)
         for note in self._notes(picture):
             context.report.note(f"{self.source}: {note}")
         masks = []
@@ -97,7 +100,10 @@ class PictureTask:
         if self._was_grey and context.may_tint:
             colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
         self.frame = context.engine.prepare(
-            colour, {**context.settings.values, **context.extra_inputs}, masks=masks
+            colour,
+            {**context.settings.values, **context.extra_inputs},
+            masks=masks,
+            light=light_of(model, colour),
         )
         self.frame.is_deep |= self._header.sample == "float32"
 

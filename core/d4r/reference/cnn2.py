@@ -4,16 +4,23 @@ from functools import reduce
 
 import numpy as np
 
-from d4r.graph import Cnn2Inputs, Cnn2Layer, Elementwise, FrameValues
+from d4r.graph import Cnn2Inputs, Cnn2Layer, Elementwise, FrameValues, Length
+from d4r.graph.frame import Region
 from d4r.graph.ops import Floats
+from d4r.graph.shapes import Grid
 from d4r.reference.bands import Indices, assemble
 from d4r.reference.ops import apply
+
+
+def _region(tensor: Floats, frame: FrameValues) -> Region:
+    """After an upscaler, its picture is larger than the graph's input."""
+    return frame.place.region(Grid.square(Length() * (tensor.shape[1] // frame.sizes.input[0])))
 
 
 def cnn2_inputs(op: Cnn2Inputs, inputs: list[Floats], frame: FrameValues) -> Floats:
     colour, depth = inputs
     if op.mip_level:
-        (left, top), (whole_width, whole_height) = frame.place.origins.input, frame.place.wholes.input
+        (left, top), (whole_width, whole_height) = _region(colour, frame)
         colour = _blur_rows(colour.swapaxes(0, 1), 2**op.mip_level, left, whole_width).swapaxes(0, 1)
         colour = _blur_rows(colour, 2**op.mip_level, top, whole_height)
     return np.concatenate([colour, depth], axis=2)
@@ -55,7 +62,7 @@ def cnn2_layer(op: Cnn2Layer, inputs: list[Floats], frame: FrameValues) -> Float
 def _features(op: Cnn2Layer, before: Floats, static: Floats, rows: Indices, frame: FrameValues) -> Floats:
     """A layer's 12 channels in these rows, which may lie outside, with the border at both sides."""
     height, width, _ = before.shape
-    (left, top), (whole_width, whole_height) = frame.place.origins.input, frame.place.wholes.input
+    (left, top), (whole_width, whole_height) = _region(before, frame)
     inside = rows.clip(0, height - 1)
     u = (left + np.arange(width)) / whole_width
     v = (top + inside[:, None]) / whole_height
