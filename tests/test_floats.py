@@ -45,7 +45,7 @@ def scaling(factor, term):
 def test_each_pixel_keeps_its_light(through_file, exposure, backend, suffix):
     light = lamp() * np.float32(exposure)
     result = through_file(light, backend=backend, suffix=suffix)
-    assert result.min() >= 0
+    assert result.min() >= 0.49 * light.min() and result.max() <= 1.5 * light.max()
     np.testing.assert_allclose(result.reshape(24, 2, 64, 2, 3).mean(axis=(1, 3)), light, rtol=1e-3)
     np.testing.assert_allclose(result[20:28, 92:100], light[10:18, 40:48], rtol=0.01)
 

@@ -25,6 +25,8 @@ _DIMMEST = 1e-5
 """This share of the knee is added to all light, so that black has a ratio too."""
 _HEADROOM = 1.25
 _LEVEL_WINDOW = 9
+_OVERSHOOT, _DEEPEST = 0.5, 0.5
+"""Detail may pass its neighbours by this share of their range, but not sink below this share of the least."""
 
 
 class Light(NamedTuple):
@@ -89,13 +91,35 @@ def _through_curve(net: GraphBuilder, part: Section, source: str, peak: float) -
     if part.scale == 1:
         return result
     result = net.affine(result, 1, knee * _DIMMEST)
-    block = Pool("mean", (part.scale,) * 2, stride=(part.scale,) * 2, padding=(0, 0, 0, 0))
     # The smooth step does most of the work, and the other makes each source pixel's light exact.
     for mode, wanted in (("bilinear", net.affine(source, 1, knee * _DIMMEST)), ("nearest", source)):
-        ratio = net.apply("div", wanted, net.add(block, result))
+        ratio = net.apply("div", wanted, _of_blocks(net, "mean", result, part.scale))
         if mode == "bilinear":
             gain = net.apply("exp", net.add(Resize(part.scale, mode), net.apply("log", ratio)))
         else:
             gain = net.add(Resize(part.scale, mode), ratio)
         result = net.apply("mul", result, gain)
-    return result
+    return _without_ringing(net, source, result, part.scale, knee * _DIMMEST)
+
+
+def _of_blocks(net: GraphBuilder, function: str, result: str, scale: int) -> str:
+    """Return one value for the pixels that stand for each of the source's."""
+    return net.add(Pool(function, (scale, scale), stride=(scale, scale), padding=(0, 0, 0, 0)), result)
+
+
+def _without_ringing(net: GraphBuilder, source: str, result: str, scale: int, tiny: float) -> str:
+    """Weaken each block's detail until it stays near the range of its neighbours. Its mean stays."""
+    around = Pool("max", (3, 3))
+    highest = net.add(around, source)
+    lowest = net.affine(net.add(around, net.affine(source, -1, 0)), -1, 0)
+    margin = net.affine(net.apply("sub", highest, lowest), _OVERSHOOT, 0)
+    top = net.apply("add", highest, margin)
+    bottom = net.apply("max", net.apply("sub", lowest, margin), net.affine(lowest, _DEEPEST, 0))
+    base = net.add(Resize(scale), source)
+    detail = net.apply("sub", result, base)
+    shares = []
+    for sign, room in ((1, net.apply("sub", top, source)), (-1, net.apply("sub", source, bottom))):
+        furthest = _of_blocks(net, "max", net.affine(detail, sign, 0), scale)
+        shares.append(net.apply("div", room, net.apply("max", net.clip(furthest, tiny, None), room)))
+    kept = net.apply("mul", detail, net.add(Resize(scale), net.apply("min", *shares)))
+    return net.apply("relu", net.apply("add", base, kept))

@@ -21,6 +21,8 @@ _METHOD = "conventions 1"
 _SIZE, _RIM = 16, 2
 _MAX_FLOPS, _MAX_VALUES = 1e11, 1 << 26
 """A network that needs more even for so small a picture is taken as it is."""
+_CHEAP_FLOPS = 2e9
+"""A network that needs more is run a second time only if its first result is unlike the picture."""
 _ALIKE, _BROKEN = 0.06, 0.15
 """These are RMS differences between the picture and its result, brought back to the picture's size."""
 _FAINT = 0.01
@@ -147,7 +149,8 @@ def _probe(graph: Graph, white: float | None, base: str | None) -> Conventions |
 
     plain = read(white or 1, white or 1)
     skilled = _SKILLED * _rms(enlarged("bicubic") - truth)
-    if not white and plain.error >= skilled and (graph.scale > 1 or plain.change > _BROKEN):
+    is_cheap = graph.scale > 1 and sum(map(graph.flops, graph.nodes)) * _SIZE**2 < _CHEAP_FLOPS
+    if not white and plain.error >= skilled and (is_cheap or plain.change > _ALIKE):
         ranges = [(255, 255), *[(255, 1), (1, 255)] * (base in (None, "none"))]
         other = min((read(*each) for each in ranges), key=lambda each: each.error)
         if other.error < min(skilled, _SKILLED * plain.error):
