@@ -8,13 +8,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import clips
-from d4r.files import relayed
-from d4r.media.metadata import Metadata
 from d4r.media.pictures import Bitmap, read_picture, write_picture
+from d4r.media.pictures.metadata import Metadata
 from helpers import d4r_command, d4r_process
 
 RUN = ("run", "-m", "bicubic", "--backend", "cpu")
@@ -43,7 +41,11 @@ def names(folder="."):
 
 
 @pytest.mark.parametrize(
-    "name", [f"out.{each}" for each in ("png", "jpg", "webp", "tif", "exr", "jxl", "d4r")]
+    "name",
+    [
+        f"out.{each}"
+        for each in ("png", "jpg", "webp", "tif", "exr", "jxl", "avif", "gif", "tga", "bmp", "dds", "d4r")
+    ],
 )
 def test_a_full_disk_leaves_the_old_file(name):
     command = ("pack", "bicubic") if name.endswith("d4r") else (*RUN, "in/a.png")
@@ -60,15 +62,6 @@ def test_a_full_disk_leaves_the_old_file(name):
 def test_files_larger_than_a_pipe_are_written(name):
     write_picture(Path(name), Bitmap(NOISE, metadata=Metadata(xmp=b"<x/>")))
     assert np.abs(read_picture(Path(name)).colour - NOISE.astype(int)).mean() < 6
-
-
-def test_the_relay_outlives_signals_meant_for_the_command():
-    with relayed(Path("out")) as name:
-        tee = max(psutil.Process().children(), key=psutil.Process.create_time)
-        tee.send_signal(signal.SIGINT)
-        tee.send_signal(signal.SIGTERM)
-        Path(name).write_bytes(b"whole")
-    assert Path("out").read_bytes() == b"whole"
 
 
 def test_a_full_disk_leaves_no_preset_folder():

@@ -15,8 +15,8 @@ from PIL.PngImagePlugin import PngInfo
 import d4r
 from d4r.formats import package
 from d4r.graph import Conv
-from d4r.media.metadata import Metadata
 from d4r.media.pictures import Bitmap, read_header, read_picture, write_picture
+from d4r.media.pictures.metadata import Metadata
 from d4r.testing.graphs import alone, compact, picture
 from helpers import d4r_command, d4r_process
 
@@ -148,7 +148,7 @@ def test_premultiplied_colour_does_not_darken(source, output):
     is_premultiplied, orange = source != ".png", np.float32([1, 0.5, 0.25])
     colour = orange * (disc() if is_premultiplied else np.ones((20, 20, 1), np.float32))
     write_picture(Path(f"disc{source}"), Bitmap(colour, disc(), is_premultiplied))
-    colour, alpha, is_premultiplied, _ = run(f"disc{source}", f"out{output}")
+    colour, alpha, is_premultiplied, *_ = run(f"disc{source}", f"out{output}")
     assert is_premultiplied == (output != ".png")
     expected = orange * (alpha if is_premultiplied else np.full(alpha.shape, 65535))
     np.testing.assert_allclose(colour, expected, rtol=1e-4, atol=1e-5)
@@ -208,23 +208,11 @@ def test_xmp_with_no_other_metadata_changes_no_pixel(name, options, has_alpha, x
 
 
 def test_xmp_goes_into_a_bigtiff(monkeypatch):
-    monkeypatch.setattr("d4r.media.pictures._LARGEST_PLAIN_TIFF", 0)
+    monkeypatch.setattr("d4r.media.pictures.tiff._LARGEST_PLAIN", 0)
     write_picture(Path("a.tif"), Bitmap(IMAGE, metadata=Metadata(xmp=UPRIGHT_XMP)))
     with Image.open("a.tif") as found:
         assert (Path("a.tif").read_bytes()[:4], found.info["xmp"]) == (b"II+\0", UPRIGHT_XMP)
         np.testing.assert_array_equal(found, IMAGE)
-
-
-def test_xmp_too_long_for_jpeg_is_announced():
-    write_picture(Path("in.png"), Bitmap(IMAGE, metadata=Metadata(xmp=UPRIGHT_XMP.ljust(70_000))))
-    assert b"Rating" in run("in.png", "out.jpg", says="XMP is too long").metadata.xmp
-
-
-def test_jpeg_xl_keeps_the_profile_and_says_what_it_drops():
-    exif = Image.Exif()
-    exif[271] = "Maker"
-    Image.fromarray(IMAGE).save("in.jpg", icc_profile=PROFILE, exif=exif)
-    assert run("in.jpg", "out.jxl", says="only the colour profile").metadata.profile == PROFILE
 
 
 def test_each_orientation_of_a_photograph_comes_out_upright(shared):
@@ -288,7 +276,7 @@ def test_quality_trades_size():
     ],
 )
 def test_limits_are_checked_before_any_work(monkeypatch, options, message):
-    monkeypatch.setattr("d4r.pipelines.picture.read_picture", None)
+    monkeypatch.setattr("d4r.pipelines.picture.read_frames", None)
     Path("link.png").symlink_to("in.png")
     done = d4r_command("run", "in.png", "--backend", "cpu", *options)
     assert done.returncode == 2 and message in done.stderr

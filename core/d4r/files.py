@@ -4,19 +4,16 @@ import hashlib
 import os
 import secrets
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from d4r.errors import Error, InputError
 
 PIPE = Path("-")
-CAN_RELAY = Path("/dev/fd").is_dir() and bool(shutil.which("tee"))
 _UNFINISHED = ".part"
 
 
@@ -95,34 +92,6 @@ def replacing(path: Path, *, durable: bool = True, purpose: str | None = None) -
                 temporary.unlink()
     except OSError as error:
         raise Error(f"cannot write {purpose or path}: {error.strerror or error}") from error
-
-
-@contextmanager
-def relayed(path: Path) -> Iterator[str]:
-    """A name for a library to write to, from start to end, and to close within the block.
-
-    On a full disk libjpeg would end the process, and OpenImageIO's other writers would not notice. `tee`
-    takes all their bytes, and tells afterwards. A thread would not do, as they hold the interpreter's lock.
-    """
-    pipes: dict[str, Any] = {
-        "stdin": subprocess.PIPE,
-        "stdout": subprocess.DEVNULL,
-        "stderr": subprocess.PIPE,
-    }
-    # `tee` inherits the mask. If Ctrl-C could end it, the library would wait for ever to write.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-    try:
-        tee = subprocess.Popen(["tee", path.absolute()], restore_signals=False, **pipes)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    with tee:
-        assert tee.stdin
-        try:
-            yield f"/dev/fd/{tee.stdin.fileno()}"
-        finally:
-            said = tee.communicate()[1]
-    if tee.returncode:
-        raise OSError(said.decode(errors="replace").strip().rpartition(": ")[2] or "the writing was stopped")
 
 
 def check_folder(path: Path, *, overwrite: bool) -> None:

@@ -35,9 +35,9 @@ class FileOptions:
         str | None,
         typer.Option("--format", metavar="SUFFIX", help="Of the results, for a pipe, a folder or frames."),
     ] = None
-    quality: Annotated[int | None, _pictures("--quality", "Of JPEG, WebP and JPEG XL.", min=1, max=100)] = (
-        None
-    )
+    quality: Annotated[
+        int | None, _pictures("--quality", "Of JPEG, WebP, AVIF and JPEG XL.", min=1, max=100)
+    ] = None
     background: Annotated[
         str | None,
         _pictures("--background", "For JPEG, such as black or #336699. By default white.", metavar="COLOUR"),

@@ -52,6 +52,11 @@ def lists_frames(source: Path) -> bool:
     return source.suffix.lower() == ".json" and not source.is_dir()
 
 
+def _is_wanted_as_video(head: bytes, wanted_suffix: str) -> bool:
+    is_animation = head.startswith(b"GIF") or head[8:12] == b"avis" or head[37:41] == b"acTL"
+    return is_animation and wanted_suffix in CONTAINERS
+
+
 @contextmanager
 def recognised(source: Path, wanted_suffix: str) -> Iterator[Given]:
     """Recognise the input by its first bytes. An animation is a video if the result is to be one."""
@@ -65,7 +70,7 @@ def recognised(source: Path, wanted_suffix: str) -> Iterator[Given]:
             whole = cast(BinaryIO, _Rejoined(head, pipe))
             if not head:
                 raise InputError(f"nothing came through {source}")
-            if wanted_suffix in CONTAINERS or not starts_a_picture(head):
+            if not starts_a_picture(head) or _is_wanted_as_video(head, wanted_suffix):
                 yield Given("a video", source, source, whole)
                 return
             with (Path(folder) / "standard input").open("wb") as copy:
@@ -76,7 +81,7 @@ def recognised(source: Path, wanted_suffix: str) -> Iterator[Given]:
     else:
         with source.open("rb") as file:
             head = file.read(SIGNATURE_BYTES)
-        is_animation = wanted_suffix in CONTAINERS and head.startswith(b"GIF")
+        is_animation = _is_wanted_as_video(head, wanted_suffix)
         is_picture = starts_a_picture(head) or source.suffix.lower() in PICTURE_SUFFIXES
         yield Given("a picture" if is_picture and not is_animation else "a video", source, source)
 
@@ -102,11 +107,10 @@ def _suffix(output: Path, settings: Settings, default: str) -> str:
 
 
 def run_picture(given: Given, output: Path | None, label: str, context: "RunContext") -> Result:
-    from d4r.media.pictures import read_header
     from d4r.pipelines import picture
 
     settings = context.settings
-    default = settings.suffix or (".exr" if read_header(given.path).sample.startswith("float") else ".png")
+    default = settings.suffix or picture.default_suffix(given.path)
     output = _output(given, output, label, default)
     remove_unfinished([output])
     width, height = picture.run_picture(context, given.path, output, _suffix(output, settings, default))

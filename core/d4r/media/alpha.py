@@ -1,6 +1,6 @@
 """Transparency: a network must see straight colours, with nothing stray behind the clear pixels.
 
-All of these change the colour in place.
+All of these change their first argument in place.
 """
 
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from d4r.media.pictures import bands
+from d4r.media.pictures.bitmap import bands, nearest
 from d4r.reference import from_unit, to_unit
 
 _CLEAR = 2.0**-12
 """A float alpha below this says too little about a premultiplied colour to divide by."""
-_SPREAD = 16
-"""Colours spread this many pixels. Networks make little of what lies further off."""
+_SPREAD = 8
+"""Colours spread this many pixels. Networks make little of what lies beyond, where textures keep data."""
 _CHUNK = 1 << 18
 _NEIGHBOURS = [step for step in product((-1, 0, 1), repeat=2) if any(step)]
 
@@ -46,13 +46,10 @@ def premultiply(colour: NDArray[Any], alpha: NDArray[Any], background: Sequence[
 
 
 def replace_hidden(colour: NDArray[Any], alpha: NDArray[Any]) -> None:
-    """Visible colours spread under the clear pixels, ring by ring. Beyond that lies their mean."""
+    """Visible colours spread under the nearest clear pixels, ring by ring. The rest keep their own."""
     is_visible = _is_visible(alpha)
     if is_visible.all():
         return
-    total = sum(colour[rows][is_visible[rows]].sum(axis=0, dtype=np.float64) for rows in bands(colour))
-    mean = np.asarray(total / max(1, int(np.count_nonzero(is_visible))))
-    np.copyto(colour, mean.astype(colour.dtype), where=~is_visible[..., None])
     known = np.pad(is_visible, 1)
     for _ in range(_SPREAD):
         near = known[:-2] | known[1:-1] | known[2:]
@@ -62,6 +59,23 @@ def replace_hidden(colour: NDArray[Any], alpha: NDArray[Any]) -> None:
             _mean_of_neighbours(colour, known, *np.divmod(chunk, colour.shape[1]))
         for chunk in chunks:
             known[1:-1, 1:-1][np.divmod(chunk, colour.shape[1])] = True
+
+
+def sharpen(smooth: NDArray[Any], sharp: NDArray[Any], source: NDArray[Any]) -> None:
+    """Give interpolated alpha the edges that a network found, within the range of the source around them.
+
+    So what was clear, opaque or even stays exactly so, whatever the network adds to a flat area.
+    """
+    (height, width), padded = source.shape[:2], np.pad(source, ((1, 1), (1, 1), (0, 0)), "edge")
+    least, most = source.copy(), source.copy()
+    for down, across in _NEIGHBOURS:
+        near = padded[1 + down : 1 + down + height, 1 + across : 1 + across + width]
+        np.minimum(least, near, out=least)
+        np.maximum(most, near, out=most)
+    size = smooth.shape[1], smooth.shape[0]
+    for rows in bands(smooth):
+        low, high = nearest(least, size, rows), nearest(most, size, rows)
+        smooth[rows] = sharp[rows].clip(np.minimum(low, smooth[rows]), np.maximum(high, smooth[rows]))
 
 
 def _mean_of_neighbours(

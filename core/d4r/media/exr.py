@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.graph.shapes import Size
-from d4r.media.pictures import complaint, first_line
+from d4r.media.pictures import Window
+from d4r.media.pictures.openimageio import complaint, first_line, windows_of
 
 _MAGIC = b"\x76\x2f\x31\x01"
 _SAMPLES = {"half": np.float16, "float": np.float32}
@@ -46,25 +47,14 @@ class Channel(NamedTuple):
         return self.name.rpartition(".")[0]
 
 
-class _Window(NamedTuple):
-    left: int
-    top: int
-    width: int
-    height: int
-
-    @property
-    def size(self) -> Size:
-        return self.width, self.height
-
-
 @dataclass(frozen=True)
 class ExrImage:
     """Some channels of one part of a file."""
 
     path: Path
     channels: tuple[Channel, ...]
-    data: _Window
-    display: _Window
+    data: Window
+    display: Window
 
     @property
     def size(self) -> Size:
@@ -87,14 +77,8 @@ class ExrImage:
         if self.data.size == size:
             return stored
         shown = np.zeros((self.display.height, self.display.width, len(places)), _SAMPLES[sample])
-        shown[_shared(self.display, self.data)] = stored[_shared(self.data, self.display)]
+        shown[self.display.shared(self.data)] = stored[self.data.shared(self.display)]
         return shown
-
-
-def _shared(window: _Window, other: _Window) -> tuple[slice, slice]:
-    """The rows and columns of `window` that `other` has too."""
-    left, top = other.left - window.left, other.top - window.top
-    return slice(max(top, 0), max(top + other.height, 0)), slice(max(left, 0), max(left + other.width, 0))
 
 
 def _damaged(path: Path, reason: str) -> InputError:
@@ -197,8 +181,7 @@ def find_image(path: Path, choice: str, role: str, longest_side: int) -> ExrImag
             raise InputError(f"the channels of `{role}` lie in different parts of {path}; choose from one")
         if spec.deep or any(channel.sample not in _SAMPLES for channel in channels):
             raise InputError(f"{path} holds deep or integer samples; `{role}` must be flat, half or float")
-        data = _Window(spec.x, spec.y, spec.width, spec.height)
-        display = _Window(spec.full_x, spec.full_y, spec.full_width, spec.full_height)
+        data, display = windows_of(spec)
         for stored, shown in zip(data.size, display.size, strict=True):
             if stored > _MAX_OVERSCAN * min(shown, longest_side):
                 raise InputError(

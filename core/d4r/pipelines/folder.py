@@ -80,15 +80,15 @@ def run_pictures(
 
         return attempt
 
-    def frames(read: Iterable[PictureTask | None]) -> Iterator[tuple[Frame, PictureTask]]:
+    def frames(read: Iterable[PictureTask | None]) -> Iterator[tuple[Frame, PictureTask | None]]:
         for task in read:
-            if task and trying(lambda each: context.engine.check(each.frame))(task):
-                yield task.frame, task
+            if task and trying(PictureTask.check)(task):
+                yield from task.tagged_frames()
             else:
                 advance(1)
 
     with closing(overlapped(trying(PictureTask.read), checked(), lambda task: task.bytes)) as read:
-        done = context.engine.pipeline(frames(read))
+        done = filter(None, context.engine.pipeline(frames(read)))
         for written in overlapped(trying(PictureTask.write), done, lambda task: task.bytes):
             outcome.written += written is not None
             advance(1)

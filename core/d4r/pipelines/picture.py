@@ -1,7 +1,8 @@
 """One picture, from its file to its result's."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,24 @@ from d4r.engine.frames import Frame
 from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.graph import Cnn2Layer, Effects
-from d4r.media.alpha import premultiply, replace_hidden, unpremultiply
-from d4r.media.amending import LONGEST_JPEG_XMP
-from d4r.media.pictures import Bitmap, bands, read_header, read_picture, writable_format, write_picture
+from d4r.media import STAND_INS
+from d4r.media.alpha import premultiply, replace_hidden, sharpen, unpremultiply
+from d4r.media.pictures import (
+    WRITABLE,
+    Bitmap,
+    Channel,
+    Format,
+    bands,
+    read_frames,
+    read_header,
+    read_picture,
+    windows,
+    writable_format,
+    write_frames,
+)
+from d4r.media.pictures.bitmap import nearest
 from d4r.pipelines import Report, Settings
+from d4r.reference import from_unit
 
 if TYPE_CHECKING:
     from d4r.pipelines.cluster import Cluster
@@ -34,9 +49,8 @@ class RunContext:
         graph = engine.model.graph
         self.extra_inputs = _further_pictures(engine, settings.extra_inputs)
         engine.named_values.read(settings.values)
-        self.may_tint = graph.input_channels > 1 and any(
-            isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes
-        )
+        self.has_effects = any(isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes)
+        self.may_tint = graph.input_channels > 1 and self.has_effects
 
     def check_destination(self, source: Path, output: Path) -> None:
         inputs = (source, *self.settings.protected, *self.settings.extra_inputs.values())
@@ -59,32 +73,35 @@ def _is_grey(colour: NDArray[Any]) -> bool:
     return all((colour[rows] == colour[rows, :, :1]).all() for rows in bands(colour))
 
 
-class PictureTask:
-    """Making one checks all that the header shows. `read` and `write` may be called in any thread."""
+def default_suffix(source: Path) -> str:
+    """Choose PNG, unless it could not hold the picture."""
+    header, own = read_header(source), source.suffix.lower()
+    if header.sample.startswith("float") and (header.frames == 1 or own == ".exr"):
+        return ".exr"
+    if header.frames > 1 and header.has_pages:
+        return ".tif"
+    own = STAND_INS.get(own, own)
+    return own if header.frames > 1 and own in WRITABLE and WRITABLE[own].several else ".png"
 
-    frame: Frame
 
-    def __init__(self, context: RunContext, source: Path, output: Path, suffix: str) -> None:
-        self._context, self.source, self.output = context, source, output
-        self._header = read_header(source)
-        self.size = context.engine.sizing.of(*self._header.size)
-        self._form = writable_format(suffix, self.size, output)
-        context.check_destination(source, output)
+class _Enlargement:
+    """One frame or page on its way through the engine. It keeps no colour of the source's."""
 
-    @property
-    def bytes(self) -> int:
-        """It holds about so many until it is written."""
-        return (
-            (math.prod(self._header.size) + math.prod(self.size)) * 4 * np.dtype(self._header.sample).itemsize
-        )
-
-    def read(self) -> None:
-        context, model = self._context, self._context.engine.model
-        picture = read_picture(self.source)
-        colour, alpha, self._is_premultiplied, self._metadata = picture
-        for note in self._notes(picture):
-            context.report.note(f"{self.source}: {note}")
-        masks = []
+    def __init__(self, context: RunContext, picture: Bitmap, form: Format, values: Mapping[str, Any]) -> None:
+        self._context, self._form, self._windows = context, form, picture.windows
+        self._keeps_window = form.name == "openexr" and not context.has_effects
+        if self._keeps_window:
+            picture = windows.extended(picture)
+        elif picture.windows and form.name == "openexr":
+            picture = windows.within(picture, windows.around(*picture.windows))
+        else:
+            picture = windows.displayed(picture)
+        engine, model, (colour, alpha, *_) = context.engine, context.engine.model, picture
+        self._size = picture.size
+        further = picture.further if form.several == "pages" else ()
+        masks = [each.values for each in further if not self._is_discrete(each)]
+        self._source = picture._replace(colour=colour[:0].copy(), alpha=None, further=further)
+        self._alpha = None
         if alpha is not None:
             glow = unpremultiply(colour, alpha) if picture.is_premultiplied else None
             if model.input_channels == 4:
@@ -93,66 +110,147 @@ class PictureTask:
                 replace_hidden(colour, alpha)
             masks += [alpha] if model.output_channels != 4 else []
             masks += [] if glow is None else list(np.moveaxis(glow, 2, 0))
+            # Effects would change alpha as they change colour.
+            is_plain = model.input_channels == model.output_channels != 4 and not context.has_effects
+            self._alpha = alpha.copy() if is_plain and alpha.min() < alpha.max() else None
         self._was_grey = colour.shape[2] == 1
         if self._was_grey and context.may_tint:
             colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
-        self.frame = context.engine.prepare(
-            colour, {**context.settings.values, **context.extra_inputs}, masks=masks
+        self.frames = [engine.prepare(colour, values, masks=masks)]
+        if self._alpha is not None:
+            self.frames.append(engine.prepare(self._alpha, values))
+
+    def _is_discrete(self, channel: Channel) -> bool:
+        """Between two depths or two objects' numbers lies nothing to interpolate."""
+        is_named = re.search(r"(^|\.)z$|depth|crypto|(^|[._])id$", channel.name, re.IGNORECASE)
+        return bool(is_named or channel.stored == "uint") and not self._context.has_effects
+
+    def result(self) -> Bitmap:
+        source, (frame, *sharp) = self._source, self.frames
+        colour, masks = frame.result(), list(frame.masks())
+        size = colour.shape[1], colour.shape[0]
+        further = tuple(
+            each._replace(values=nearest(each.values, size) if self._is_discrete(each) else masks.pop(0))
+            for each in source.further
         )
-        self.frame.is_deep |= self._header.sample == "float32"
+        if colour.shape[2] == 4:
+            colour, masks = colour[..., :3], [colour[..., 3:], *masks]
+        alpha, glows = masks[0] if masks else None, masks[1:]
+        if alpha is not None and self._alpha is not None:
+            sharpen(alpha, sharp[0].result(), self._alpha)
+        if self._was_grey and _is_grey(colour):
+            colour = colour[..., :1]
+        metadata = source.metadata.resized(self._size, size)
+        picture = source._replace(colour=colour, alpha=alpha, metadata=metadata, further=further)
+        picture = self._composited(picture, glows)
+        if not (self._windows and source.windows):
+            return picture
+        canvas = source.windows[0]
+        data, display, whole = (windows.scaled(each, canvas, size) for each in (*self._windows, canvas))
+        picture = picture._replace(windows=(whole, display))
+        return windows.within(picture, data) if self._keeps_window else picture
+
+    def _composited(self, picture: Bitmap, glows: Sequence[NDArray[Any]]) -> Bitmap:
+        """Combine colour and alpha as the format wants them."""
+        (colour, alpha, *_), form = picture, self._form
+        if alpha is None:
+            return picture
+        multiplies = form.name == "openexr" or (form.name == "tiff" and picture.is_premultiplied)
+        if alpha.dtype.kind == "f":
+            alpha.clip(0, 1, out=alpha)
+        if multiplies:
+            premultiply(colour, alpha)
+            for channel in range(colour.shape[2] if glows else 0):
+                colour[..., channel] += glows[channel % len(glows)][..., 0].clip(0)
+        if form.has_alpha:
+            return picture._replace(is_premultiplied=multiplies)
+        background = self._context.settings.background
+        if colour.shape[2] == 1 and len({*background}) > 1:
+            colour = colour.repeat(3, axis=2)
+        premultiply(colour, alpha, background[: colour.shape[2]])
+        return picture._replace(colour=colour, alpha=None, is_premultiplied=False)
+
+
+def _alike(frames: list[Bitmap]) -> list[Bitmap]:
+    """Give an animation's frames the same channels."""
+    has_alpha = any(each.alpha is not None for each in frames)
+    channels = max(each.colour.shape[2] for each in frames)
+    for at, frame in enumerate(frames):
+        if frame.colour.shape[2] < channels:
+            frames[at] = frame = frame._replace(colour=frame.colour.repeat(channels, axis=2))
+        if has_alpha and frame.alpha is None:
+            opaque = from_unit(np.ones(frame.colour[..., :1].shape, np.float32), frame.colour.dtype)
+            frames[at] = frame._replace(alpha=opaque)
+    return frames
+
+
+class PictureTask:
+    """Making one checks all that the header shows. `read` and `write` may be called in any thread."""
+
+    def __init__(self, context: RunContext, source: Path, output: Path, suffix: str) -> None:
+        self._context, self.source, self.output, self._suffix = context, source, output, suffix
+        self._header = header = read_header(source)
+        self.size = context.engine.sizing.of(*header.size)
+        self._form = form = writable_format(suffix, self.size, output)
+        holds_all = form.several == "pages" or (form.several and not header.has_pages)
+        self._count = header.frames if holds_all else 1
+        self._parts: list[_Enlargement] = []
+        context.check_destination(source, output)
+
+    @property
+    def bytes(self) -> int:
+        """It holds about so many until it is written."""
+        pixels = (math.prod(self._header.size) + math.prod(self.size)) * self._count
+        return pixels * 4 * np.dtype(self._header.sample).itemsize
+
+    def read(self) -> None:
+        context, seconds = self._context, 0.0
+        pictures = read_frames(self.source)[: self._count]
+        for note in self._notes(pictures[0]):
+            context.report.note(f"{self.source}: {note}")
+        for number, picture in enumerate(pictures):
+            writable_format(self._suffix, context.engine.sizing.of(*picture.size), self.output)
+            values = {**context.settings.values, **context.extra_inputs}
+            if picture.milliseconds is not None and context.has_effects:
+                values = {"frame_num": number} | values | {"t": context.settings.values.get("t", 0) + seconds}
+                seconds += picture.milliseconds / 1000
+            self._parts.append(part := _Enlargement(context, picture, self._form, values))
+            for frame in part.frames:
+                frame.is_deep |= self._header.sample == "float32"
+
+    def check(self) -> None:
+        for frame, _ in self.tagged_frames():
+            self._context.engine.check(frame)
+
+    def tagged_frames(self) -> Iterator[tuple[Frame, "PictureTask | None"]]:
+        """Yield what the engine must run. The last frame has the task for its tag."""
+        frames = [frame for part in self._parts for frame in part.frames]
+        return ((frame, self if frame is frames[-1] else None) for frame in frames)
 
     def _notes(self, picture: Bitmap) -> Iterator[str]:
-        form, sample = self._form, self._header.sample
-        if self._header.is_animated:
-            yield "only its first frame or page is used"
+        form, header = self._form, self._header
+        if self._count < header.frames:
+            others = "pages; .tif" if header.has_pages else "frames; .png, .webp or .gif"
+            yield f"{form.name} gets only the first of its {header.frames} {others} would keep all"
+        if picture.further and form.several != "pages":
+            yield f"{form.name} has no place for its further channels; .tif or .exr would keep them"
         if picture.alpha is not None and not form.has_alpha:
             code = "".join(f"{round(each * 255):02x}" for each in self._context.settings.background)
             shown = "white" if code == "ffffff" else f"#{code}"
             yield f"JPEG has no transparency, so it is flattened on {shown}; see --background"
-        if sample not in ("uint8", *form.samples) and form.samples[-1] in _BITS:
+        if header.sample not in ("uint8", *form.samples) and form.samples[-1] in _BITS:
             yield f"{form.name} holds only {_BITS[form.samples[-1]]}; .tif or .exr would keep all"
-        if form.name == "jpegxl" and (picture.metadata.attributes or picture.metadata.xmp):
-            yield "of its metadata, only the colour profile goes into JPEG XL"
-        if form.name == "jpeg" and len(picture.metadata.xmp or b"") > LONGEST_JPEG_XMP:
-            yield "its XMP is too long for JPEG, which gets only the common fields"
+
+    def _sample(self, colour: NDArray[Any]) -> str:
+        is_half = self._header.sample == "float16" and colour.dtype.kind == "f"
+        return "float16" if is_half and max(-colour.min(), colour.max()) <= np.finfo(np.float16).max else ""
 
     def write(self) -> None:
-        colour, masks, form = self.frame.result(), self.frame.masks(), self._form
-        del self.frame
-        if colour.shape[2] == 4:
-            colour, masks = colour[..., :3], [colour[..., 3:], *masks]
-        alpha, *glows = masks or [None]
-        if self._was_grey and _is_grey(colour):
-            colour = colour[..., :1]
-        multiplies = alpha is not None and (
-            form.name == "openexr" or (form.name == "tiff" and self._is_premultiplied)
-        )
-        if alpha is not None and alpha.dtype.kind == "f":
-            alpha.clip(0, 1, out=alpha)
-        if alpha is not None and multiplies:
-            premultiply(colour, alpha)
-            for channel in range(colour.shape[2] if glows else 0):
-                colour[..., channel] += glows[channel % len(glows)][..., 0].clip(0)
-        if alpha is not None and not form.has_alpha:
-            background = self._context.settings.background
-            if colour.shape[2] == 1:
-                colour, background = (
-                    (colour.repeat(3, axis=2), background)
-                    if len({*background}) > 1
-                    else (colour, background[:1])
-                )
-            premultiply(colour, alpha, background)
-            alpha = None
-        fits_half = (
-            self._header.sample == "float16" and max(-colour.min(), colour.max()) <= np.finfo(np.float16).max
-        )
-        picture = Bitmap(colour, alpha, multiplies, self._metadata)
-        write_picture(
-            self.output,
-            picture,
-            form,
-            quality=self._context.settings.quality,
-            sample="float16" * bool(fits_half),
+        pictures = [self._parts.pop(0).result() for _ in range(len(self._parts))]
+        pictures = _alike(pictures) if self._form.several == "frames" else pictures
+        samples = [self._sample(each.colour) for each in pictures]
+        write_frames(
+            self.output, pictures, self._form, quality=self._context.settings.quality, samples=samples
         )
 
 
@@ -161,6 +259,6 @@ def run_picture(context: RunContext, source: Path, output: Path, suffix: str) ->
     task = PictureTask(context, source, output, suffix)
     task.read()
     with context.report.progress("picture", None):
-        context.engine.submit(task.frame).result()
+        list(context.engine.pipeline(task.tagged_frames()))
     task.write()
     return task.size

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from d4r.errors import InputError
-from d4r.media import CONTAINERS, PICTURE_SUFFIXES, VIDEO_SUFFIXES
+from d4r.media import CONTAINERS, PICTURE_SUFFIXES, STAND_INS, VIDEO_SUFFIXES
 from d4r.media.pictures import WRITABLE
-
-_FLOATS = (".hdr", ".pfm")
 
 
 class Entry(NamedTuple):
@@ -38,15 +36,7 @@ def _suffix(source: Path, wanted: str | None) -> str:
     own = source.suffix.lower()
     if own in VIDEO_SUFFIXES:
         return wanted if wanted in CONTAINERS else video_suffix(source)
-    return (
-        wanted
-        if wanted in WRITABLE
-        else source.suffix
-        if own in WRITABLE
-        else ".exr"
-        if own in _FLOATS
-        else ".png"
-    )
+    return wanted if wanted in WRITABLE else source.suffix if own in WRITABLE else STAND_INS.get(own, ".png")
 
 
 def mirror(source: Path, output: Path, suffix: str | None) -> Tree:
