@@ -1,8 +1,7 @@
 """One picture, from its file to its result's."""
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,22 +14,17 @@ from d4r.errors import InputError
 from d4r.files import check_destination
 from d4r.graph import Cnn2Layer, Effects
 from d4r.media import STAND_INS
-from d4r.media.alpha import premultiply, replace_hidden, sharpen, unpremultiply
 from d4r.media.pictures import (
     WRITABLE,
     Bitmap,
-    Channel,
-    Format,
-    bands,
     read_frames,
     read_header,
     read_picture,
-    windows,
     writable_format,
     write_frames,
 )
-from d4r.media.pictures.bitmap import nearest
 from d4r.pipelines import Report, Settings
+from d4r.pipelines.enlargement import Enlargement, is_grey
 from d4r.reference import from_unit
 
 if TYPE_CHECKING:
@@ -65,12 +59,8 @@ def _further_pictures(engine: Engine, paths: Mapping[str, Path]) -> dict[str, ND
         if name not in graph.inputs:
             raise InputError(f"--{name} does not apply to this model; leave it out")
         colour = read_picture(path).colour
-        pictures[name] = colour[..., :1] if _is_grey(colour) else colour
+        pictures[name] = colour[..., :1] if is_grey(colour) else colour
     return pictures
-
-
-def _is_grey(colour: NDArray[Any]) -> bool:
-    return all((colour[rows] == colour[rows, :, :1]).all() for rows in bands(colour))
 
 
 def default_suffix(source: Path) -> str:
@@ -78,97 +68,12 @@ def default_suffix(source: Path) -> str:
     header, own = read_header(source), source.suffix.lower()
     if header.sample.startswith("float") and (header.frames == 1 or own == ".exr"):
         return ".exr"
+    if header.is_cube:
+        return ".dds"
     if header.frames > 1 and header.has_pages:
         return ".tif"
     own = STAND_INS.get(own, own)
     return own if header.frames > 1 and own in WRITABLE and WRITABLE[own].several else ".png"
-
-
-class _Enlargement:
-    """One frame or page on its way through the engine. It keeps no colour of the source's."""
-
-    def __init__(self, context: RunContext, picture: Bitmap, form: Format, values: Mapping[str, Any]) -> None:
-        self._context, self._form, self._windows = context, form, picture.windows
-        self._keeps_window = form.name == "openexr" and not context.has_effects
-        if self._keeps_window:
-            picture = windows.extended(picture)
-        elif picture.windows and form.name == "openexr":
-            picture = windows.within(picture, windows.around(*picture.windows))
-        else:
-            picture = windows.displayed(picture)
-        engine, model, (colour, alpha, *_) = context.engine, context.engine.model, picture
-        self._size = picture.size
-        further = picture.further if form.several == "pages" else ()
-        masks = [each.values for each in further if not self._is_discrete(each)]
-        self._source = picture._replace(colour=colour[:0].copy(), alpha=None, further=further)
-        self._alpha = None
-        if alpha is not None:
-            glow = unpremultiply(colour, alpha) if picture.is_premultiplied else None
-            if model.input_channels == 4:
-                colour = np.dstack([np.broadcast_to(colour, (*colour.shape[:2], 3)), alpha])
-            else:
-                replace_hidden(colour, alpha)
-            masks += [alpha] if model.output_channels != 4 else []
-            masks += [] if glow is None else list(np.moveaxis(glow, 2, 0))
-            # Effects would change alpha as they change colour.
-            is_plain = model.input_channels == model.output_channels != 4 and not context.has_effects
-            self._alpha = alpha.copy() if is_plain and alpha.min() < alpha.max() else None
-        self._was_grey = colour.shape[2] == 1
-        if self._was_grey and context.may_tint:
-            colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
-        self.frames = [engine.prepare(colour, values, masks=masks)]
-        if self._alpha is not None:
-            self.frames.append(engine.prepare(self._alpha, values))
-
-    def _is_discrete(self, channel: Channel) -> bool:
-        """Between two depths or two objects' numbers lies nothing to interpolate."""
-        is_named = re.search(r"(^|\.)z$|depth|crypto|(^|[._])id$", channel.name, re.IGNORECASE)
-        return bool(is_named or channel.stored == "uint") and not self._context.has_effects
-
-    def result(self) -> Bitmap:
-        source, (frame, *sharp) = self._source, self.frames
-        colour, masks = frame.result(), list(frame.masks())
-        size = colour.shape[1], colour.shape[0]
-        further = tuple(
-            each._replace(values=nearest(each.values, size) if self._is_discrete(each) else masks.pop(0))
-            for each in source.further
-        )
-        if colour.shape[2] == 4:
-            colour, masks = colour[..., :3], [colour[..., 3:], *masks]
-        alpha, glows = masks[0] if masks else None, masks[1:]
-        if alpha is not None and self._alpha is not None:
-            sharpen(alpha, sharp[0].result(), self._alpha)
-        if self._was_grey and _is_grey(colour):
-            colour = colour[..., :1]
-        metadata = source.metadata.resized(self._size, size)
-        picture = source._replace(colour=colour, alpha=alpha, metadata=metadata, further=further)
-        picture = self._composited(picture, glows)
-        if not (self._windows and source.windows):
-            return picture
-        canvas = source.windows[0]
-        data, display, whole = (windows.scaled(each, canvas, size) for each in (*self._windows, canvas))
-        picture = picture._replace(windows=(whole, display))
-        return windows.within(picture, data) if self._keeps_window else picture
-
-    def _composited(self, picture: Bitmap, glows: Sequence[NDArray[Any]]) -> Bitmap:
-        """Combine colour and alpha as the format wants them."""
-        (colour, alpha, *_), form = picture, self._form
-        if alpha is None:
-            return picture
-        multiplies = form.name == "openexr" or (form.name == "tiff" and picture.is_premultiplied)
-        if alpha.dtype.kind == "f":
-            alpha.clip(0, 1, out=alpha)
-        if multiplies:
-            premultiply(colour, alpha)
-            for channel in range(colour.shape[2] if glows else 0):
-                colour[..., channel] += glows[channel % len(glows)][..., 0].clip(0)
-        if form.has_alpha:
-            return picture._replace(is_premultiplied=multiplies)
-        background = self._context.settings.background
-        if colour.shape[2] == 1 and len({*background}) > 1:
-            colour = colour.repeat(3, axis=2)
-        premultiply(colour, alpha, background[: colour.shape[2]])
-        return picture._replace(colour=colour, alpha=None, is_premultiplied=False)
 
 
 def _alike(frames: list[Bitmap]) -> list[Bitmap]:
@@ -193,8 +98,9 @@ class PictureTask:
         self.size = context.engine.sizing.of(*header.size)
         self._form = form = writable_format(suffix, self.size, output)
         holds_all = form.several == "pages" or (form.several and not header.has_pages)
+        holds_all = holds_all or (header.is_cube and form.name == "dds")
         self._count = header.frames if holds_all else 1
-        self._parts: list[_Enlargement] = []
+        self._parts: list[Enlargement] = []
         context.check_destination(source, output)
 
     @property
@@ -214,7 +120,7 @@ class PictureTask:
             if picture.milliseconds is not None and context.has_effects:
                 values = {"frame_num": number} | values | {"t": context.settings.values.get("t", 0) + seconds}
                 seconds += picture.milliseconds / 1000
-            self._parts.append(part := _Enlargement(context, picture, self._form, values))
+            self._parts.append(part := Enlargement(context, picture, self._form, values))
             for frame in part.frames:
                 frame.is_deep |= self._header.sample == "float32"
 

@@ -19,6 +19,7 @@ class Header(NamedTuple):
     frames: int = 1
     has_pages: bool = False
     """True if the frames are pages or parts, which have no times and may differ in size."""
+    is_cube: bool = False
 
 
 class Channel(NamedTuple):

@@ -149,6 +149,20 @@ def with_entries(block: bytes, main: Mapping[int, Entry], inner: Mapping[int, En
     return block[:4] + layout.pointer(len(block)).value + block[8:] + layout.packed(entries, len(block))
 
 
+def without(block: bytes, tag: int) -> bytes:
+    """Take an entry out of the main directory, which shrinks where it lies."""
+    layout, content = Layout.of(block), bytearray(block)
+    start = layout.number(block[4:8])
+    count = layout.number(block[start : start + 2])
+    for at in range(start + 2, start + 2 + 12 * count, 12) if tag in main_entries(block) else ():
+        if layout.number(block[at : at + 2]) == tag:
+            rest = block[at + 12 : start + 6 + 12 * count]
+            content[at : at + len(rest)] = rest
+            struct.pack_into(layout.order + "H", content, start, count - 1)
+            break
+    return bytes(content)
+
+
 def orientation(block: bytes) -> int:
     found = main_entries(block).get(ORIENTATION)
     return Layout.of(block).number(found.value) if found else 1

@@ -1,6 +1,7 @@
 """JPEG's segments of metadata."""
 
 import hashlib
+import io
 import os
 import struct
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from d4r.media.pictures.metadata import COMMENT, Density, Metadata, decoded, exi
 from d4r.media.pictures.streaming import encode
 
 SIGNATURE = b"\xff\xd8\xff"
+END = b"\xff\xd9"
 LONGEST_SIDE = 65500
 _JFIF, _EXIF, _ICC = (0xE0, b"JFIF\0"), (0xE1, b"Exif\0\0"), (0xE2, b"ICC_PROFILE\0")
 _XMP = (0xE1, b"http://ns.adobe.com/xap/1.0/\0")
@@ -31,6 +33,13 @@ def _segments(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
             yield marker[1], file.read(max(int.from_bytes(file.read(2)) - 2, 0))
 
 
+def has_end(content: bytes) -> bool:
+    """Tell whether the last marker follows the pixels. A thumbnail's does not count."""
+    file = io.BytesIO(content)
+    list(_segments(file))
+    return content.find(END, file.tell()) >= 0
+
+
 def read_metadata(file: BinaryIO) -> Metadata:
     segments = list(_segments(file))
 
@@ -48,13 +57,14 @@ def read_metadata(file: BinaryIO) -> Metadata:
     extension = b"".join(each[40:] for each in pieces)
     if pieces and packet == xmp.pointing_to(pieces[0][:32]):
         packet, extension = extension, b""
-    comments = [decoded(each.rstrip(b"\0")) for each in bodies(*_COMMENT)]
+    comment = b"\n".join(bodies(*_COMMENT))
     return Metadata(
         profile=b"".join(each[2:] for each in sorted(bodies(*_ICC))) or None,
         exif=exif_block(b"".join(bodies(*_EXIF))),
         xmp=packet,
         xmp_extension=extension,
-        text={COMMENT: "\n".join(comments)} if comments else {},
+        text={COMMENT: decoded(comment.rstrip(b"\0"))} if comment else {},
+        comment=comment,
         density=density,
         is_lossy=True,
     ).with_resources(b"".join(bodies(*_PHOTOSHOP)))
@@ -81,7 +91,7 @@ def _metadata_segments(metadata: Metadata) -> Iterator[tuple[tuple[int, bytes], 
     if len(profile := _pieces(metadata.profile or b"")) < 256:
         yield from ((_ICC, bytes((number, len(profile))) + each) for number, each in enumerate(profile, 1))
     yield from ((_PHOTOSHOP, each) for each in _pieces(metadata.resources))
-    yield from ((_COMMENT, each) for each in _pieces(metadata.text.get(COMMENT, "").encode()))
+    yield from ((_COMMENT, each) for each in _pieces(metadata.comment_bytes))
 
 
 def write(file: BinaryIO, picture: Bitmap, quality: int) -> None:

@@ -8,6 +8,7 @@ from typing import BinaryIO
 from d4r.media.pictures.metadata import Metadata, exif_block
 
 CODESTREAM, CONTAINER = b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n"
+_BRANDS = b"jxl \0\0\0\0jxl "
 
 
 def _boxes(content: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -81,8 +82,19 @@ def read_metadata(file: BinaryIO) -> Metadata:
     return Metadata(
         exif=exif_block(boxes.get(b"Exif", b"")),
         xmp=boxes.get(b"xml ", b""),
+        format="jpegxl",
         is_lossy=b"jbrd" in boxes or _is_lossy(boxes.get(b"jxlc") or boxes.get(b"jxlp", b"")[4:] or content),
     )
+
+
+def padded(encoded: bytes, length: int) -> bytes:
+    """Return a file that is longer by an empty box."""
+    boxed = CONTAINER + _box(b"ftyp", _BRANDS) + _box(b"jxlc", encoded)
+    return (encoded if encoded.startswith(CONTAINER) else boxed) + _box(b"free", bytes(length))
+
+
+def _box(name: bytes, body: bytes) -> bytes:
+    return struct.pack(">I4s", 8 + len(body), name) + body
 
 
 def contained(encoded: bytes, metadata: Metadata) -> Iterator[bytes]:
@@ -96,6 +108,6 @@ def contained(encoded: bytes, metadata: Metadata) -> Iterator[bytes]:
     levels = [each for each in own if each[0] == b"jxll"]
     pixels = [each for each in own if each[0] in (b"jxlc", b"jxlp")]
     yield CONTAINER
-    for name, body in ((b"ftyp", b"jxl \0\0\0\0jxl "), *levels, *blocks, *pixels):
+    for name, body in ((b"ftyp", _BRANDS), *levels, *blocks, *pixels):
         if body:
-            yield from (struct.pack(">I4s", 8 + len(body), name), body)
+            yield _box(name, body)

@@ -38,6 +38,8 @@ class Metadata:
     photoshop: bytes = b""
     """Photoshop's resources besides IPTC, such as clipping paths."""
     text: Mapping[str, str] = field(default_factory=dict)
+    comment: bytes = b""
+    """A JPEG's or GIF's comment in its own encoding. `text` has it too."""
     density: Density | None = None
     png_chunks: tuple[tuple[bytes, bytes], ...] = ()
     """A PNG's own chunks of text and of colour, and any others that are safe to copy."""
@@ -46,7 +48,8 @@ class Metadata:
     plays: int = 0
     """How often an animation is played; 0 is for ever."""
     is_lossy: bool = False
-    is_jpeg_in_tiff: bool = False
+    format: str = ""
+    """The format that it came from, where that bears on a result's compression."""
     texture_format: str = ""
     """A DDS file's block compression, by Pillow's name."""
     has_mipmaps: bool = False
@@ -79,6 +82,10 @@ class Metadata:
             xmp=xmp.rewritten(self.xmp, size, dots),
             density=density,
         )
+
+    @property
+    def comment_bytes(self) -> bytes:
+        return self.comment or self.text.get(COMMENT, "").encode()
 
     @property
     def whole_xmp(self) -> bytes:

@@ -12,8 +12,9 @@ import numpy as np
 import OpenImageIO
 
 from d4r.errors import Error
+from d4r.media.pictures import jxl
 from d4r.media.pictures.bitmap import Bitmap, Window, bands, converted
-from d4r.media.pictures.metadata import Density, Metadata
+from d4r.media.pictures.metadata import Density, Metadata, decoded
 
 _TYPE_NAMES = {"uint8": "uint8", "uint16": "uint16", "float16": "half", "float32": "float"}
 _OF_THE_FILE = re.compile(
@@ -24,6 +25,7 @@ _OF_THE_FILE = re.compile(
     re.IGNORECASE,
 )
 """Its attributes for how the pixels were stored, or for where things lay among them."""
+_SHORTEST_JXL = 128
 _INCHES = {"in": 1, "inch": 1, "cm": 2.54, "mm": 25.4, "m": 0.0254}
 
 
@@ -57,10 +59,22 @@ def _native_name(path: Path) -> Iterator[str]:
 
 
 @contextmanager
+def _long_enough(path: Path) -> Iterator[Path]:
+    """OpenImageIO does not recognise a very short JPEG XL file."""
+    content = path.read_bytes() if path.stat().st_size < _SHORTEST_JXL else b""
+    if not content.startswith((jxl.CODESTREAM, jxl.CONTAINER)):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (padded := Path(folder) / "picture.jxl").write_bytes(jxl.padded(content, _SHORTEST_JXL))
+        yield padded
+
+
+@contextmanager
 def opened(path: Path) -> Iterator[Any]:
     wishes = OpenImageIO.ImageSpec()
     wishes["oiio:UnassociatedAlpha"] = 1
-    with _native_name(path) as name:
+    with _long_enough(path) as readable, _native_name(readable) as name:
         file = OpenImageIO.ImageInput.open(name, wishes)
         if file is None:
             raise DecodeError(complaint(OpenImageIO))
@@ -80,13 +94,20 @@ def windows_of(spec: Any) -> tuple[Window, Window]:
     return data, Window(spec.full_x, spec.full_y, spec.full_width, spec.full_height)
 
 
+def legible(value: Any) -> Any:
+    """OpenImageIO gives bytes that are not UTF-8 as surrogates, and does not take them back."""
+    if isinstance(value, tuple):
+        return tuple(map(legible, value))
+    return decoded(value.encode(errors="surrogateescape")) if isinstance(value, str) else value
+
+
 def described(spec: Any, blocks: Metadata | None) -> Metadata:
     """Add the attributes to a file's blocks. In a format without blocks, they are all there is."""
     attributes = {}
     for each in spec.extra_attribs:
         with suppress(UnicodeDecodeError):  # Such text is in the blocks as it was.
             if not _OF_THE_FILE.fullmatch(each.name) and each.value is not None:
-                attributes[each.name] = (each.type, each.value)
+                attributes[legible(each.name)] = (each.type, legible(each.value))
     if blocks is None:
         inches = _INCHES.get(spec.get_string_attribute("ResolutionUnit"), 0)
         x, y = (spec.get_float_attribute(f"{axis}Resolution") * inches for axis in "XY")
@@ -115,7 +136,7 @@ def _spec(picture: Bitmap, sample: str, form: str) -> Any:
     if picture.windows:
         (spec.x, spec.y, *_), (spec.full_x, spec.full_y, spec.full_width, spec.full_height) = picture.windows
     for name, text in metadata.text.items():
-        spec[name] = text
+        spec.attribute(name, text.partition("\0")[0])
     for name, (kind, value) in metadata.attributes.items():
         spec.attribute(name, kind, value)
     if metadata.density and metadata.density.is_per_inch:

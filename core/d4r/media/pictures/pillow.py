@@ -5,26 +5,23 @@ import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.media.pictures import avif, exif
 from d4r.media.pictures.bitmap import Bitmap, bands, converted
 from d4r.media.pictures.metadata import COMMENT, Density, Metadata, decoded, exif_block
 from d4r.media.pictures.openimageio import DecodeError
 
 _FORMATS = "PNG JPEG GIF WEBP AVIF TIFF BMP DIB DDS ICO CUR ICNS PSD JPEG2000 QOI PCX PPM TGA".split()  # noqa: SIM905
-_TEXTURE_FORMATS = {"DXT1": "DXT1", "BC1": "DXT1", "BC4": "DXT1", "BC5": "BC5", "DXT3": "DXT3"}
-"""Any other block compression becomes DXT5."""
-_DDS_HAS_MIPMAPS, _DDS_MIPMAP_CAPS = 0x20000, 0x400008
 _DOTS_A_METRE = 1 / 0.0254
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(source: Path | bytes) -> Iterator[Any]:
     """Open a file without decoding it. Pillow's limit on pixels is lifted, since we have our own."""
     from PIL import Image, PngImagePlugin
 
@@ -32,7 +29,10 @@ def opened(path: Path) -> Iterator[Any]:
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
     try:
-        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+        with (
+            source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
+            Image.open(file, formats=_FORMATS) as image,
+        ):
             yield image
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, LookupError, struct.error) as error:
         raise DecodeError(str(error)) from None
@@ -60,26 +60,21 @@ def read_metadata(image: Any, path: Path) -> Metadata:
     resources = {kind: body for kind, _, body in getattr(image, "resources", ())}
     dots = tuple(map(float, info.get("dpi", (0, 0))))
     comment, loop = info.get("comment") or info.get("id_section"), info.get("loop")
-    metadata = Metadata(
+    plays = avif.plays(path.read_bytes()) if form == "AVIF" else loop or 0
+    return Metadata(
         profile=info.get("icc_profile") or None,
         exif=exif_block(info.get("exif") or resources.get(1058, b"")),
         xmp=bytes(info.get("xmp") or resources.get(1060, b"")),
         iptc=resources.get(1028, b""),
         text={COMMENT: decoded(comment)} if isinstance(comment, bytes) else {},
+        comment=comment if isinstance(comment, bytes) else b"",
         density=Density(dots[0], dots[1]) if min(dots) > 0 else None,
-        plays=(1 if loop is None else loop and loop + 1) if form == "GIF" else loop or 0,
+        plays=(1 if loop is None else loop and loop + 1) if form == "GIF" else plays,
         is_lossy=form == "AVIF" or (form == "WEBP" and _is_lossy_webp(path.read_bytes())),
     )
-    if form != "DDS":
-        return metadata
-    with path.open("rb") as file:
-        (levels,) = struct.unpack_from("<I", file.read(32), 28)
-    own = getattr(image, "pixel_format", None)
-    packing = _TEXTURE_FORMATS.get(own, "DXT5") if own else ""
-    return replace(metadata, texture_format=packing, is_lossy=bool(own), has_mipmaps=levels > 1)
 
 
-def _image(picture: Bitmap, *, may_be_grey: bool = False) -> Any:
+def image_of(picture: Bitmap, *, may_be_grey: bool = False) -> Any:
     from PIL import Image
 
     is_grey = may_be_grey and picture.colour.shape[2] == 1
@@ -106,11 +101,11 @@ def write_gif(file: BinaryIO, frames: Sequence[Bitmap]) -> None:
     from PIL import GifImagePlugin
 
     metadata = frames[0].metadata
-    options: dict[str, Any] = {"comment": metadata.text.get(COMMENT, "").encode(), "duration": 1}
+    options: dict[str, Any] = {"comment": metadata.comment_bytes, "duration": 1}
     if frames[1:] and metadata.plays != 1:
         options["loop"] = min(max(metadata.plays - 1, 0), 0xFFFF)
     for number, frame in enumerate(frames):
-        image = _indexed(_image(frame))
+        image = _indexed(image_of(frame))
         if not number:
             file.writelines(GifImagePlugin.getheader(image.copy(), info=options)[0])
         clearing: dict[str, Any] = {"transparency": 255, "disposal": 2} if frame.alpha is not None else {}
@@ -121,7 +116,7 @@ def write_gif(file: BinaryIO, frames: Sequence[Bitmap]) -> None:
 
 def write_webp_or_avif(file: BinaryIO, frames: Sequence[Bitmap], form: str, quality: int | None) -> None:
     metadata = frames[0].metadata.with_text_folded().with_density_in_exif()
-    first, *rest = (_image(each, may_be_grey=form == "avif" and each.alpha is None) for each in frames)
+    first, *rest = (image_of(each, may_be_grey=form == "avif" and each.alpha is None) for each in frames)
     ends = np.rint(np.cumsum([0, *(each.milliseconds or 0 for each in frames)]))
     times = np.diff(ends).astype(int).tolist()
     options: dict[str, Any] = (
@@ -135,13 +130,18 @@ def write_webp_or_avif(file: BinaryIO, frames: Sequence[Bitmap], form: str, qual
         else {"quality": quality or 100, "subsampling": "4:0:0" if first.mode == "L" else "4:4:4", "speed": 8}
     )
     options |= {"save_all": True, "append_images": rest, "duration": times} if rest else {}
-    blocks = {"exif": metadata.exif, "xmp": metadata.whole_xmp, "icc_profile": metadata.profile}
-    first.save(file, form, **options, **{name: each for name, each in blocks.items() if each})
+    # Pillow rebuilds an AVIF's EXIF if it finds an orientation there.
+    block = exif.without(metadata.exif, exif.ORIENTATION) if form == "avif" else metadata.exif
+    blocks = {"exif": block, "xmp": metadata.whole_xmp, "icc_profile": metadata.profile}
+    first.save(
+        encoded := io.BytesIO(), form, **options, **{name: each for name, each in blocks.items() if each}
+    )
+    file.write(avif.with_plays(encoded.getvalue(), metadata.plays) if form == "avif" else encoded.getbuffer())
 
 
 def write_tga(file: BinaryIO, picture: Bitmap) -> None:
-    comment = picture.metadata.text.get(COMMENT, "").encode()[:255]
-    _image(picture, may_be_grey=True).save(file, "TGA", id_section=comment)
+    comment = picture.metadata.comment_bytes[:255]
+    image_of(picture, may_be_grey=True).save(file, "TGA", id_section=comment)
 
 
 def write_bmp(file: BinaryIO, picture: Bitmap) -> None:
@@ -149,32 +149,10 @@ def write_bmp(file: BinaryIO, picture: Bitmap) -> None:
     density = picture.metadata.density
     dots = tuple(min(each, 1e7) for each in density[:2]) if density and density.is_per_inch else (0, 0)
     if picture.alpha is None:
-        _image(picture, may_be_grey=True).save(file, "BMP", dpi=dots)
+        image_of(picture, may_be_grey=True).save(file, "BMP", dpi=dots)
         return
     length, metres = 4 * picture.alpha.size, (round(each * _DOTS_A_METRE) for each in dots)
     file.write(struct.pack("<2sI4xI", b"BM", 122 + length, 122))
     file.write(struct.pack("<IiiHHIIii8x", 108, *picture.size, 1, 32, 3, length, *metres))
     file.write(struct.pack("<4I4s48x", 0xFF0000, 0xFF00, 0xFF, 0xFF000000, b"BGRs"))
-    file.write(_image(picture).tobytes("raw", "BGRA", 0, -1))
-
-
-def write_dds(file: BinaryIO, picture: Bitmap) -> None:
-    """A texture that had mipmaps gets new ones. Each channel is reduced alone, as alpha may be a mask."""
-    from PIL import Image
-
-    packing = picture.metadata.texture_format
-    image = _image(picture._replace(alpha=None) if packing == "BC5" else picture, may_be_grey=not packing)
-    levels = max(picture.size).bit_length() if picture.metadata.has_mipmaps else 1
-    for level in range(levels):
-        if level:
-            size = (max(image.width // 2, 1), max(image.height // 2, 1))
-            image = Image.merge(
-                image.mode, [each.resize(size, Image.Resampling.BOX) for each in image.split()]
-            )
-        image.save(encoded := io.BytesIO(), "DDS", pixel_format=packing or None)
-        content = encoded.getbuffer()
-        if not level and levels > 1:
-            for at, bits in ((8, _DDS_HAS_MIPMAPS), (108, _DDS_MIPMAP_CAPS)):
-                struct.pack_into("<I", content, at, struct.unpack_from("<I", content, at)[0] | bits)
-            struct.pack_into("<I", content, 28, levels)
-        file.write(content[(148 if bytes(content[84:88]) == b"DX10" else 128) if level else 0 :])
+    file.write(image_of(picture).tobytes("raw", "BGRA", 0, -1))

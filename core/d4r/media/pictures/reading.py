@@ -8,7 +8,8 @@ from typing import TypeVar
 from d4r.errors import InputError
 from d4r.media import SIGNATURE_BYTES
 from d4r.media.pictures.bitmap import Bitmap, Header
-from d4r.media.pictures.decoders import CutOffError, Decoder, decoders_for
+from d4r.media.pictures.decoders.choice import Decoder, decoders_for
+from d4r.media.pictures.decoders.common import CutOffError
 from d4r.media.pictures.openimageio import DecodeError, first_line
 from d4r.media.pictures.windows import displayed
 

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from mmap import ACCESS_READ, mmap
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,6 +22,7 @@ _NOT_A_PAGE = 0b101
 """These bits of a directory's type mark a reduced copy and a mask."""
 _LARGEST_PLAIN = 3 << 30
 _STRIP_ROWS = 32
+_JPEG = 7
 
 
 class Page(NamedTuple):
@@ -44,8 +46,8 @@ def read_pages(file: BinaryIO) -> list[Page]:
                 exif=exif.block_of(content, kept) if kept else b"",
                 xmp=values.get(_XMP, b""),
                 iptc=values.get(_IPTC, b""),
-                is_lossy=(is_jpeg := layout.number(values.get(259, b"")) in (6, 7)),
-                is_jpeg_in_tiff=is_jpeg,
+                is_lossy=layout.number(values.get(259, b"")) in (6, _JPEG),
+                format="tiff",
             ).with_resources(values.get(_PHOTOSHOP, b""))
             extra = layout.number(values[338][:2]) if 338 in values else 2
             is_other = layout.number(values.get(254, b"")) & _NOT_A_PAGE
@@ -101,12 +103,14 @@ def write(file: BinaryIO, pages: Sequence[Bitmap], samples: Sequence[str], quali
         for page, count, sample in zip(pages, counts, samples, strict=True)
     )
     layout = exif.Layout(exif.Layout.of(folded[0].exif or b"II").order, total > _LARGEST_PLAIN)
+    in_jpeg = []
     with tifffile.TiffWriter(file, bigtiff=layout.is_big, byteorder=layout.order, ome=False) as writer:
         for page, metadata, count, sample in zip(pages, folded, counts, samples, strict=True):
             extras = ["assocalpha" if page.is_premultiplied else "unassalpha"] * (page.alpha is not None)
             extras += ["unspecified"] * len(page.further)
             fits_jpeg = sample == "uint8" and not extras and page.size[0] <= jpeg.LONGEST_SIDE
             lossy, density = quality if fits_jpeg else None, metadata.density
+            in_jpeg.append(bool(lossy))
             is_grey = page.colour.shape[2] == 1
             writer.write(
                 _strips(page, sample, layout.order, quality=lossy),
@@ -116,7 +120,7 @@ def write(file: BinaryIO, pages: Sequence[Bitmap], samples: Sequence[str], quali
                 planarconfig="contig" if count > 1 else None,
                 extrasamples=extras or None,
                 rowsperstrip=_STRIP_ROWS,
-                compression="jpeg" if lossy else "zlib",
+                compression="zlib",
                 subsampling=(1, 1) if lossy and not is_grey else None,
                 predictor=sample.startswith("uint") and not lossy,
                 iccprofile=metadata.profile,
@@ -126,3 +130,8 @@ def write(file: BinaryIO, pages: Sequence[Bitmap], samples: Sequence[str], quali
                 software=False,
                 metadata=None,
             )
+    if any(in_jpeg):  # tifffile names only a compression that it could do itself.
+        file.seek(0)
+        with tifffile.TiffFile(file, mode="r+") as written:
+            for each in compress(written.pages, in_jpeg):
+                each.tags["Compression"].overwrite(_JPEG)

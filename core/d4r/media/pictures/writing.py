@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.files import replacing
-from d4r.media.pictures import jpeg, jxl, openimageio, pillow, png, tiff
+from d4r.media.pictures import dds, jpeg, jxl, openimageio, pillow, png, tiff
 from d4r.media.pictures.bitmap import Bitmap
 from d4r.media.pictures.formats import Format, writable_format
+from d4r.media.pictures.metadata import Metadata
 
 _QUALITIES = {"jpeg": 95, "tiff": 95, "webp": 92, "jpegxl": 92, "avif": 85}
 _LOSSLESS = 100
@@ -34,12 +35,11 @@ def write_frames(
     frames = [_fitted(each, form, path) for each in frames]
     wanted = (sample or each.colour.dtype.name for each, sample in zip(frames, samples, strict=True))
     samples = [each if each in form.samples else form.samples[-1] for each in wanted]
-    is_lossy = all(each.metadata.is_lossy for each in frames)
-    if form.name == "tiff":  # Only what came out of a TIFF's own JPEG compression goes back into it.
-        is_lossy = all(each.metadata.is_jpeg_in_tiff for each in frames)
-        quality = quality if is_lossy else None
+    is_lossy = all(_stays_lossy(each.metadata, form.name) for each in frames)
     if is_lossy or form.name in ("jpeg", "avif"):
         quality = quality or _QUALITIES.get(form.name)
+    elif form.name == "tiff":
+        quality = None
     quality = None if quality == _LOSSLESS else quality
     with replacing(path) as temporary:
         if form.name == "openexr":
@@ -50,8 +50,14 @@ def write_frames(
             with temporary.open("wb") as file:
                 file.writelines(pieces)
         else:
-            with temporary.open("wb") as file:
+            with temporary.open("w+b") as file:
                 _encode(file, frames, samples, form.name, quality)
+
+
+def _stays_lossy(metadata: Metadata, form: str) -> bool:
+    """To name TIFF is to ask for no loss, and only lossless JPEG XL keeps a profile as it is."""
+    wants_no_loss = form == "tiff" or (form == "jpegxl" and bool(metadata.profile))
+    return metadata.is_lossy and (metadata.format == form or not wants_no_loss)
 
 
 def _fitted(picture: Bitmap, form: Format, path: Path) -> Bitmap:
@@ -73,12 +79,14 @@ def _encode(
         jpeg.write(file, frames[0], quality or _LOSSLESS)
     elif form == "tiff":
         tiff.write(file, frames, samples, quality)
+    elif form == "dds":
+        dds.write(file, frames)
     elif form == "gif":
         pillow.write_gif(file, frames)
     elif form in ("webp", "avif"):
         pillow.write_webp_or_avif(file, frames, form, quality)
     else:
-        {"tga": pillow.write_tga, "bmp": pillow.write_bmp, "dds": pillow.write_dds}[form](file, frames[0])
+        {"tga": pillow.write_tga, "bmp": pillow.write_bmp}[form](file, frames[0])
 
 
 def write_difference(path: Path, errors: NDArray[np.float32]) -> None:

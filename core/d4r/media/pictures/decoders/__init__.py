@@ -1,0 +1,1 @@
+"""From each library's idea of a picture to ours."""
