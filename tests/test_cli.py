@@ -9,6 +9,7 @@ import pytest
 
 import d4r
 from d4r.formats import package
+from d4r.media.alpha import sharpen
 from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.testing.graphs import picture
 from helpers import DATA, NO_DRIVER, d4r_command, edited_package
@@ -86,7 +87,9 @@ def test_sixteen_bit_grey_with_alpha_stays_so(folder):
     assert d4r_command("run", "deep.png", "-o", "out.png", "--backend", "cpu").returncode == 0
     result = read_picture(folder / "out.png")
     np.testing.assert_allclose(result.colour, on_cpu(grey, d4r.load()), atol=1)
-    np.testing.assert_allclose(result.alpha, on_cpu(alpha, d4r.load("bicubic")), atol=1)
+    expected = on_cpu(alpha, d4r.load("bicubic"))
+    sharpen(expected, on_cpu(alpha, d4r.load()), alpha)
+    np.testing.assert_allclose(result.alpha, expected, atol=1)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".webp", ".tif", ".jxl", ".exr"])

@@ -139,9 +139,15 @@ def write_webp_or_avif(file: BinaryIO, frames: Sequence[Bitmap], form: str, qual
     file.write(avif.with_plays(encoded.getvalue(), metadata.plays) if form == "avif" else encoded.getbuffer())
 
 
+def _save(file: BinaryIO, image: Any, form: str, **options: Any) -> None:
+    """Given the file itself, Pillow would overlook a write that falls short."""
+    image.save(encoded := io.BytesIO(), form, **options)
+    file.write(encoded.getbuffer())
+
+
 def write_tga(file: BinaryIO, picture: Bitmap) -> None:
     comment = picture.metadata.comment_bytes[:255]
-    image_of(picture, may_be_grey=True).save(file, "TGA", id_section=comment)
+    _save(file, image_of(picture, may_be_grey=True), "TGA", id_section=comment)
 
 
 def write_bmp(file: BinaryIO, picture: Bitmap) -> None:
@@ -149,7 +155,7 @@ def write_bmp(file: BinaryIO, picture: Bitmap) -> None:
     density = picture.metadata.density
     dots = tuple(min(each, 1e7) for each in density[:2]) if density and density.is_per_inch else (0, 0)
     if picture.alpha is None:
-        image_of(picture, may_be_grey=True).save(file, "BMP", dpi=dots)
+        _save(file, image_of(picture, may_be_grey=True), "BMP", dpi=dots)
         return
     length, metres = 4 * picture.alpha.size, (round(each * _DOTS_A_METRE) for each in dots)
     file.write(struct.pack("<2sI4xI", b"BM", 122 + length, 122))
