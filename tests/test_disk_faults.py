@@ -13,6 +13,7 @@ import pytest
 import clips
 from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.media.pictures.metadata import Metadata
+from d4r.pipelines import ledger
 from helpers import d4r_command, d4r_process
 
 RUN = ("run", "-m", "bicubic", "--backend", "cpu")
@@ -37,7 +38,7 @@ def on_a_disk_with(room, *arguments):
 
 
 def names(folder="."):
-    return sorted(each.name for each in Path(folder).iterdir())
+    return sorted(each.name for each in Path(folder).iterdir() if each.name != ledger.NAME)
 
 
 @pytest.mark.parametrize(

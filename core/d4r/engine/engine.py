@@ -21,12 +21,14 @@ from d4r.engine.frames import Frame, Planes
 from d4r.engine.gpu import GpuExecutor
 from d4r.engine.history import KEYWORDS, History, State, checked_temporal_size
 from d4r.engine.inputs import Framer
-from d4r.engine.scheduler import PrecisionChoice, Scheduler
+from d4r.engine.precision import PrecisionChoice, PrecisionPolicy
+from d4r.engine.scheduler import Scheduler
 from d4r.engine.values import NamedValues
 from d4r.errors import Error, InputError
 from d4r.executable import Executable
 from d4r.graph.output_size import Sizing
 from d4r.model import Model
+from d4r.networks.light import Light
 from d4r.runtime import dlpack
 from d4r.runtime.arrays import Pool, copy
 
@@ -44,13 +46,14 @@ class Engine:
         backend: `auto`, `cpu` or a backend's name. Only `auto` falls back to another.
         device: its number in `d4r devices` or a part of its name, perhaps after `BACKEND:`. A list of
             those, or `all`, shares a large picture or a stream's frames between them.
-        precision: how tensors are stored between layers. `auto` is f16, but f32 for 16-bit pictures.
-            Sums are f32, and so is all of `cpu`.
+        precision: how tensors are stored between layers. `auto` is f16, but f32 for 16-bit pictures and
+            in the stages that f16 would spoil. Sums are f32, and so is all of `cpu`.
         tile: the largest tile, in input pixels before the overlap. By default as large as fits.
         memory: a budget in bytes for each device, which tiling keeps to.
         matrix_units: False runs convolutions without them.
         prebuilt: use the kernels that the model's package carries. They are code: trust their source.
-        scale: the result's size over the picture's, if it is not to be the model's own.
+        scale: the result's size over the picture's, if it is not to be the model's own. For a much larger
+            one, the network runs again on its result.
         output_size: the result's width and height. For pictures, one may be None, and follows the other.
         wrap: take the picture to repeat beyond its edges, so that a texture stays seamless.
         output_format: `rgb10a2` packs a temporal model's result into one uint32 a pixel.
@@ -116,7 +119,8 @@ class Engine:
         if not self._has_gpu:
             self._pool.close()
         executors = [executor_for(each) for each in choices]
-        self._scheduler = Scheduler(executors, precision if self._has_gpu else "f32", self.history)
+        self._precision = PrecisionPolicy(model, precision if self._has_gpu else "f32")
+        self._scheduler = Scheduler(executors, self._precision, self.history)
         self.executor = self._scheduler.executor
         self.backend, self.device_name = self.executor.backend, self.executor.name
         self._known_card: tuple[int, int] | None = None
@@ -127,7 +131,7 @@ class Engine:
     @property
     def precision(self) -> Precision:
         """The latest picture had this precision."""
-        return self._scheduler.precision
+        return self._precision.latest
 
     def allocate(self, shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
         """Return an empty array that the device reads or fills in place. It stays valid after `close`."""
@@ -182,6 +186,7 @@ class Engine:
         out: Any = None,
         masks: Sequence[NDArray[Any]] = (),
         count: int = 0,
+        light: Light | None = None,
     ) -> Frame:
         """Check a frame, and make it ready to submit. Any thread may do so for arrays on the host.
 
@@ -191,6 +196,7 @@ class Engine:
             masks: planes such as alpha, which go round the network. They are enlarged bicubically, and moved
                 as effects move the picture.
             count: the frame's number, where `values` gives neither that nor its time.
+            light: given for a picture of linear light, which networks then see through a curve.
         """
         given = dict(values)
         image = given.pop("color", given.pop("image", None)) if image is None else image
@@ -202,7 +208,7 @@ class Engine:
             given[name] = self._taken(given[name])
         if self.model.is_temporal:
             return self._framer.of_rendering(image, given, named, out)
-        return self._framer.of_picture(image, given, named, out, masks)
+        return self._framer.of_picture(image, given, named, out, masks, light)
 
     def _taken(self, value: Any) -> Any:
         is_tensor = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.engine.mending import mended
 from d4r.media.alpha import premultiply, replace_hidden, sharpen, unpremultiply
 from d4r.media.pictures import (
     Bitmap,
@@ -16,6 +17,7 @@ from d4r.media.pictures import (
     windows,
 )
 from d4r.media.pictures.bitmap import nearest
+from d4r.pipelines.floats import light_of
 
 if TYPE_CHECKING:
     from d4r.pipelines.picture import RunContext
@@ -40,6 +42,7 @@ class Enlargement:
         else:
             picture = windows.displayed(picture)
         engine, model, (colour, alpha, *_) = context.engine, context.engine.model, picture
+        colour, alpha = mended(colour), None if alpha is None else mended(alpha)
         self._size = picture.size
         further = picture.further if form.several == "pages" else ()
         masks = [each.values for each in further if not self._is_discrete(each)]
@@ -59,7 +62,7 @@ class Enlargement:
         self._was_grey = colour.shape[2] == 1
         if self._was_grey and context.may_tint:
             colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
-        self.frames = [engine.prepare(colour, values, masks=masks)]
+        self.frames = [engine.prepare(colour, values, masks=masks, light=light_of(model, colour))]
         if self._alpha is not None:
             self.frames.append(engine.prepare(self._alpha, values))
 

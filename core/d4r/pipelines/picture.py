@@ -110,7 +110,7 @@ class PictureTask:
         return pixels * 4 * np.dtype(self._header.sample).itemsize
 
     def read(self) -> None:
-        context, seconds = self._context, 0.0
+        context, seconds, self._parts = self._context, 0.0, []
         pictures = read_frames(self.source)[: self._count]
         for note in self._notes(pictures[0]):
             context.report.note(f"{self.source}: {note}")
