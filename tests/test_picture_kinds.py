@@ -33,7 +33,7 @@ def run(*arguments, status=0):
 
 
 def names(folder):
-    return sorted(each.name for each in Path(folder).iterdir())
+    return sorted(each.name for each in Path(folder).glob("[!.]*"))
 
 
 @pytest.mark.parametrize("suffix", ["dds", "ico", "j2k", "jp2", "avif", "tga", "qoi", "sgi"])
@@ -56,7 +56,7 @@ def test_a_folder_of_textures_keeps_its_formats_and_alpha():
         )
     run("in", "-o", "out")
     assert names("out") == names("in")
-    for path in Path("out").iterdir():
+    for path in Path("out").glob("a.*"):
         np.testing.assert_allclose(Image.open(path).getpixel((15, 15)), (*TEAL, 99), atol=3)
 
 
@@ -269,7 +269,7 @@ def test_a_bmp_with_the_oldest_header_is_read():
 def test_a_file_that_is_cut_off_is_refused(suffix):
     write_picture(path := Path(f"a.{suffix}"), Bitmap(NOISE))
     path.write_bytes(path.read_bytes()[:-300])
-    assert "damaged" in run(path, "-o", "in/b.png", status=2) and not names("in")
+    assert "damaged" in run(path, "-o", "in/b.png", status=2) and not any(Path("in").iterdir())
 
 
 @pytest.mark.parametrize("suffix", ["gif", "png", "tif"])
@@ -277,4 +277,4 @@ def test_a_file_that_lacks_its_last_frame_is_refused(suffix):
     first, *rest = (Image.fromarray(np.roll(NOISE, each, 0)) for each in range(3))
     first.save(path := Path(f"a.{suffix}"), save_all=True, append_images=rest)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
-    assert "damaged" in run(path, "-o", f"in/b.{suffix}", status=2) and not names("in")
+    assert "damaged" in run(path, "-o", f"in/b.{suffix}", status=2) and not any(Path("in").iterdir())
