@@ -91,7 +91,7 @@ def run_pictures(
 
     def fitting(read: Iterable[PictureTask | None]) -> Iterator[PictureTask]:
         for task in read:
-            if task and trying(lambda each: context.engine.check(each.frame))(task):
+            if task and trying(PictureTask.check)(task):
                 yield task
             else:
                 advance(1)
@@ -100,9 +100,9 @@ def run_pictures(
         """After an error, those that were in flight are tried one by one, to find whose it was."""
         in_flight: deque[PictureTask] = deque()
 
-        def frames(tasks: Iterable[PictureTask]) -> Iterator[tuple[Frame, PictureTask]]:
+        def frames(tasks: Iterable[PictureTask]) -> Iterator[tuple[Frame, PictureTask | None]]:
             for task in tasks:
-                yield task.frame, task
+                yield from task.tagged_frames()
 
         def sent() -> Iterator[PictureTask]:
             try:
