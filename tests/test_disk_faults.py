@@ -1,6 +1,7 @@
 """A full disk, a folder that cannot be written, or a signal: the result is whole or absent."""
 
 import os
+import re
 import resource
 import signal
 import time
@@ -104,7 +105,10 @@ def test_a_signal_keeps_finished_files_and_no_others(sent, status):
     assert "Traceback" not in process.communicate(timeout=60)[1] and process.returncode == status
     kept = [each for each in names("out") if sent != signal.SIGKILL or not each.startswith(".")]
     assert len({Path("out", each).read_bytes() for each in kept}) == 1
-    assert f"{len(kept)} skipped" in d4r_command(*RUN, "in", "-o", "out").stderr
+    skipped = sum(map(int, re.findall(r"(\d+) skipped", d4r_command(*RUN, "in", "-o", "out").stderr)))
+    # A kill may come between a file's renaming and its record, once in each thread. That file is made again.
+    unrecorded = min(16, os.cpu_count()) if sent == signal.SIGKILL else 0
+    assert len(kept) - unrecorded <= skipped <= len(kept)
     assert names("out") == names("in")
 
 
