@@ -73,17 +73,28 @@ def test_a_stream_redoes_its_frames_though_their_array_was_reused(unsafe):
             reused[...] = 250 if number == unsafe else 10 * number
             yield reused
 
-    with d4r.Engine(overflowing(), "wgpu") as engine, pytest.warns(d4r.AccuracyWarning, match="f32"):
+    with d4r.Engine(overflowing(), "wgpu", "f16") as engine, pytest.warns(d4r.AccuracyWarning, match="f32"):
         codes = [set(result.ravel().tolist()) for result in engine.stream(frames())]
     assert codes == [{250 if number == unsafe else 10 * number} for number in range(5)]
 
 
-def test_the_command_says_that_it_went_on_in_f32(tmp_path):
+@pytest.mark.parametrize("precision", ["f16", "auto"])
+def test_the_command_says_that_it_went_on_in_f32_unless_the_probes_foresaw_it(tmp_path, precision):
     image = np.full((4, 4, 3), (255, 7, 99), np.uint8)
     write_picture(tmp_path / "in.png", Bitmap(image, None))
     model = packed(overflowing(), tmp_path)
     done = d4r_command(
-        "run", tmp_path / "in.png", "-o", tmp_path / "out.png", "-m", model, "--backend", "wgpu"
+        "run",
+        tmp_path / "in.png",
+        "-o",
+        tmp_path / "out.png",
+        "-m",
+        model,
+        "--backend",
+        "wgpu",
+        "--precision",
+        precision,
     )
-    assert done.returncode == 0 and "d4r: the network's values went beyond the range of f16" in done.stderr
+    says_so = "d4r: the network's values went beyond the range of f16" in done.stderr
+    assert (done.returncode, says_so) == (0, precision == "f16")
     np.testing.assert_array_equal(read_picture(tmp_path / "out.png").colour, image)

@@ -77,7 +77,7 @@ def cache_folder(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("silent_validation")
 def test_pipelines_are_cached_and_damage_is_rebuilt(cache_folder):
     def run():
-        with d4r.Engine(MODEL, "vulkan") as engine:
+        with d4r.Engine(MODEL, "vulkan", "f16") as engine:
             assert_same_picture(engine, IMAGE)
         return {path: (path.stat().st_ino, path.stat().st_size) for path in cache_folder.glob("kernels/*")}
 
