@@ -7,6 +7,7 @@ import pytest
 
 import d4r
 from d4r.engine import rounding_trials
+from d4r.formats import package
 from d4r.graph import Conv
 from d4r.metrics import psnr
 from d4r.reference.probes import probes
@@ -55,6 +56,12 @@ def test_an_overflow_moves_only_the_stage_that_reads_it(tile):
         results.append(engine.run(dim * 100))
         np.testing.assert_allclose(results, [*images, dim * 100], rtol=3e-3, atol=1e-4)
         assert len(said) == 1 and uses_matrix_units(engine, dim) == [True, True, False, True, True]
+
+
+def test_effects_do_not_hide_a_network_from_the_probes(tmp_path):
+    package.write(detour(300, 1), tmp_path / "touchy.d4r")
+    model = d4r.load(tmp_path / "touchy.d4r", fx="(-> (invert) (blend :amount 0.5))")
+    assert [type(each) for each in rounding_trials.wide_operations(model)] == [Conv]
 
 
 def test_a_network_is_probed_once_and_a_sound_one_is_left_alone():

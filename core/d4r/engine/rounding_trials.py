@@ -12,7 +12,7 @@ import numpy as np
 from d4r import reference
 from d4r.compiler.fusion import Part, fuse, is_dense
 from d4r.device.cache import CacheEntry
-from d4r.graph import Conv, Effects, FrameValues, Graph, Node, Op, Sizes
+from d4r.graph import Channels, Conv, Effects, FrameValues, Graph, Node, Op, Sizes
 from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.reference.probes import PROBE_SIDE, probes
@@ -83,11 +83,19 @@ def _decibels(errors: Sequence[float]) -> float:
 
 def _network(graph: Graph) -> Graph | None:
     """Leave out the effects, whose thresholds would turn any rounding into a large error."""
-    end = next((at for at, node in enumerate(graph.nodes) if isinstance(node.op, Effects)), len(graph.nodes))
-    steps = [node for node in graph.nodes[:end] if node.inputs]
-    if graph.is_temporal or not steps:
+    if graph.is_temporal:
         return None
-    return graph if end == len(graph.nodes) else Graph(graph.nodes[:end], (steps[-1].name,))
+    nodes = [
+        Node(node.name, _passing(graph, node), node.inputs[:1]) if isinstance(node.op, Effects) else node
+        for node in graph.nodes
+    ]
+    return Graph(nodes)
+
+
+def _passing(graph: Graph, effects: Node) -> Channels:
+    """Return what hands on the picture unchanged, but for turning grey into RGB as effects do."""
+    given, wanted = (graph.shapes[name].channels for name in (effects.inputs[0], effects.name))
+    return Channels(tuple(channel % given for channel in range(wanted)))
 
 
 def worst_f16_psnr(graph: Graph) -> float:
