@@ -239,7 +239,8 @@ def test_pictures_with_alpha_allocate_and_load_only_once(monkeypatch):
         return len(allocated)
 
     real_open = VulkanBackend.open
-    assert 0 < counts(8) <= counts(4)
+    counts(1)  # A model's first run also probes its precision, and the verdict is cached.
+    assert 0 < counts(16) <= counts(4)
 
 
 def test_a_folder_with_nothing_to_run_is_refused():

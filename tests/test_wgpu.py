@@ -157,7 +157,9 @@ def test_an_upload_does_not_overtake_earlier_commands():
         assert (content_of(before), content_of(after)) == (b"1" * 16, b"2" * 16)
 
 
-def test_a_stalled_device_blocks_neither_another_nor_ctrl_c(faults):
+def test_a_stalled_device_blocks_neither_another_nor_ctrl_c(faults, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with open_device() as stalled, open_device() as other:
         recording, down = record_round_trip(stalled)
         (faults / "hold").touch()
