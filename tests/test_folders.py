@@ -239,7 +239,7 @@ def test_pictures_with_alpha_allocate_and_load_only_once(monkeypatch):
         return len(allocated)
 
     real_open = VulkanBackend.open
-    counts(1)  # A model's first run also probes its precision, and the verdict is cached.
+    counts(1)  # The first run on empty caches allocates more, whatever the number of pictures.
     assert 0 < counts(16) <= counts(4)
 
 
