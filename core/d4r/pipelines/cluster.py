@@ -37,6 +37,16 @@ _FEWEST_LOCAL_WORKERS = 2
 _SCHEDULER_GONE = "the scheduler is gone; start it, and the same command goes on from here"
 
 
+class _Client(Client):  # type: ignore[misc]
+    def start(self, **options: object) -> None:
+        """Left to the garbage collector, a client that could not connect may block the start of the next."""
+        try:
+            super().start(**options)
+        except BaseException:
+            self.close()
+            raise
+
+
 @contextmanager
 def connected(
     address: str, model: Model, options: Mapping[str, Any], settings: Settings, report: Report
@@ -57,7 +67,7 @@ def connected(
             given.devices = [f"{each.backend.name}:{each.info.index}" if each else "cpu" for each in choices]
             target = held.enter_context(local_cluster(max(len(choices), _FEWEST_LOCAL_WORKERS)))
         try:
-            client = held.enter_context(Client(target, timeout=CONNECT_SECONDS, set_as_default=False))
+            client = held.enter_context(_Client(target, timeout=CONNECT_SECONDS, set_as_default=False))
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"cannot reach a Dask scheduler at {address!r:.80} ({error}); "
