@@ -59,7 +59,8 @@ class HeifDecoder:
 
     def header(self) -> Header:
         with self._opened() as file:
-            return Header(file.size, "uint16" if "16" in file.mode else "uint8", len(file), has_pages=True)
+            sample = "uint16" if "16" in file.mode else "uint8"
+            return Header(file.size, sample, len(file), has_pages=True, lossy_suffix=".avif")
 
     def frames(self) -> Generator[Bitmap, None, None]:
         with self._opened() as file:

@@ -18,6 +18,7 @@ from d4r.media.pictures.decoders.common import (
     CutOffError,
     check_size,
     has_inks,
+    lossy_suffix,
     read_blocks,
     through_profile,
     tiff_pages,
@@ -63,10 +64,17 @@ class StillDecoder:
     def header(self) -> Header:
         with openimageio.opened(self.path) as file:
             parts, form = self._parts(file), file.format_name()
-            spec = self._spec(file, parts[0][0])
+            spec, page = self._spec(file, parts[0][0]), parts[0][1]
             size = openimageio.windows_of(spec)[form == "openexr"].size
-            sample = openimageio.sample_of(spec.channelformat(_roles(spec, form, parts[0][1])[0][0]))
-            return Header(turned(size, self._orientation(spec, form)), sample, len(parts), has_pages=True)
+            sample = openimageio.sample_of(spec.channelformat(_roles(spec, form, page)[0][0]))
+            lossy = lossy_suffix(form, page.metadata if page else read_blocks(self.path))
+            return Header(
+                turned(size, self._orientation(spec, form)),
+                sample,
+                len(parts),
+                has_pages=True,
+                lossy_suffix=lossy,
+            )
 
     def _pixels(self, file: Any, spec: Any) -> NDArray[Any]:
         sample = openimageio.sample_of(spec.format)
