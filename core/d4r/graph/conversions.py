@@ -15,6 +15,17 @@ from d4r.graph.ops import Input, PictureOp
 from d4r.graph.shapes import Shape
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+SHARES = {
+    1: (0.2126, 0.0722),
+    4: (0.30, 0.11),
+    5: (0.299, 0.114),
+    6: (0.299, 0.114),
+    7: (0.212, 0.087),
+    9: (0.2627, 0.0593),
+}
+"""Red and blue have these shares of the luma, by the matrix's code in H.273."""
+COSITED = {"left": (False, True), "center": (False, False), "topleft": (True, True), "top": (True, False)}
+"""Each siting of chroma is cosited on these axes. They come in the order of their codes in H.273."""
 
 
 class Layout(NamedTuple):
