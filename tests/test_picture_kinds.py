@@ -213,12 +213,23 @@ def test_colour_under_clear_pixels_survives_away_from_the_rim():
     np.testing.assert_array_equal(*(read_picture(Path(f"out/{each}.webp")).colour[:, 40:] for each in "ab"))
 
 
-def test_alpha_has_the_edges_of_the_network_and_stays_even_elsewhere():
-    y, x = np.ogrid[-1:1:24j, -1:1:24j]
+@pytest.mark.parametrize(
+    ("effects", "turns"),
+    [
+        ((), 0),
+        (("--fx", "(-> (invert) (blend :amount 0.5))", "--other", "other.png"), 0),
+        (("--fx", "(-> (rotate :angle 180) (invert))"), 2),
+    ],
+)
+def test_alpha_has_the_edges_of_the_network_and_stays_even_elsewhere(effects, turns):
+    y, x = np.ogrid[-1:1:24j, -1.2:0.9:24j]
     disc = np.uint8(255 * (8 - 11 * np.hypot(x, y)).clip(0, 1))[..., None]
     write_picture(Path("a.png"), Bitmap(NOISE[:24, :24], disc))
-    assert d4r_command("run", "a.png", "-o", "b.png", "--backend", "cpu").returncode == 0
-    alpha = read_picture(Path("b.png")).alpha.astype(int)
+    Image.new("RGB", (48, 48)).save("other.png")
+    assert (
+        d4r_command("run", "a.png", "-o", "b.png", "--scale", 2, *effects, "--backend", "cpu").returncode == 0
+    )
+    alpha = np.rot90(read_picture(Path("b.png")).alpha.astype(int), turns)
     with d4r.Engine(d4r.load(), "cpu") as network, d4r.Engine(d4r.load("bicubic"), "cpu") as plain:
         sharp, smooth = network.run(disc), plain.run(disc)
     assert np.abs(alpha - sharp).mean() < np.abs(alpha - smooth).mean() / 2

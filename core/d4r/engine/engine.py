@@ -187,6 +187,7 @@ class Engine:
         masks: Sequence[NDArray[Any]] = (),
         count: int = 0,
         light: Light | None = None,
+        is_alpha: bool = False,
     ) -> Frame:
         """Check a frame, and make it ready to submit. Any thread may do so for arrays on the host.
 
@@ -197,6 +198,7 @@ class Engine:
                 as effects move the picture.
             count: the frame's number, where `values` gives neither that nor its time.
             light: given for a picture of linear light, which networks then see through a curve.
+            is_alpha: the picture is an alpha plane, which effects move but do not colour.
         """
         given = dict(values)
         image = given.pop("color", given.pop("image", None)) if image is None else image
@@ -208,7 +210,7 @@ class Engine:
             given[name] = self._taken(given[name])
         if self.model.is_temporal:
             return self._framer.of_rendering(image, given, named, out)
-        return self._framer.of_picture(image, given, named, out, masks, light)
+        return self._framer.of_picture(image, given, named, out, masks, light, is_alpha)
 
     def _taken(self, value: Any) -> Any:
         is_tensor = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")

@@ -52,10 +52,13 @@ class Framer:
         out: object,
         masks: Sequence[object],
         light: Light | None,
+        is_alpha: bool,
     ) -> Frame:
         """A grey picture goes through a colour network as RGB, and comes back as the result's luma."""
         picture = checked_array(image)
-        network, graph, sizes, shape = self._outline(picture.shape, len(masks), _other_width(given), light)
+        network, graph, sizes, shape = self._outline(
+            picture.shape, len(masks), _other_width(given), light, is_alpha
+        )
         (width, height), result = sizes.input, self._result(picture, shape, picture.dtype, out)
         inputs = {graph.input: _finite(picture), **_extra_inputs(network, given, width, height)}
         outputs = {graph.output: self._target(result)}
@@ -67,12 +70,12 @@ class Framer:
         return frame
 
     def _outline_of(
-        self, shape: tuple[int, ...], masks: int, other_width: int | None, light: Light | None
+        self, shape: tuple[int, ...], masks: int, other_width: int | None, light: Light | None, is_alpha: bool
     ) -> tuple[Graph, Graph, Sizes, tuple[int, ...]]:
         """Return the network for such a picture, that between its ends, the sizes, and the result's shape."""
         height, width, channels = (*shape, 1)[:3]
         size = self._sizing.of(width, height)
-        network = self._variants.choose(Sizes((width, height), size), channels, other_width, light)
+        network = self._variants.choose(Sizes((width, height), size), channels, other_width, light, is_alpha)
         if channels != network.input_channels and (channels, network.input_channels) != (1, 3):
             raise InputError(
                 f"the model takes {network.input_channels} channels, but the picture has {channels}"

@@ -9,7 +9,7 @@ from d4r.graph.ops import MAX_SCALE
 from d4r.model import Model
 from d4r.networks.adapters import for_colour, is_grey
 from d4r.networks.light import Light, for_light
-from d4r.networks.series import pass_scale, with_passes
+from d4r.networks.series import for_alpha, pass_scale, with_passes
 
 
 class Variants:
@@ -22,9 +22,16 @@ class Variants:
     def _step(self) -> int:
         return pass_scale(self._model.graph)
 
-    def choose(self, sizes: Sizes, channels: int, other_width: int | None, light: Light | None) -> Graph:
+    def choose(
+        self,
+        sizes: Sizes,
+        channels: int,
+        other_width: int | None,
+        light: Light | None,
+        is_alpha: bool = False,
+    ) -> Graph:
         """A picture to blend with meets the network's result, so its width decides the passes if it can."""
-        return self._graph(self._passes(sizes, other_width), channels == 3, light)
+        return self._graph(self._passes(sizes, other_width), channels == 3, light, is_alpha)
 
     def _passes(self, sizes: Sizes, other_width: int | None) -> int:
         model, step = self._model, self._step
@@ -43,8 +50,9 @@ class Variants:
             (count for count, scale in scales.items() if count and scale**2 <= growth * step), default=1
         )
 
-    def _make(self, passes: int, is_colour: bool, light: Light | None) -> Graph:
+    def _make(self, passes: int, is_colour: bool, light: Light | None, is_alpha: bool) -> Graph:
         graph = with_passes(self._model.graph, passes)
+        graph = for_alpha(graph) if is_alpha else graph
         if is_colour and is_grey(graph):
             graph = for_colour(replace(self._model, graph=graph)).graph
         return for_light(graph, light) if light else graph

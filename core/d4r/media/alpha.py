@@ -1,6 +1,6 @@
 """Transparency: a network must see straight colours, with nothing stray behind the clear pixels.
 
-All of these change their first argument in place.
+All of these but `ranges` change their first argument in place.
 """
 
 from collections.abc import Sequence
@@ -66,12 +66,22 @@ def sharpen(smooth: NDArray[Any], sharp: NDArray[Any], source: NDArray[Any]) -> 
 
     So what was clear, opaque or even stays exactly so, whatever the network adds to a flat area.
     """
+    confine(smooth, sharp, *ranges(source))
+
+
+def ranges(source: NDArray[Any]) -> list[NDArray[Any]]:
+    """Return the least and the most of each pixel and its neighbours."""
     (height, width), padded = source.shape[:2], np.pad(source, ((1, 1), (1, 1), (0, 0)), "edge")
     least, most = source.copy(), source.copy()
     for down, across in _NEIGHBOURS:
         near = padded[1 + down : 1 + down + height, 1 + across : 1 + across + width]
         np.minimum(least, near, out=least)
         np.maximum(most, near, out=most)
+    return [least, most]
+
+
+def confine(smooth: NDArray[Any], sharp: NDArray[Any], least: NDArray[Any], most: NDArray[Any]) -> None:
+    """Sharpen within the given range, whose planes may have any size."""
     size = smooth.shape[1], smooth.shape[0]
     for rows in bands(smooth):
         low, high = nearest(least, size, rows), nearest(most, size, rows)

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from d4r.errors import InputError, error_context
-from d4r.graph import Canvas, Effects, Graph, GraphBuilder, Input, Length, Node, Op, Resize
+from d4r.graph import Canvas, Cnn2Layer, Effects, Graph, GraphBuilder, Input, Length, Node, Op, Resize
 from d4r.model import Model
 from d4r.networks.adapters import for_colour, is_grey
 
@@ -31,6 +31,10 @@ class Section(NamedTuple):
     @property
     def only_interpolates(self) -> bool:
         return all(isinstance(node.op, Resize) and node.op.mode == "bicubic" for node in self.nodes)
+
+    @property
+    def is_styling(self) -> bool:
+        return any(isinstance(node.op, Effects | Cnn2Layer) for node in self.nodes)
 
     def add_to(self, net: GraphBuilder, source: str, place: str = "", larger: float = 1) -> str:
         """Add it after `source`, which is so many times `larger` than the picture that it was made for."""
@@ -130,6 +134,18 @@ def with_passes(graph: Graph, passes: int) -> Graph:
             larger = part.scale ** (passes - 1)
         return net.build(picture)
     return with_passes(graph, passes - 1) if passes else graph
+
+
+def for_alpha(graph: Graph) -> Graph:
+    """Keep the networks and the effects that move pixels, and leave out what only styles the colour."""
+    net = GraphBuilder(graph.input_channels)
+    picture = net.input
+    for part in sections(graph):
+        if isinstance(op := part.nodes[-1].op, Effects):
+            picture = net.add(op.geometry, picture)
+        elif not part.is_styling:
+            picture = part.add_to(net, picture)
+    return net.build(picture)
 
 
 def pass_scale(graph: Graph) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.engine.mending import mended
-from d4r.media.alpha import premultiply, replace_hidden, sharpen, unpremultiply
+from d4r.media.alpha import confine, premultiply, ranges, replace_hidden, sharpen, unpremultiply
 from d4r.media.pictures import (
     Bitmap,
     Channel,
@@ -56,15 +56,15 @@ class Enlargement:
                 replace_hidden(colour, alpha)
             masks += [alpha] if model.output_channels != 4 else []
             masks += [] if glow is None else list(np.moveaxis(glow, 2, 0))
-            # Effects would change alpha as they change colour.
-            is_plain = model.input_channels == model.output_channels != 4 and not context.has_effects
-            self._alpha = alpha.copy() if is_plain and alpha.min() < alpha.max() else None
+            if context.sharpens_alpha and alpha.min() < alpha.max():
+                self._alpha = alpha.copy()
+                masks += ranges(alpha) if context.moves_pixels else []  # They must move as alpha does.
         self._was_grey = colour.shape[2] == 1
         if self._was_grey and context.may_tint:
             colour = np.broadcast_to(colour, (*colour.shape[:2], 3))
         self.frames = [engine.prepare(colour, values, masks=masks, light=light_of(model, colour))]
         if self._alpha is not None:
-            self.frames.append(engine.prepare(self._alpha, values))
+            self.frames.append(engine.prepare(self._alpha, values, is_alpha=context.has_effects))
 
     def _is_discrete(self, channel: Channel) -> bool:
         """Between two depths or two objects' numbers lies nothing to interpolate."""
@@ -81,9 +81,12 @@ class Enlargement:
         )
         if colour.shape[2] == 4:
             colour, masks = colour[..., :3], [colour[..., 3:], *masks]
+        if self._alpha is not None and self._context.moves_pixels:
+            *masks, least, most = masks
+            confine(masks[0], sharp[0].result()[..., :1], least, most)
+        elif self._alpha is not None:
+            sharpen(masks[0], sharp[0].result()[..., :1], self._alpha)
         alpha, glows = masks[0] if masks else None, masks[1:]
-        if alpha is not None and self._alpha is not None:
-            sharpen(alpha, sharp[0].result(), self._alpha)
         if self._was_grey and is_grey(colour):
             colour = colour[..., :1]
         metadata = source.metadata.resized(self._size, size)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from d4r.media.pictures import (
     writable_format,
     write_frames,
 )
+from d4r.networks.series import sections
 from d4r.pipelines import Report, Settings
 from d4r.pipelines.enlargement import Enlargement, is_grey
 from d4r.reference import from_unit
@@ -45,6 +47,17 @@ class RunContext:
         engine.named_values.read(settings.values)
         self.has_effects = any(isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes)
         self.may_tint = graph.input_channels > 1 and self.has_effects
+        self.moves_pixels = any(isinstance(each.op, Effects) and not each.op.is_local for each in graph.nodes)
+
+    @cached_property
+    def sharpens_alpha(self) -> bool:
+        """Alpha can go through networks that give as many channels as they take."""
+        graph = self.engine.model.graph
+        networks = [each for each in sections(graph) if not each.is_styling]
+        channels = {
+            graph.shapes[name].channels for each in networks for name in (each.source, each.nodes[-1].name)
+        }
+        return channels in ({1}, {3}) and graph.output_channels != 4
 
     def check_destination(self, source: Path, output: Path) -> None:
         inputs = (source, *self.settings.protected, *self.settings.extra_inputs.values())
