@@ -179,6 +179,14 @@ def test_the_form_is_as_free_as_in_ncnn(tmp_path, text, trailer):
     np.testing.assert_allclose(result, through_ncnn(PLAIN, weights, image, tmp_path), rtol=1e-3, atol=1e-4)
 
 
+def test_a_crop_stops_at_the_edge(tmp_path):
+    text = param("Split x>a,b; Crop b>c 3=9 4=9 5=-233; Sigmoid; Pooling 0=1 4=1; BinaryOp a,_>y 0=1")
+    for size in ((5, 12), (16, 7)):
+        image = RANDOM.random((*size, 4), np.float32)
+        result = evaluate(load(tmp_path, text, b"").graph, image)
+        np.testing.assert_allclose(result, through_ncnn(text, b"", image, tmp_path), atol=1e-5)
+
+
 def test_the_weights_tell_the_channels(tmp_path):
     assert (
         load(tmp_path, param("Convolution 0=4 1=1 6=4; PixelShuffle 0=2", 0), tagged(4)).input_channels == 1
@@ -204,7 +212,7 @@ def test_text_from_an_editor_is_read(tmp_path, encoding):
         (param("ReLU 0; ReLU"), b"", "line 4 of its .param is not a layer"),
         (param("PixelShuffle 0=2.5"), b"", "must be a whole number"),
         (param("ReLU"), b"<html><body>Sign in</body></html>", "net.bin is a web page"),
-        (param("Crop 3=9 4=9; Interp 0=1 3=1 4=1"), b"", "ends at a fixed row or column"),
+        (param("Crop 3=900 4=9; Interp 0=1 3=1 4=1"), b"", "ends at a fixed row or column"),
         (param("Pooling 1=2 2=2"), b"", "output has the size ×1/2"),
         ("7767517\n50001 1\n" + "ReLU r 1 1 a b\n" * 50_001, b"", "the limit is 50000"),
     ],

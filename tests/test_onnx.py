@@ -159,10 +159,59 @@ def test_a_margin_may_be_cut_from_a_tensor_that_has_lost_one(tmp_path):
     np.testing.assert_array_equal(evaluate(model.graph, image), image)
 
 
-def test_a_slice_of_no_certain_size_is_otherwise_refused(tmp_path):
-    body = "s = Slice(x, starts, ends, axes) r = Sigmoid(s) p = GlobalAveragePool(r) y = Sub(x, p)"
-    with pytest.raises(d4r.InputError, match="ends at a fixed row or column"):
-        d4r.load(written(tmp_path, body, starts=[0], ends=[16], axes=[2]))
+WINDOW = "kernel_shape=[3,3], pads=[1,1,1,1]"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "r = Sigmoid(s)",
+        "a = Neg(s) b = Log(a) r = Concat<axis=1>(b)",
+        "a = Conv<pads=[1,0,2,1], strides=[2,1]>(s, weight) b = Mul(a, a) c = Add(b, one) r = Log(c)",
+        "a = Conv(s, weight) r = Conv<pads=[1,1,1,1]>(a, weight)",
+        "r = ConvTranspose<strides=[2,2]>(s, weight)",
+        f"r = MaxPool<{WINDOW}, strides=[2,2]>(s)",
+        f"r = AveragePool<{WINDOW}, count_include_pad=1>(s)",
+        "r = Pad(s, pads, half)",
+        "a = Slice(s, starts, inner, axes) r = Slice(a, starts, ends, axes, axes)",
+        "a = Softmax<axis=2>(s) r = Mul(a, s)",
+        "a = Shape(s) b = Gather(a, second) c = Cast<to=1>(b) r = Mul(s, c)",
+    ],
+)
+def test_what_follows_a_slice_stops_at_the_edge_too(tmp_path, steps):
+    body = f"n = Sub(x, one) s = Slice(n, starts, ends, axes) {steps} "
+    body += "p = GlobalAveragePool(r) q = GlobalMaxPool(r) y = Sum(x, p, q)"
+    arrays = {"starts": [2, 0], "ends": [16, 20], "axes": [2, 3], "inner": [-1, 9], "second": 1}
+    weight = np.random.default_rng(0).normal(0, 0.3, (3, 3, 3, 3))
+    assert_agrees_at_sizes(
+        written(tmp_path, body, weight=weight, pads=[0, 0, 1, -1, 0, 0, 2, 1], **arrays, **NUMBERS)
+    )
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        'size = Shape(x) r = Resize<mode="linear">(s, , , size)',
+        "a = Shape<start=2>(s) b = Cast<to=1>(a) c = ReduceMax(b) d = ReduceSum(s, axes) r = Div(d, c)",
+        "a = Slice(s, last, ends, axes) r = GlobalAveragePool(a)",
+    ],
+)
+def test_a_slice_whose_size_matters_sets_a_minimum(tmp_path, steps):
+    body = f"s = Slice(x, starts, ends, axes) {steps} y = Sub(x, r)"
+    arrays = {"starts": [0, 1], "axes": [2, 3], "last": [-2, -2]}
+    path = written(tmp_path, body, ends=[6, 8], **arrays)
+    model, image = d4r.load(path), np.random.default_rng(0).random((3, 9, 3), np.float32)
+    assert size_rules(model.graph).minimum == 8
+    assert_agrees_at_sizes(path)
+    padded = np.pad(image, ((0, 5), (0, 0), (0, 0)), "edge")
+    np.testing.assert_allclose(evaluate(model.graph, image), evaluate(model.graph, padded)[:3], atol=1e-6)
+    with pytest.raises(d4r.InputError, match="pictures below 2000 pixels do not reach"):
+        d4r.load(written(tmp_path, body, ends=[6, 2000], **arrays))
+
+
+def test_one_pixel_may_stand_for_the_picture(tmp_path):
+    body = "s = Slice(x, starts, ends, axes) y = Sub(x, s)"
+    assert_agrees_at_sizes(written(tmp_path, body, starts=[2, 3], ends=[3, 4], axes=[2, 3]))
 
 
 @pytest.mark.parametrize(

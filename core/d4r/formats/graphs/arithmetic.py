@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -91,19 +90,6 @@ class Views(Layouts):
 
     def reduce(self, view: View, function: str, axes: Sequence[int], *, keeps: bool = True) -> View:
         chosen = set(map(view.axis, axes))
-        overhang = self.overhangs.get(view.tensor)
-        if overhang and overhang.axes <= set(map(view.picture_axis, chosen)):
-
-            def over(tensor: str, border: str) -> View:
-                for cut in overhang.cuts:
-                    tensor = self.net.add(replace(cut, border=border), tensor)
-                return self.reduce(view._replace(tensor=tensor), function, axes, keeps=keeps)
-
-            # Zeros change no sum, and a repeated edge no extreme. A mean is of the part that is there.
-            result = over(overhang.source, "constant" if function in ("sum", "mean") else "edge")
-            if function != "mean":
-                return result
-            return self.combine("div", result, over(self.net.affine(overhang.source, 0, 1), "constant"))
         last = self.transpose(view, sorted(range(view.rank), key=chosen.__contains__))
         names, groups = self._named(last, range(view.rank - len(chosen), view.rank))
         tensor = self.net.reduce(last.tensor, function, *names)

@@ -5,13 +5,13 @@ channels. So those are found however an exporter spelt them.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.graphs.infer_lengths import SizeInference, Trial
+from d4r.formats.graphs.overhangs import Overhangs
 from d4r.formats.graphs.views import (
     MAX_RANK,
     Array,
@@ -30,32 +30,16 @@ from d4r.graph.axes import MAX_LENGTH_TERM
 from d4r.graph.ops import MAX_CHANNELS
 
 
-class Overhang(NamedTuple):
-    """A cut that ends at a constant, so that a small picture ends it sooner. No Length can say that."""
-
-    source: str
-    cuts: tuple[Canvas, ...] = ()
-    axes: frozenset[int] = frozenset()
-
-
 class Layouts:
     """Adds nodes to `net` as it needs them."""
 
     def __init__(self, channels: int, declared: Trial | None) -> None:
         self.net = GraphBuilder(channels)
         self.sizing = SizeInference(self.net, declared)
-        self.overhangs: dict[str, Overhang] = {}
+        self.overhangs = Overhangs()
 
     def build(self, output: str) -> Graph:
-        self.check_cuts(node.name for node in self.net.graph(output).nodes)
-        return self.net.build(output)
-
-    def check_cuts(self, used: Iterable[str]) -> None:
-        if name := next((each for each in used if each in self.overhangs), None):
-            raise InputError(
-                f"its slice {name!r:.80} ends at a fixed row or column, which a picture may not reach; "
-                "d4r can only pool over such a slice. Count its end from the picture's"
-            )
+        return self.overhangs.build(self.net, output)
 
     def view(self, tensor: str, layout: str) -> View:
         """`layout` has a letter for each axis, such as `1cyx`."""
@@ -191,8 +175,6 @@ class Layouts:
             is_free and -(typical.start or 0) > MAX_LENGTH_TERM,
             is_free and has_fixed_end and (typical.stop or 0) > MAX_LENGTH_TERM,
         )
-        shortest = max(size[own].at(1), 1)
-        overhangs = is_free and has_fixed_end and shortest < (typical.stop or 0) <= MAX_LENGTH_TERM
 
         def bounds(trial: Trial) -> tuple[int, int, int]:
             first, last, length = part(trial).start, part(trial).stop, self.shape(view, trial)[axis]
@@ -209,10 +191,11 @@ class Layouts:
             size[own] += stop - start - self.shape(view)[axis]
         tensor, origin[own], stride[own] = view.tensor, start, step
         if start or tuple(size) != self.net.shapes[tensor].grid:
-            tensor = self.net.add(op := Canvas(tuple(size), tuple(origin)), tensor)
-            source, cuts, axes = self.overhangs.get(view.tensor, Overhang(view.tensor))
-            if (overhangs or axes) and own not in axes:
-                self.overhangs[tensor] = Overhang(source, (*cuts, op), axes | {own} if overhangs else axes)
+            tensor = self.net.add(Canvas(tuple(size), tuple(origin)), tensor)
+            if has_fixed_end and (typical.stop or 0) > 0 and not (size[own].ratio or sizing.declared):
+                self.overhangs.fixed_ends[tensor] = own
+        if (typical.start or 0) < 0 < start or not has_fixed_end:
+            self.overhangs.measured.add(view.tensor)
         if step > 1:
             tensor = self.net.add(Pool("mean", (1, 1), stride=tuple(stride)), tensor)
         dimension = () if self.net.shapes[tensor].axes[own].is_point else view.dimensions[axis]

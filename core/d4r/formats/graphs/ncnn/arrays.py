@@ -77,7 +77,8 @@ def _crop(call: LayerCall) -> View:
             view = call.views.cut(view, axis, lambda trial, at=at: _part(starts(trial)[at], ends(trial)[at]))  # type: ignore[misc]
         return view
     if len(call.inputs) > 1:
-        like, first = call.net.shapes[call.picture(1)], layer.whole(2)
+        like, first = call.reference(), layer.whole(2)
+        call.views.overhangs.measured.add(view.tensor)
         tensor = call.net.add(Canvas(like.grid, (layer.whole(1), layer.whole(0))), call.picture())
         return call.views.view(call.net.pick(tensor, range(first, first + like.channels)), "cyx")
     parts: dict[int, slice] = {}

@@ -10,6 +10,7 @@ from d4r.formats.graphs.ncnn.expressions import evaluate
 from d4r.formats.graphs.ncnn.param import ParamLayer
 from d4r.formats.graphs.ncnn.weights import WeightReader
 from d4r.formats.graphs.views import Operand, View
+from d4r.graph.shapes import Shape
 
 CONVERTERS = Converters()
 converts = CONVERTERS.register
@@ -30,6 +31,11 @@ class LayerCall(Conversion):
     def picture(self, place: int = 0) -> str:
         return self.views.tensor(self.inputs[place], "cyx")
 
+    def reference(self) -> Shape:
+        """The shape of the second input, which some layers take only for its size."""
+        self.views.overhangs.measured.add(tensor := self.picture(1))
+        return self.net.shapes[tensor]
+
     def shapes(self, trial: Trial) -> list[tuple[int, ...]]:
         return [
             self.views.shape(each, trial) if isinstance(each, View) else each.shape for each in self.inputs
@@ -37,6 +43,7 @@ class LayerCall(Conversion):
 
     def sizes(self, key: int) -> Callable[[Trial], list[int]]:
         """A setting that is an expression."""
+        self.views.overhangs.measured.update(each.tensor for each in self.inputs if isinstance(each, View))
         return lambda trial: evaluate(self.layer.texts[key], self.shapes(trial))
 
     def refuse(self, key: int, what: str) -> None:

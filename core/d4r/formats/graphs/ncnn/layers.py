@@ -114,7 +114,7 @@ def _interp(call: LayerCall) -> View:
     if mode != "nearest":
         settings = {"alignment": "corners" if layer.whole(6) else "centres", "cubic": -0.75, "border": "edge"}
     if len(call.inputs) > 1 and 9 not in layer.texts:
-        result = net.stretch(source, net.shapes[call.picture(1)].grid, mode, **settings)
+        result = net.stretch(source, call.reference().grid, mode, **settings)
     elif 9 in layer.texts or (layer.whole(3) and layer.whole(4)):
         given = call.sizes(9) if 9 in layer.texts else lambda _: [layer.whole(4), layer.whole(3)]
         size = [

@@ -23,6 +23,10 @@ FOLDED = {
     *("Concat", "Split", "Slice", "Gather", "ScatterND"),
 }
 
+_MOVES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
+_MOVES |= {"Concat", "Split", "Slice", "Gather"}
+"""These only move the elements of their first input, or for Concat of all."""
+
 _SMALL = 64
 """Shapes and lists of axes have no more elements than this."""
 _MOST_SIZED = 1 << 16
@@ -33,14 +37,36 @@ _SPARE_BYTES = 64 << 20
 class Sized:
     """A small array that depends on the picture's size."""
 
-    def __init__(self, at: Callable[[Trial], Array], depth: int = 0) -> None:
+    def __init__(
+        self, at: Callable[[Trial], Array], varies: Array | None, tensors: frozenset[str], depth: int = 0
+    ) -> None:
         if depth > _MAX_DEPTH:
             raise InputError(f"its arithmetic on sizes is more than {_MAX_DEPTH} steps long")
         self.at, self.depth = cache(at), depth
+        self.varies = varies
+        """This marks the elements that follow from a length. It is None if the array's own shape may."""
+        self.tensors = tensors
+        """The lengths are those of these tensors."""
+
+    def simplest(self, typical: Trial) -> "Array | Sized":
+        """Return a constant if no length goes into it, as for a rank or a count of channels."""
+        return self if self.varies is None or self.varies.any() else self.at(typical)
 
 
 def at_size(value: Array | Sized, trial: Trial) -> Array:
     return value.at(trial) if isinstance(value, Sized) else value
+
+
+def _has_fixed_shape(node: onnx.NodeProto, inputs: Sequence[Array | Sized | None]) -> bool:
+    """Tell whether a node's results have the same shapes for every picture."""
+    shaping: Sequence[object] = ()
+    if node.op_type in ("ConstantOfShape", "Range"):
+        shaping = inputs
+    elif node.op_type in {*_MOVES, "Pad"} - {"Concat", "Gather"} or node.op_type.startswith("Reduce"):
+        shaping = inputs[1:]
+    return not any(isinstance(each, Sized) for each in shaping) and not any(
+        isinstance(each, Sized) and each.varies is None for each in inputs
+    )
 
 
 class ConstantFolder:
@@ -49,22 +75,46 @@ class ConstantFolder:
     def __init__(self, opset: int, file_bytes: Callable[[], int]) -> None:
         self._opset, self._file_bytes, self._made = opset, file_bytes, 0
 
-    def fold(self, node: onnx.NodeProto, inputs: Sequence[Array | Sized | None]) -> list[Array] | list[Sized]:
+    def fold(
+        self, node: onnx.NodeProto, inputs: Sequence[Array | Sized | None], typical: Trial
+    ) -> list[Array | Sized]:
         given = {name: value for name, value in zip(node.input, inputs, strict=True) if value is not None}
-        depths = [value.depth for value in given.values() if isinstance(value, Sized)]
+        sized = [value for value in given.values() if isinstance(value, Sized)]
 
         @cache
         def results(trial: Trial) -> list[Array]:
             return self._evaluate(
-                node, {name: at_size(value, trial) for name, value in given.items()}, bool(depths)
+                node, {name: at_size(value, trial) for name, value in given.items()}, bool(sized)
             )
 
-        if not depths:
-            return results((0, 0))
-        return [
-            Sized(lambda trial, place=place: results(trial)[place], max(depths) + 1)  # type: ignore[misc]
-            for place in range(len(node.output))
-        ]
+        if not sized:
+            return [*results((0, 0))]
+        marks: Sequence[Array | None]
+        if not _has_fixed_shape(node, inputs):
+            marks = [None] * len(node.output)
+        elif node.op_type in _MOVES and not (node.op_type == "Gather" and isinstance(inputs[1], Sized)):
+            marks = self._moved_marks(node, given)
+        elif node.op_type == "Cast":
+            marks = [sized[0].varies]
+        else:
+            marks = [np.full(each.shape, node.op_type != "Size") for each in results(typical)]
+        tensors = frozenset[str]().union(*(each.tensors for each in sized))
+        depth = max(each.depth for each in sized) + 1
+
+        def result(place: int) -> Array | Sized:
+            return Sized(lambda trial: results(trial)[place], marks[place], tensors, depth).simplest(typical)
+
+        return [result(place) for place in range(len(marks))]
+
+    def _moved_marks(self, node: onnx.NodeProto, given: dict[str, Array | Sized]) -> list[Array]:
+        moved = node.input if node.op_type == "Concat" else node.input[:1]
+        marks = {
+            name: np.asarray(value.varies, np.float32)
+            if isinstance(value, Sized)
+            else (np.zeros(value.shape, np.float32) if name in moved else value)
+            for name, value in given.items()
+        }
+        return [each != 0 for each in self._evaluate(node, marks, True)]
 
     def _evaluate(self, node: onnx.NodeProto, given: dict[str, Array], is_sized: bool) -> list[Array]:
         from onnx.reference import ReferenceEvaluator

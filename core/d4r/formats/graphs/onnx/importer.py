@@ -178,13 +178,26 @@ class Importer:
         if node.op_type == "CastLike" and isinstance(inputs[1], View):
             inputs[1] = np.zeros(1, np.float32)
         if any(isinstance(each, View) for each in inputs):
+            self._views.overhangs.measured.update(
+                *(each.tensors for each in inputs if isinstance(each, Sized))
+            )
             return CONVERTERS[node.op_type](call)
-        return self._folder.fold(node, inputs)
+        return self._folder.fold(node, inputs, self._views.sizing.typical)
 
     def _shape(self, value: Value, part: slice) -> Value:
+        views, typical = self._views, self._views.sizing.typical
         if isinstance(value, View):
-            self._views.check_cuts([value.tensor])
-            return Sized(lambda trial: np.array(self._views.shape(value, trial)[part], np.int64))
-        if isinstance(value, Sized):
-            return Sized(lambda trial: np.array(value.at(trial).shape[part], np.int64), value.depth + 1)
-        return np.array(value.shape[part], np.int64)
+            varies = np.array([value.is_spatial(axis) for axis in range(value.rank)], bool)[part]
+            return Sized(
+                lambda trial: np.array(views.shape(value, trial)[part], np.int64),
+                varies,
+                frozenset([value.tensor]),
+            ).simplest(typical)
+        if isinstance(value, Sized) and value.varies is None:
+            return Sized(
+                lambda trial: np.array(value.at(trial).shape[part], np.int64),
+                None,
+                value.tensors,
+                value.depth + 1,
+            )
+        return np.array(at_size(value, typical).shape[part], np.int64)
