@@ -1,6 +1,7 @@
 """Every kind of picture is read as one, and all of it comes out."""
 
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,87 @@ def test_a_deep_avif_keeps_its_depth():
     image = pyvips.Image.new_from_array(np.full((16, 16, 3), 30_080, "u2"), interpretation="rgb16")
     image.heifsave("a.avif", compression="av1", bitdepth=12, Q=100, effort=0)
     np.testing.assert_allclose(read_picture(Path("a.avif")).colour, 30_080, atol=40)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_16_bits_go_into_avif_as_12(channels):
+    colour, alpha = np.full((8, 8, channels), 30_000, "u2"), np.full((8, 8, 1), 20_100, "u2")
+    write_picture(Path("a.png"), Bitmap(colour, alpha))
+    assert "only 12 bits" in run("a.png", "-o", "b.avif", "--quality", 100)
+    result = read_picture(Path("b.avif"))
+    np.testing.assert_allclose(np.dstack(result.planes)[3, 3, [0, -1]], (30_000, 20_100), atol=16)
+
+
+def test_an_avif_of_several_pictures_gives_them_all():
+    image = pyvips.Image.new_from_array(np.uint8([40, 200]).repeat(768).reshape(32, 16, 3))
+    image.heifsave("in/a.avif", compression="av1", page_height=16, effort=0)
+    run("in", "-o", "out")
+    np.testing.assert_allclose(
+        [each.colour.mean() for each in read_frames(Path("out/a.tif"))], (40, 200), atol=2
+    )
+
+
+def test_a_compression_that_cannot_be_written_is_announced():
+    Image.new("RGBA", (4, 4)).save("a.dds", pixel_format="BC3")
+    assert "becomes" not in run("a.dds", "-o", "b.dds")
+    content = Path("a.dds").read_bytes()
+    Path("a.dds").write_bytes(content[:128] + struct.pack("<I", 98) + content[132:148] + b"\x40" + bytes(15))
+    assert "BC7 cannot be written, so it becomes DXT5" in run("a.dds")
+
+
+def test_an_animated_jpeg_xl_is_announced():
+    """libjxl made these bytes from three lossless frames of grey: 10, 100 and 200."""
+    content = "ff0a47044d0020260804010040004b188b158055fe7f0002450500b06e080804010044004b188b15801dfcff000490"
+    Path("a.jxl").write_bytes(
+        bytes.fromhex(content + "0a0018c920010804050044004b188b15805dfcff0004920a0030c24002")
+    )
+    assert "only the last frame" in run("a.jxl")
+    assert (read_picture(Path("a_bicubic.png")).colour == 200).all()
+
+
+def test_an_animated_png_keeps_16_bits_through_blending_and_disposal():
+    def chunk(name, body):
+        return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+    def frame(number, left, width, pixel, disposal, blends):
+        control = struct.pack(">5I2H2B", max(2 * number - 1, 0), width, 1, left, 0, 1, 25, disposal, blends)
+        pixels = zlib.compress(b"\0" + struct.pack(">4H", *pixel) * width)
+        data = chunk(b"fdAT", (2 * number).to_bytes(4) + pixels) if number else chunk(b"IDAT", pixels)
+        return chunk(b"fcTL", control) + data
+
+    base, mixed, dot, clear = [1001, 2002, 3003, 65535], [2001, 2002, 3003, 65535], [7, 8, 9, 10], [0] * 4
+    content = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBB3x", 2, 1, 16, 6))
+    content += chunk(b"acTL", struct.pack(">II", 4, 3)) + frame(0, 0, 2, base, 0, 0)
+    content += frame(1, 1, 1, [6001, 2002, 3003, 13107], 2, 1) + frame(2, 0, 1, dot, 1, 0)
+    Path("a.png").write_bytes(content + frame(3, 1, 1, dot, 0, 0) + chunk(b"IEND", b""))
+    frames = [np.dstack(each.planes)[0].tolist() for each in read_frames(Path("a.png"))]
+    assert frames == [[base, base], [base, mixed], [dot, base], [clear, dot]]
+    run("a.png")
+    first, *rest = read_frames(Path("a_bicubic.png"))
+    assert (first.colour == base[:3]).all() and (len(rest), first.milliseconds, first.metadata.plays) == (
+        3,
+        40,
+        3,
+    )
+    assert "only 8 bits" in run("a.png", "-o", "b.avif")
+    Path("a.png").write_bytes(content)
+    assert "damaged" in run("a.png", "-o", "c.png", status=2)
+
+
+@pytest.mark.parametrize("sample", ["u1", "u2"])
+def test_a_psd_gives_its_merged_picture_and_metadata(sample):
+    pixels, iptc = NOISE[:4, :6].astype(sample) * (np.iinfo(sample).max // 255), b"\x1c\x02\x78\x00\x03cat"
+    resources = struct.pack(">4sH2xI", b"8BIM", 1028, len(iptc)) + iptc
+    resources += struct.pack(">4sH2xIIHHIHH", b"8BIM", 1005, 16, 300 << 16, 1, 1, 150 << 16, 1, 1)
+    head = struct.pack(">4sH6xHIIHH4xI", b"8BPS", 1, 3, 4, 6, 8 * pixels.itemsize, 3, len(resources))
+    Path("a.psd").write_bytes(
+        head + resources + bytes(6) + np.moveaxis(pixels, 2, 0).astype(f">{sample}").tobytes()
+    )
+    np.testing.assert_array_equal(read_picture(Path("a.psd")).colour, pixels)
+    run("a.psd")
+    result = read_picture(Path("a_bicubic.png"))
+    assert (result.size, result.colour.dtype, result.metadata.iptc) == ((12, 8), sample, iptc)
+    assert result.metadata.density == (600, 300, True)
 
 
 def test_an_exr_of_luma_and_chroma_has_its_colour():

@@ -11,6 +11,7 @@ from PIL import Image, ImageCms, IptcImagePlugin
 from PIL.PngImagePlugin import PngInfo
 
 from d4r.media.pictures import Bitmap, exif, jxl, read_picture, write_picture
+from d4r.media.pictures.metadata import Metadata
 from helpers import d4r_command
 
 TEAL = Image.new("RGB", (16, 8), "teal")
@@ -78,7 +79,7 @@ def test_stale_thumbnails_and_sizes_go():
     assert result.xmp == packet(b"<exif:PixelXDimension>32</exif:PixelXDimension>")
 
 
-@pytest.mark.parametrize("suffix", HOLDERS)
+@pytest.mark.parametrize("suffix", [*HOLDERS, "gif"])
 def test_xmp_of_any_length_goes_there_and_back(suffix):
     long, text = packet(b"<own:Field>%s</own:Field>" % (b"0123456789" * 20_000)), PngInfo()
     text.add_itxt("XML:com.adobe.xmp", long)
@@ -88,7 +89,7 @@ def test_xmp_of_any_length_goes_there_and_back(suffix):
     assert Image.open("c.png").info["xmp"] == long
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("suffix", HOLDERS)
 def test_iptc_goes_there_and_back(suffix):
     body = b"Photoshop 3.0\x008BIM\x04\x04\0\0" + struct.pack(">I", len(IPTC)) + IPTC
     TEAL.save("a.jpg", extra=struct.pack(">HH", 0xFFED, len(body) + 2) + body)
@@ -143,3 +144,32 @@ def test_compressed_boxes_of_jpeg_xl_are_read():
         )
     Path("a.jxl").write_bytes(content + (len(body) + 8).to_bytes(4) + b"brob" + body)
     assert run("a.jxl", "b.png").xmp == packet(b"")
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+@pytest.mark.parametrize(("in_exif", "size"), [({}, (16, 32)), ({274: 1}, (32, 16))])
+def test_an_orientation_in_xmp_counts_where_exif_has_none(suffix, in_exif, size):
+    block, turned = Image.Exif(), packet(b"<tiff:Orientation>6</tiff:Orientation>")
+    block.update(in_exif)
+    metadata = Metadata(xmp=turned, exif=block.tobytes()[6:])
+    write_picture(Path(f"a.{suffix}"), Bitmap(np.array(TEAL), metadata=metadata))
+    assert run(f"a.{suffix}", "b.png").xmp == turned.replace(b">6<", b">1<")
+    assert Image.open("b.png").size == size
+
+
+def test_a_gif_holds_a_profile_and_text():
+    chunks = PngInfo()
+    chunks.add_text("parameters", "a cat")
+    TEAL.save("a.png", icc_profile=PROFILE, pnginfo=chunks)
+    assert b">a cat<" in run("a.png", "b.gif").xmp
+    assert Path("b.gif").read_bytes().startswith(b"GIF89a") and run("b.gif", "c.png").profile == PROFILE
+
+
+def test_a_deep_avif_has_the_blocks_as_they_were():
+    block = Image.Exif()
+    block.get_ifd(exif.EXIF).update(CAMERA | {37500: bytes(range(256)) * 300})
+    metadata = Metadata(profile=PROFILE, exif=block.tobytes()[6:], xmp=packet(b""))
+    write_picture(Path("a.png"), Bitmap(np.full((8, 8, 3), 30_000, "u2"), metadata=metadata))
+    result, info = run("a.png", "b.avif"), Image.open("b.avif").info
+    assert (info["icc_profile"], info["xmp"]) == (result.profile, result.xmp) == (PROFILE, metadata.xmp)
+    assert info["exif"].endswith(metadata.exif) and result.exif == metadata.exif

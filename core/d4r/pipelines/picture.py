@@ -18,6 +18,8 @@ from d4r.media import STAND_INS
 from d4r.media.pictures import (
     WRITABLE,
     Bitmap,
+    dds,
+    deep_avif,
     read_frames,
     read_header,
     read_picture,
@@ -151,6 +153,10 @@ class PictureTask:
 
     def _notes(self, picture: Bitmap) -> Iterator[str]:
         form, header = self._form, self._header
+        yield from header.unread
+        if form.name == "dds" and (packing := picture.metadata.texture_format) != dds.written_as(packing):
+            nearest = dds.written_as(packing)
+            yield f"{packing} cannot be written, so it becomes {nearest}; .png or .tga would add no loss"
         if self._count < header.frames:
             others = "pages; .tif" if header.has_pages else "frames; .png, .webp or .gif"
             yield f"{form.name} gets only the first of its {header.frames} {others} would keep all"
@@ -160,7 +166,12 @@ class PictureTask:
             code = "".join(f"{round(each * 255):02x}" for each in self._context.settings.background)
             shown = "white" if code == "ffffff" else f"#{code}"
             yield f"JPEG has no transparency, so it is flattened on {shown}; see --background"
-        if header.sample not in ("uint8", *form.samples) and form.samples[-1] in _BITS:
+        if form.name == "avif" and header.sample != "uint8":
+            if self._count > 1:
+                yield "an animated avif gets only 8 bits; .png would keep all"
+            elif not picture.metadata.bits:
+                yield f"avif holds only {deep_avif.DEEPEST} bits; .tif or .exr would keep all"
+        elif header.sample not in ("uint8", *form.samples) and form.samples[-1] in _BITS:
             yield f"{form.name} holds only {_BITS[form.samples[-1]]}; .tif or .exr would keep all"
 
     def _sample(self, colour: NDArray[Any]) -> str:

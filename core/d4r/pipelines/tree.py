@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from d4r.errors import InputError
 from d4r.media import CONTAINERS, PICTURE_SUFFIXES, STAND_INS, VIDEO_SUFFIXES
-from d4r.media.pictures import WRITABLE
+from d4r.media.pictures import WRITABLE, read_header
 
 
 class Entry(NamedTuple):
@@ -40,7 +41,13 @@ def _suffix(source: Path, wanted: str | None) -> str:
     own = source.suffix.lower()
     if own in VIDEO_SUFFIXES:
         return wanted if wanted in CONTAINERS else video_suffix(source)
-    return wanted if wanted in WRITABLE else source.suffix if own in WRITABLE else STAND_INS.get(own, ".png")
+    if wanted in WRITABLE:
+        return wanted
+    if STAND_INS.get(own, own) == ".avif":
+        with suppress(Exception):  # A broken file fails when its turn comes.
+            if (header := read_header(source)).has_pages and header.frames > 1:
+                return ".tif"
+    return source.suffix if own in WRITABLE else STAND_INS.get(own, ".png")
 
 
 def mirror(source: Path, output: Path, suffix: str | None) -> Tree:
@@ -100,8 +107,8 @@ def _listed(folder: Path, tree: Tree) -> tuple[list[Path], list[Path]]:
 def _names(files: list[Path], folders: list[Path], suffix: str | None) -> dict[Path, str]:
     """A file that keeps its suffix keeps its name. If a.png is taken, a.jpg becomes a.jpg.png."""
     names, taken = {}, {each.name.casefold() for each in folders}
-    for path in sorted(files, key=lambda each: _suffix(each, suffix) != each.suffix):
-        ending = _suffix(path, suffix)
+    endings = {path: _suffix(path, suffix) for path in files}
+    for path, ending in sorted(endings.items(), key=lambda each: each[1] != each[0].suffix):
         numbered = (f"{path.name}.{number}{ending}" for number in range(2, len(taken) + 3))
         candidates = chain((path.stem + ending, path.name + ending), numbered)
         names[path] = next(name for name in candidates if name.casefold() not in taken)

@@ -1,4 +1,4 @@
-"""What Pillow passes over in an AVIF file: its depth, and how often an animation plays."""
+"""What the libraries pass over in an AVIF file: its depth, its colour tags, its plays, and EXIF as it is."""
 
 import re
 import struct
@@ -10,6 +10,40 @@ _FOR_EVER = (1 << 32) - 1
 def is_deep(content: bytes) -> bool:
     found = re.search(rb"av1C\x81.(.)", content[:_SEARCHED], re.DOTALL)
     return bool(found and found[1][0] & 0x40)
+
+
+def has_unusual_colour(content: bytes) -> bool:
+    """Tell whether tags alone, with no profile, say that it is HDR or wide in gamut. A HEIC has the same."""
+    head = content[:_SEARCHED]
+    is_tagged = re.search(rb"colrnclx(\0[\x09\x0b\x0c]|..\0[\x10\x12])", head, re.DOTALL)
+    return bool(is_tagged) and b"colrprof" not in head
+
+
+def with_exif(content: bytes, block: bytes) -> bytearray:
+    """Take what libheif wrote, whose items have one extent each, and point its EXIF item at this block."""
+    item = re.search(rb"infe\x02...(..)\0\0Exif", content, re.DOTALL)
+    assert item
+    table, changed = content.index(b"iloc") + 4, bytearray(content)
+    (offset, length), base = divmod(content[table + 4], 16), content[table + 5] >> 4
+    head = 6 if content[table] else 4
+    size = head + base + 2 + offset + length
+    entries = range(table + 8, table + 8 + size * int.from_bytes(content[table + 6 : table + 8]), size)
+    at = next(each for each in entries if content[each : each + 2] == item[1])
+    body = bytes(4) + block
+    extent = b"\0\1" + (len(content) + 8).to_bytes(offset) + len(body).to_bytes(length)
+    changed[at + head : at + size] = bytes(base) + extent
+    return changed + struct.pack(">I4s", 8 + len(body), b"mdat") + body
+
+
+def is_cut_off(content: bytes) -> bool:
+    """Tell whether a box of pixels ends beyond the file. A HEIC has the same boxes."""
+    at = 0
+    while length := int.from_bytes(content[at : at + 4]):
+        length = int.from_bytes(content[at + 8 : at + 16]) if length == 1 else length
+        if at + length > len(content):
+            return content[at + 4 : at + 8] == b"mdat"
+        at += max(length, 8)
+    return False
 
 
 def _movie(content: bytes) -> tuple[int, int]:

@@ -22,6 +22,8 @@ class Header(NamedTuple):
     is_cube: bool = False
     lossy_suffix: str = ""
     """For a lossy file, this names its format, or the nearest that can be written."""
+    unread: tuple[str, ...] = ()
+    """Each of these tells the user of something in the file that its decoder leaves out."""
 
 
 class Channel(NamedTuple):

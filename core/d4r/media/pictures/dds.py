@@ -13,8 +13,13 @@ from d4r.media.pictures.pillow import image_of
 SIGNATURE = b"DDS "
 _FLAGS, _LEVELS, _CAPS, _CUBE_CAPS = 8, 28, 108, 112
 _CUBE, _FACES = 0xFE00, 6
-_WRITTEN_AS = {"DXT1": "DXT1", "BC1": "DXT1", "BC4": "DXT1", "BC5": "BC5", "DXT3": "DXT3", "BC2": "DXT3"}
-"""Any other block compression becomes DXT5."""
+_SAME = {"BC1": "DXT1", "BC2": "DXT3", "BC3": "DXT5"}
+_WRITTEN_AS = {"": "", "DXT1": "DXT1", "BC4": "DXT1", "BC5": "BC5", "DXT3": "DXT3"}
+
+
+def written_as(packing: str) -> str:
+    """Return the nearest block compression that Pillow can write."""
+    return _WRITTEN_AS.get(packing, "DXT5")
 
 
 def _word(content: bytes | memoryview, at: int) -> int:
@@ -37,7 +42,7 @@ def faces(content: bytes) -> list[bytes]:
 def described(metadata: Metadata, content: bytes, packing: str | None) -> Metadata:
     return replace(
         metadata,
-        texture_format=_WRITTEN_AS.get(packing, "DXT5") if packing else "",
+        texture_format=_SAME.get(packing, packing) if packing else "",
         is_lossy=bool(packing),
         has_mipmaps=_word(content, _LEVELS) > 1,
     )
@@ -47,7 +52,7 @@ def write(file: BinaryIO, sides: Sequence[Bitmap]) -> None:
     """A texture that had mipmaps gets new ones. Each channel is reduced alone, as alpha may be a mask."""
     from PIL import Image
 
-    packing = sides[0].metadata.texture_format
+    packing = written_as(sides[0].metadata.texture_format)
     levels = max(sides[0].size).bit_length() if sides[0].metadata.has_mipmaps else 1
     marks = [(_FLAGS, 0x20000), (_CAPS, 0x400008), (_LEVELS, levels)] * (levels > 1)
     marks += [(_CAPS, 0x8), (_CUBE_CAPS, _CUBE)] * (len(sides) == _FACES)

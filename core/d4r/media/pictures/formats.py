@@ -23,7 +23,7 @@ WRITABLE = {
     **dict.fromkeys((".tif", ".tiff"), Format("tiff", samples=_ALL, several="pages")),
     ".exr": Format("openexr", samples=_ALL[2:], several="pages"),
     ".jxl": Format("jpegxl", samples=_ALL),
-    ".avif": Format("avif", 16384, several="frames"),
+    ".avif": Format("avif", 16384, _ALL[:2], several="frames"),
     ".gif": Format("gif", 65535, several="frames"),
     ".tga": Format("tga", 65535),
     ".bmp": Format("bmp", 32767),

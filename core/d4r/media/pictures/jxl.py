@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from d4r.media.pictures.metadata import Metadata, exif_block
 
@@ -46,18 +46,30 @@ class _Bits:
         self.take(4 * is_float)
 
 
-def _is_lossy(codestream: bytes) -> bool:
-    """Lossy files are those in the XYB colour space. One with a preview or frames is taken to be."""
+class _Traits(NamedTuple):
+    is_lossy: bool = True
+    is_animated: bool = False
+
+
+def _traits(content: bytes) -> _Traits:
+    """Lossy files are those in the XYB colour space. One with a preview is taken to be a lossy still."""
+    parts = (body[4 * (name == b"jxlp") :] for name, body in _boxes(content) if name in (b"jxlc", b"jxlp"))
+    codestream, is_animated = next(parts, content), False
     bits = _Bits(codestream[2:4096])
     bits.skip_size()
     if bits.take():
-        return True
+        return _Traits()
     if bits.take():
         bits.take(3)
         if bits.take():
             bits.skip_size()
-        if bits.take(2):
-            return True
+        if bits.take():
+            return _Traits()
+        if is_animated := bool(bits.take()):  # The rate as a fraction, the plays, and a flag follow.
+            bits.choice((0, 0), (0, 0), (0, 10), (0, 30))
+            bits.choice((0, 0), (0, 0), (0, 8), (0, 10))
+            bits.choice((0, 0), (0, 3), (0, 16), (0, 32))
+            bits.take()
     bits.skip_depth()
     bits.take()
     for _ in range(bits.choice((0, 0), (1, 0), (2, 4), (1, 12))):
@@ -67,7 +79,11 @@ def _is_lossy(codestream: bytes) -> bool:
             bits.choice((0, 0), (3, 0), (4, 0), (1, 3))
             bits.take(8 * bits.choice((0, 0), (0, 4), (16, 5), (48, 10)))
             bits.take({0: 1, 2: 64}.get(kind, 0))
-    return bool(bits.take())
+    return _Traits(bool(bits.take()), is_animated)
+
+
+def is_animated(content: bytes) -> bool:
+    return _traits(content).is_animated
 
 
 def read_metadata(file: BinaryIO) -> Metadata:
@@ -83,8 +99,8 @@ def read_metadata(file: BinaryIO) -> Metadata:
         exif=exif_block(boxes.get(b"Exif", b"")),
         xmp=boxes.get(b"xml ", b""),
         format="jpegxl",
-        is_lossy=b"jbrd" in boxes or _is_lossy(boxes.get(b"jxlc") or boxes.get(b"jxlp", b"")[4:] or content),
-    )
+        is_lossy=b"jbrd" in boxes or _traits(content).is_lossy,
+    ).with_iptc_from_exif()
 
 
 def padded(encoded: bytes, length: int) -> bytes:
@@ -99,7 +115,7 @@ def _box(name: bytes, body: bytes) -> bytes:
 
 def contained(encoded: bytes, metadata: Metadata) -> Iterator[bytes]:
     """Yield the pieces of a file that has the metadata before the pixels."""
-    metadata = metadata.with_text_folded().with_density_in_exif()
+    metadata = metadata.in_exif_and_xmp()
     blocks = [(b"Exif", metadata.exif and bytes(4) + metadata.exif), (b"xml ", metadata.whole_xmp)]
     if not any(body for _, body in blocks):
         yield encoded

@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -48,6 +48,8 @@ class Metadata:
     plays: int = 0
     """How often an animation is played; 0 is for ever."""
     is_lossy: bool = False
+    bits: int = 0
+    """The depth of a HEIC or an AVIF, whose samples are spread over 16 bits if it is above 8."""
     format: str = ""
     """The format that it came from, where that bears on a result's compression."""
     texture_format: str = ""
@@ -84,6 +86,12 @@ class Metadata:
         )
 
     @property
+    def orientation(self) -> int:
+        """XMP's counts only where EXIF has none."""
+        has_own = exif.ORIENTATION in exif.main_entries(self.exif)
+        return exif.orientation(self.exif) if has_own else xmp.orientation(self.xmp)
+
+    @property
     def comment_bytes(self) -> bytes:
         return self.comment or self.text.get(COMMENT, "").encode()
 
@@ -98,15 +106,12 @@ class Metadata:
         return (record + bytes(len(record) % 2) if self.iptc else b"") + self.photoshop
 
     def with_resources(self, content: bytes) -> "Metadata":
-        iptc, others, at = self.iptc, b"", 0
-        while content[at : at + 4] == b"8BIM" and at + 12 <= len(content):
-            kind, start = int.from_bytes(content[at + 4 : at + 6]), at + 12 + content[at + 6] // 2 * 2
-            length = int.from_bytes(content[start - 4 : start])
+        iptc, others = self.iptc, b""
+        for kind, body, record in resources_in(content):
             if kind == _IPTC:
-                iptc = content[start : start + length]
+                iptc = body
             elif kind not in _OF_THE_PIXELS:
-                others += content[at : start + length] + bytes(length % 2)
-            at = start + length + length % 2
+                others += record
         return replace(self, iptc=iptc, photoshop=others)
 
     def with_text_folded(self, keeping: str = "") -> "Metadata":
@@ -127,8 +132,19 @@ class Metadata:
         block = exif.with_entries(self.exif, main, inner)
         return replace(self, exif=block, xmp=xmp.with_text(self.xmp, rest))
 
-    def with_density_in_exif(self) -> "Metadata":
-        """This is for formats that have no other place for it."""
+    def in_exif_and_xmp(self) -> "Metadata":
+        """This is for formats that have only those two blocks. IPTC goes under the tag that TIFF gives it."""
+        folded = self._with_density_in_exif().with_text_folded()
+        entries = {exif.IPTC: exif.Entry(exif.UNDEFINED, self.iptc)} if self.iptc else {}
+        return replace(folded, exif=exif.with_entries(folded.exif, entries))
+
+    def with_iptc_from_exif(self) -> "Metadata":
+        found = exif.main_entries(self.exif).get(exif.IPTC)
+        if self.iptc or not found:
+            return self
+        return replace(self, iptc=found.value, exif=exif.without(self.exif, exif.IPTC))
+
+    def _with_density_in_exif(self) -> "Metadata":
         if not self.density or exif.resolution(self.exif):
             return self
         layout = exif.Layout.of(self.exif or b"II")
@@ -139,6 +155,16 @@ class Metadata:
             exif.RESOLUTION_UNIT: exif.Entry(exif.SHORT, unit),
         }
         return replace(self, exif=exif.with_entries(self.exif, entries))
+
+
+def resources_in(content: bytes) -> Iterator[tuple[int, bytes, bytes]]:
+    """Yield the number, the body and the whole record of each of Photoshop's resources."""
+    at = 0
+    while content[at : at + 4] == b"8BIM" and at + 12 <= len(content):
+        kind, start = int.from_bytes(content[at + 4 : at + 6]), at + 12 + content[at + 6] // 2 * 2
+        length = int.from_bytes(content[start - 4 : start])
+        yield kind, content[start : start + length], content[at : start + length] + bytes(length % 2)
+        at = start + length + length % 2
 
 
 def exif_block(found: bytes) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from d4r.media.pictures import avif, exif
+from d4r.media.pictures import avif, exif, gif
 from d4r.media.pictures.bitmap import Bitmap, bands, converted
 from d4r.media.pictures.metadata import COMMENT, Density, Metadata, decoded, exif_block
 from d4r.media.pictures.openimageio import DecodeError
@@ -57,21 +57,20 @@ def _is_lossy_webp(content: bytes) -> bool:
 
 def read_metadata(image: Any, path: Path) -> Metadata:
     info, form = image.info, image.format
-    resources = {kind: body for kind, _, body in getattr(image, "resources", ())}
     dots = tuple(map(float, info.get("dpi", (0, 0))))
     comment, loop = info.get("comment") or info.get("id_section"), info.get("loop")
     plays = avif.plays(path.read_bytes()) if form == "AVIF" else loop or 0
-    return Metadata(
+    metadata = Metadata(
         profile=info.get("icc_profile") or None,
-        exif=exif_block(info.get("exif") or resources.get(1058, b"")),
-        xmp=bytes(info.get("xmp") or resources.get(1060, b"")),
-        iptc=resources.get(1028, b""),
+        exif=exif_block(info.get("exif") or b""),
+        xmp=bytes(info.get("xmp") or b""),
         text={COMMENT: decoded(comment)} if isinstance(comment, bytes) else {},
         comment=comment if isinstance(comment, bytes) else b"",
         density=Density(dots[0], dots[1]) if min(dots) > 0 else None,
         plays=(1 if loop is None else loop and loop + 1) if form == "GIF" else plays,
         is_lossy=form == "AVIF" or (form == "WEBP" and _is_lossy_webp(path.read_bytes())),
-    )
+    ).with_iptc_from_exif()
+    return gif.with_extensions(metadata, path.read_bytes()) if form == "GIF" else metadata
 
 
 def image_of(picture: Bitmap, *, may_be_grey: bool = False) -> Any:
@@ -108,6 +107,7 @@ def write_gif(file: BinaryIO, frames: Sequence[Bitmap]) -> None:
         image = _indexed(image_of(frame))
         if not number:
             file.writelines(GifImagePlugin.getheader(image.copy(), info=options)[0])
+            file.write(gif.extensions(metadata))
         clearing: dict[str, Any] = {"transparency": 255, "disposal": 2} if frame.alpha is not None else {}
         time = min(round(frame.milliseconds or 0, -1), 655_350)
         file.writelines(GifImagePlugin.getdata(image, duration=time, include_color_table=True, **clearing))
@@ -115,7 +115,7 @@ def write_gif(file: BinaryIO, frames: Sequence[Bitmap]) -> None:
 
 
 def write_webp_or_avif(file: BinaryIO, frames: Sequence[Bitmap], form: str, quality: int | None) -> None:
-    metadata = frames[0].metadata.with_text_folded().with_density_in_exif()
+    metadata = frames[0].metadata.in_exif_and_xmp()
     first, *rest = (image_of(each, may_be_grey=form == "avif" and each.alpha is None) for each in frames)
     ends = np.rint(np.cumsum([0, *(each.milliseconds or 0 for each in frames)]))
     times = np.diff(ends).astype(int).tolist()

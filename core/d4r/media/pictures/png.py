@@ -23,8 +23,8 @@ _INCHES_A_METRE = 1 / 0.0254
 _LONGEST_TEXT = 256 << 20
 
 
-def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
-    """Yield all but the pixels. Metadata may follow them."""
+def _chunks(file: BinaryIO, *, with_pixels: bool = False) -> Iterator[tuple[bytes, bytes]]:
+    """Metadata may follow the pixels."""
     end, at = file.seek(0, os.SEEK_END), len(SIGNATURE)
     while at + 12 <= end:
         file.seek(at)
@@ -32,7 +32,7 @@ def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
         at += 12 + length
         if name == b"IEND" or at > end:
             return
-        if name not in (b"IDAT", b"fdAT"):
+        if with_pixels or name not in (b"IDAT", b"fdAT"):
             yield name, file.read(length)
 
 
@@ -87,6 +87,29 @@ def _dots(count: int, inches: float) -> float:
 
 def _chunk(name: bytes, body: bytes) -> bytes:
     return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def is_deep(head: bytes) -> bool:
+    return head[24:25] == b"\x10"
+
+
+def stills(file: BinaryIO) -> list[tuple[bytes, bytes]]:
+    """Return each frame's control chunk, and a PNG of that frame alone. The animation has no palette."""
+    header, key, frames = b"", b"", list[tuple[bytes, list[bytes]]]()
+    for name, body in _chunks(file, with_pixels=True):
+        if name == b"IHDR":
+            header = body
+        elif name == b"tRNS":
+            key = _chunk(name, body)
+        elif name == b"fcTL":
+            frames.append((body[:26].ljust(26, b"\0"), []))
+        elif name in (b"IDAT", b"fdAT") and frames:
+            frames[-1][1].append(_chunk(b"IDAT", body[4 * (name == b"fdAT") :]))
+    end = _chunk(b"IEND", b"")
+    return [
+        (control, b"".join([SIGNATURE, _chunk(b"IHDR", control[4:12] + header[8:]), key, *pixels, end]))
+        for control, pixels in frames
+    ]
 
 
 def _metadata_chunks(metadata: Metadata) -> Iterator[tuple[bytes, bytes]]:

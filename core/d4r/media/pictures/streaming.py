@@ -1,6 +1,6 @@
-"""Encodes PNG and JPEG with libvips, which needs no copy of the pixels and leaves the writing to Python."""
+"""Encodes PNG, JPEG and AVIF with libvips, which needs no copy of the pixels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,15 @@ _SPACES = {(1, "uint8"): "b-w", (1, "uint16"): "grey16", (3, "uint8"): "srgb", (
 
 
 def encode(
-    picture: Bitmap, sample: str, saver: str, write: Callable[[bytes], object], **options: Any
+    picture: Bitmap,
+    sample: str,
+    saver: str,
+    write: Callable[[bytes], object],
+    blocks: Mapping[str, bytes] = {},
+    keep: str = "none",
+    **options: Any,
 ) -> None:
-    """Hand a file without metadata to `write`, piece by piece."""
+    """Hand a file to `write`, piece by piece. `blocks` and `keep` are its metadata, by libvips's names."""
     import pyvips
 
     pyvips.cache_set_max(0)  # Otherwise it would keep the pixels alive.
@@ -38,7 +44,9 @@ def encode(
     target.on_write(take)
     try:
         image = image.copy(interpretation=_SPACES[picture.colour.shape[2], sample])
-        getattr(image, f"{saver}_target")(target, keep="none", **options)
+        for name, block in blocks.items():
+            image.set_type(pyvips.GValue.blob_type, name, block)
+        getattr(image, f"{saver}_target")(target, keep=keep, **options)
     except pyvips.Error as error:
         failures.append(Error(f"the picture could not be encoded: {error.message}"))
     if failures:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.files import replacing
-from d4r.media.pictures import dds, jpeg, jxl, openimageio, pillow, png, tiff
+from d4r.media.pictures import dds, deep_avif, jpeg, jxl, openimageio, pillow, png, tiff
 from d4r.media.pictures.bitmap import Bitmap
 from d4r.media.pictures.formats import Format, writable_format
 from d4r.media.pictures.metadata import Metadata
@@ -64,7 +64,7 @@ def _fitted(picture: Bitmap, form: Format, path: Path) -> Bitmap:
     channels, metadata = picture.colour.shape[2], picture.metadata
     if channels not in _PROFILE_SPACES:
         raise InputError(f"cannot write {path}: a picture is grey or RGB, and this has {channels} channels")
-    space = _PROFILE_SPACES[3 if form.name == "webp" else channels]
+    space = _PROFILE_SPACES[3 if form.name in ("webp", "gif") else channels]
     if metadata.profile and metadata.profile[16:20] != space:
         metadata = replace(metadata, profile=None)
     return picture._replace(metadata=metadata, further=picture.further if form.several == "pages" else ())
@@ -83,6 +83,8 @@ def _encode(
         dds.write(file, frames)
     elif form == "gif":
         pillow.write_gif(file, frames)
+    elif form == "avif" and samples == ["uint16"]:
+        deep_avif.write(file, frames[0], quality)
     elif form in ("webp", "avif"):
         pillow.write_webp_or_avif(file, frames, form, quality)
     else:

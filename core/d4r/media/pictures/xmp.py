@@ -14,6 +14,11 @@ def _field(name: str) -> re.Pattern[bytes]:
     return re.compile(rb"""(\b%s\s*(?:=\s*["']|>)\s*)(\d+)(/\d+)?""" % name.encode())
 
 
+def orientation(packet: bytes) -> int:
+    found = _field("tiff:Orientation").search(packet)
+    return int(found[2][:2]) if found else 1
+
+
 def rewritten(packet: bytes, size: tuple[int, int], density: tuple[float, float] | None) -> bytes:
     """Describe an upright picture of this size and dots an inch, with no thumbnail."""
     values = {"tiff:Orientation": b"1"}

@@ -8,9 +8,10 @@ from typing import Protocol
 from d4r.media import heif_brand
 from d4r.media.pictures import avif, bmp, dds, pillow, png
 from d4r.media.pictures.bitmap import Bitmap, Header
+from d4r.media.pictures.decoders.apng import DeepApngDecoder
 from d4r.media.pictures.decoders.chroma import ChromaDecoder
 from d4r.media.pictures.decoders.frames import PillowDecoder, TextureDecoder
-from d4r.media.pictures.decoders.heif import DeepAvifDecoder, HeifDecoder
+from d4r.media.pictures.decoders.heif import AvifDecoder, HeifDecoder
 from d4r.media.pictures.decoders.stills import StillDecoder
 from d4r.media.pictures.openimageio import DecodeError
 
@@ -24,10 +25,15 @@ class Decoder(Protocol):
 
 def decoders_for(path: Path, head: bytes) -> Sequence[Decoder]:
     if brand := heif_brand(head):
+        if avif.is_cut_off(path.read_bytes()):  # libheif would make up the tiles that are missing.
+            raise DecodeError("it is cut off")
         if brand != "avif":
             return (HeifDecoder(path),)
-        is_deep = b"avis" not in head and avif.is_deep(path.read_bytes())
-        return (DeepAvifDecoder(path), PillowDecoder(path)) if is_deep else (PillowDecoder(path),)
+        with suppress(DecodeError):
+            still = None if b"avis" in head else AvifDecoder(path).header()
+            if still and (still.sample != "uint8" or still.frames > 1):
+                return (AvifDecoder(path),)
+        return (PillowDecoder(path),)
     if head.startswith(dds.SIGNATURE):
         return TextureDecoder(path), StillDecoder(path)
     if head.startswith(b"BM"):
@@ -39,7 +45,7 @@ def decoders_for(path: Path, head: bytes) -> Sequence[Decoder]:
     if head.startswith(png.SIGNATURE):
         with suppress(DecodeError), pillow.opened(path) as image:
             if image.is_animated:
-                return (PillowDecoder(path),)
+                return (DeepApngDecoder(path) if png.is_deep(head) else PillowDecoder(path),)
     elif head.startswith(b"RIFF"):
         return (PillowDecoder(path),)
     elif head.startswith(_FOR_PILLOW) or path.suffix.lower() == ".tga":

@@ -2,7 +2,6 @@
 
 import io
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.graph.output_size import MAX_OUTPUT_PIXELS
-from d4r.media.pictures import jpeg, jxl, pillow, png, tiff
+from d4r.media.pictures import avif, jpeg, jxl, png, psd, tiff
 from d4r.media.pictures.metadata import Metadata
 from d4r.media.pictures.openimageio import DecodeError
 
@@ -41,9 +40,8 @@ def read_blocks(path: Path) -> Metadata | None:
             return jpeg.read_metadata(file)
         if head.startswith((jxl.CODESTREAM, jxl.CONTAINER)):
             return jxl.read_metadata(file)
-    if head.startswith(b"8BPS"):
-        with suppress(DecodeError), pillow.opened(path) as image:
-            return pillow.read_metadata(image, path)
+        if head.startswith(psd.SIGNATURE):
+            return psd.read_metadata(file)
     return None
 
 
@@ -55,6 +53,11 @@ def tiff_pages(path: Path) -> list[tiff.Page]:
 def lossy_suffix(form: str, metadata: Metadata | None) -> str:
     """`form` is Pillow's or OpenImageIO's name for the file's format."""
     return _LOSSY.get(form.lower(), "") if metadata and metadata.is_lossy else ""
+
+
+def unread_of_heif(content: bytes) -> tuple[str, ...]:
+    note = "its tags for HDR or a wide gamut are not carried over, so viewers will show the result duller"
+    return (note,) * avif.has_unusual_colour(content)
 
 
 def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from d4r.media.pictures import dds, exif, pillow
+from d4r.media.pictures import avif, dds, exif, pillow
 from d4r.media.pictures.bitmap import Bitmap, Header, split, upright
 from d4r.media.pictures.decoders.common import (
     CUT_OFF,
@@ -21,9 +21,19 @@ from d4r.media.pictures.decoders.common import (
     through_profile,
     tiff_pages,
     turned,
+    unread_of_heif,
 )
 from d4r.media.pictures.metadata import Metadata
 from d4r.media.pictures.openimageio import DecodeError
+
+
+def _orientation(image: Any, metadata: Metadata) -> int:
+    """An AVIF's own boxes decide, which Pillow gives as EXIF."""
+    return exif.orientation(metadata.exif) if image.format == "AVIF" else metadata.orientation
+
+
+def _unread_of_avif(content: bytes) -> tuple[str, ...]:
+    return unread_of_heif(content) + ("only 8 of its bits can be read",) * avif.is_deep(content)
 
 
 @dataclass
@@ -60,11 +70,12 @@ class PillowDecoder:
             sample = {"I": "uint16", "F": "float32"}.get(image.mode[0], "uint8")
             metadata, pages = self._metadata(image), tiff_pages(self.path)
             return Header(
-                turned(image.size, exif.orientation(metadata.exif)),
+                turned(image.size, _orientation(image, metadata)),
                 sample,
                 len(self._numbers(image)),
                 has_pages=image.format == "TIFF",
                 lossy_suffix=lossy_suffix(image.format, pages[0].metadata if pages else metadata),
+                unread=_unread_of_avif(self.path.read_bytes()) if image.format == "AVIF" else (),
             )
 
     def frames(self) -> Generator[Bitmap, None, None]:
@@ -82,7 +93,7 @@ class PillowDecoder:
                     metadata = replace(metadata, profile=None)
                 if pixels is None:
                     pixels = pillow.pixels_of(image, has_alpha=image.has_transparency_data)
-                orientation = exif.orientation(metadata.exif)
+                orientation = _orientation(image, metadata)
                 pixels = pixels if pages else upright(pixels, orientation)
                 frame = split(pixels, metadata.made_upright((pixels.shape[1], pixels.shape[0]), orientation))
                 if image.format == "TGA" and frame.alpha is not None and self._is_padding(frame.alpha):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.errors import InputError
-from d4r.media.pictures import exif, jpeg, openimageio, pillow, tiff
+from d4r.media.pictures import jpeg, jxl, openimageio, pillow, tiff
 from d4r.media.pictures.bitmap import Bitmap, Channel, Header, upright
 from d4r.media.pictures.decoders.common import (
     CUT_OFF,
@@ -57,9 +57,7 @@ class StillDecoder:
 
     def _orientation(self, spec: Any, form: str) -> int:
         blocks = read_blocks(self.path) if form in ("png", "jpeg") else None
-        if blocks and exif.ORIENTATION in exif.main_entries(blocks.exif):
-            return exif.orientation(blocks.exif)
-        return int(spec.get_int_attribute("Orientation", 1))
+        return blocks.orientation if blocks else int(spec.get_int_attribute("Orientation", 1))
 
     def header(self) -> Header:
         with openimageio.opened(self.path) as file:
@@ -67,6 +65,8 @@ class StillDecoder:
             spec, page = self._spec(file, parts[0][0]), parts[0][1]
             size = openimageio.windows_of(spec)[form == "openexr"].size
             sample = openimageio.sample_of(spec.channelformat(_roles(spec, form, page)[0][0]))
+            is_animated = form == "jpegxl" and jxl.is_animated(self.path.read_bytes())
+            unread = ("only the last frame of an animated JPEG XL can be read",) * is_animated
             lossy = lossy_suffix(form, page.metadata if page else read_blocks(self.path))
             return Header(
                 turned(size, self._orientation(spec, form)),
@@ -74,6 +74,7 @@ class StillDecoder:
                 len(parts),
                 has_pages=True,
                 lossy_suffix=lossy,
+                unread=unread,
             )
 
     def _pixels(self, file: Any, spec: Any) -> NDArray[Any]:
