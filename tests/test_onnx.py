@@ -229,6 +229,77 @@ def test_rare_settings_and_orders_agree(tmp_path, body, opset, arrays):
     assert_agrees_at_sizes(written(tmp_path, body, opset=opset, **arrays))
 
 
+def choice(output, then, otherwise, condition="c"):
+    """Each branch ends by giving `t` or `e`, followed by the output's name."""
+    return (
+        f" {output} = If({condition}) <then_branch = yes () => (t{output}) {{{then}}}, "
+        f"else_branch = no () => (e{output}) {{{otherwise}}}> "
+    )
+
+
+def squeezed(source, axis):
+    """This is how PyTorch's exporter squeezes an axis whose length it does not know."""
+    test = f"s = Shape({source}) n = Gather(s, {axis}) c = Equal(n, i1)"
+    return test + choice("q", f"tq = Squeeze({source}, {axis})", f"eq = Identity({source})")
+
+
+INTEGERS = {f"i{number}": [number] for number in (0, 1, 2, 3, 4, 8, 20)} | {"zeros": [0] * 7}
+HEIGHT = "s = Shape(x) h = Gather(s, i2) w = Gather(s, i3) "
+BENT = choice("y", "ty = Tanh(x)", "ey = Relu(x)")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        squeezed("x", "i0") + "r = Tanh(q) y = Unsqueeze(r, i0)",
+        squeezed("x", "i1") + "y = Tanh(q)",
+        squeezed("x", "i3") + "y = Tanh(q)",
+        "p = GlobalAveragePool(x) " + squeezed("p", "i3") + "r = Unsqueeze(q, i3) y = Sub(x, r)",
+        "s = Shape(x) n = Size(s) c = Equal(n, i4)" + BENT,
+        HEIGHT + "b = Concat<axis=0>(h, i3) n = Gather(b, i1) c = Less(n, i2)" + BENT,
+        "c = Less(i1, i2) d = Not(c) a = Mul(x, half)"
+        + choice("y", choice("ty", "tty = Floor(a)", "ety = Add(a, one)", "d"), "ey = Floor(x)"),
+        "c = Less(i2, i1)" + choice("k", "tk = Neg(one)", "ek = Neg(half)") + "f = Floor(k) y = Mul(x, f)",
+        HEIGHT
+        + "m = Mod(w, i8) c = Greater(m, i0)"
+        + choice("k", "tk = Sub(i8, m)", "ek = Identity(i0)")
+        + 'pads = Concat<axis=0>(zeros, k) p = Pad<mode="edge">(x, pads) g = GlobalAveragePool(p) '
+        + "y = Sub(x, g)",
+    ],
+    ids=range(9),
+)
+def test_an_if_is_followed_where_its_outcome_is_known(tmp_path, body):
+    assert_agrees_at_sizes(written(tmp_path, body, "1,c,h,w", **INTEGERS, **NUMBERS))
+
+
+def test_a_fixed_size_decides_an_if(tmp_path):
+    path = written(tmp_path, HEIGHT + "c = Less(h, i20)" + BENT, "1,3,8,8", **INTEGERS)
+    assert_agrees(path, d4r.load(path), 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (HEIGHT + "c = Less(h, i20)" + BENT, "depends on the picture's size"),
+        (HEIGHT + "m = Mod(h, i8) c = Equal(m, i0)" + BENT, "depends on the picture's size"),
+        (
+            HEIGHT
+            + "c = Less(w, i20)"
+            + choice("k", "tk = Sub(i20, w)", "ek = Identity(i0)")
+            + "pads = Concat<axis=0>(zeros, k) y = Pad(x, pads)",
+            "depends on the picture's size",
+        ),
+        ("c = ReduceMax(x)" + BENT, "computed from the picture's values"),
+        ("c = Less(i1, i2)" + choice("y", "ty = Floor(x)", "ey = Relu(x)"), "does not have: Floor"),
+        ("c = Less(i1, i2)" + choice("k", "tk = Tanh(x)", "ek = Relu(x)") + "y = Floor(k)", "have: Floor"),
+    ],
+    ids=range(6),
+)
+def test_any_other_if_is_refused_with_its_cause(tmp_path, body, message):
+    with pytest.raises(d4r.InputError, match=message):
+        d4r.load(written(tmp_path, body, **INTEGERS))
+
+
 def test_a_file_s_own_functions_and_sparse_weights_are_read(tmp_path):
     proto = parser.parse_model(
         '<ir_version: 8, opset_import: ["": 17, "own": 1]> g (float[1,3,h,w] x) => (float[a,b,c,d] y) '

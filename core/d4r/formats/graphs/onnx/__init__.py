@@ -11,6 +11,7 @@ from d4r.errors import InputError
 from d4r.formats.archive import DAMAGED, read_file
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.onnx import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
+from d4r.formats.graphs.onnx.branches import all_graphs, names_read
 from d4r.formats.graphs.onnx.functions import inlined
 from d4r.formats.graphs.onnx.importer import Importer, needed_nodes, stored_tensors
 from d4r.formats.graphs.onnx.tensors import FLOATS, TensorReader
@@ -43,8 +44,11 @@ def external_files(path: Path) -> list[str]:
         proto = onnx.ModelProto.FromString(read_file(path))
     except (DecodeError, RecursionError):
         return []
-    nodes = (node for body in (proto.graph, *proto.functions) for node in body.node)
-    tensors = (*proto.graph.initializer, *(each.t for node in nodes for each in node.attribute))
+    nodes = [node for body in (proto.graph, *proto.functions) for node in body.node]
+    inner = list(all_graphs(nodes))
+    nodes += (node for graph in inner for node in graph.node)
+    tensors = [each for graph in (proto.graph, *inner) for each in graph.initializer]
+    tensors += (each.t for node in nodes for each in node.attribute)
     named = {str(each.value) for tensor in tensors for each in tensor.external_data if each.key == "location"}
     return sorted(posixpath.normpath(each.replace("\\", "/")) for each in named)
 
@@ -71,7 +75,7 @@ def convert_to_view(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views
     nodes = needed_nodes(graph)
     if _is_bytes(graph.output[0]):
         _leave_unrounded(nodes)
-    unknown = {name for node in nodes for name in node.input} - stored_tensors(graph).keys()
+    unknown = {name for node in nodes for name in names_read(node)} - stored_tensors(graph).keys()
     inputs = [each for each in graph.input if each.name in unknown]
     if len(inputs) != 1:
         names = ", ".join(f"{each.name!r:.40}" for each in inputs[:8])
@@ -99,7 +103,7 @@ def _check_cast_first(nodes: list[onnx.NodeProto], picture: str) -> None:
     """Arithmetic on bytes would wrap and round, unlike d4r's."""
     in_bytes = {picture}
     for node in nodes:
-        if in_bytes.intersection(node.input) and node.op_type not in ("Cast", "Shape"):
+        if in_bytes.intersection(names_read(node)) and node.op_type not in ("Cast", "Shape"):
             if node.op_type not in _MOVES:
                 raise InputError(f"it does {node.op_type!s:.40} on bytes; export it with floats as its input")
             in_bytes.update(node.output)

@@ -1,7 +1,8 @@
 """Walks an ONNX graph. Each value is a constant, an array that follows from sizes, or a view of a picture."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -14,6 +15,7 @@ from d4r.formats.elements import as_floats
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.converting import Conversion, Converters, node_context
 from d4r.formats.graphs.infer_lengths import Trial
+from d4r.formats.graphs.onnx.branches import SIZE_DECIDES, all_graphs, branch, decide, either, names_read
 from d4r.formats.graphs.onnx.folding import FOLDED, ConstantFolder, Sized, at_size
 from d4r.formats.graphs.onnx.tensors import TensorReader
 from d4r.formats.graphs.views import Array, Operand, View
@@ -95,17 +97,17 @@ def stored_tensors(graph: onnx.GraphProto) -> dict[str, Any]:
     return sparse | {each.name: each for each in graph.initializer}
 
 
-def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """List the nodes that the first output depends on, in the file's order as far as that can be run."""
-    if len(graph.node) > MAX_NODES:
-        raise InputError(f"it has {len(graph.node)} nodes; the limit is {MAX_NODES}")
+def needed_nodes(graph: onnx.GraphProto, outputs: int = 1) -> list[onnx.NodeProto]:
+    """List the nodes that the first outputs depend on, in the file's order as far as that can be run."""
+    if (count := sum(len(each.node) for each in (graph, *all_graphs(graph.node)))) > MAX_NODES:
+        raise InputError(f"it has {count} nodes; the limit is {MAX_NODES}")
     made = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
     sorter, seen = TopologicalSorter[int](), set()
-    waiting = [made[graph.output[0].name]] if graph.output[0].name in made else []
+    waiting = [made[each.name] for each in graph.output[:outputs] if each.name in made]
     while waiting:
         if (at := waiting.pop()) not in seen:
             seen.add(at)
-            earlier = [made[name] for name in graph.node[at].input if name in made]
+            earlier = [made[name] for name in names_read(graph.node[at]) if name in made]
             sorter.add(at, *earlier)
             waiting += earlier
     try:
@@ -128,15 +130,20 @@ def _label(node: onnx.NodeProto) -> str:
 
 
 def _check_supported(nodes: Iterable[onnx.NodeProto], pictures: set[str]) -> None:
-    missing = set()
+    """Whether an If gives a picture is not known yet, so what follows one is checked again in its turn."""
+    missing, undecided = set(), set[str]()
     for node in nodes:
         is_standard = node.domain in ("", "ai.onnx")
-        read = (name for at, name in enumerate(node.input) if at != _TYPE_OR_SIZE_ONLY.get(node.op_type))
-        if takes_picture := bool(pictures.intersection(read)):
+        read = {name for at, name in enumerate(node.input) if at != _TYPE_OR_SIZE_ONLY.get(node.op_type)}
+        has_converter, folds = node.op_type in CONVERTERS, node.op_type in {*FOLDED, "Constant", "Shape"}
+        if node.op_type == "If" or (undecided & read and not pictures & read):
+            undecided.update(filter(None, node.output))
+            known = has_converter or folds or node.op_type == "If"
+        elif pictures & read:
             pictures.update(filter(None, node.output))
-        known = (
-            node.op_type in CONVERTERS if takes_picture else node.op_type in {*FOLDED, "Constant", "Shape"}
-        )
+            known = has_converter
+        else:
+            known = folds
         if not (is_standard and known):
             missing.add(
                 f"{node.op_type!s:.40}" if is_standard else f"{node.domain!s:.40}.{node.op_type!s:.40}"
@@ -151,20 +158,54 @@ class Importer:
         self._folder = ConstantFolder(opset, lambda: reader.bytes_read)
 
     def run(self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> Value | None:
-        values, stored = self._values, stored_tensors(graph)
-        _check_supported(nodes, set(values))
+        self._run(graph, nodes, self._values)
+        self._views.net.label = None
+        return self._values.get(graph.output[0].name)
+
+    def _run(
+        self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], values: MutableMapping[str, Value]
+    ) -> None:
+        stored = stored_tensors(graph)
+
+        def check(nodes: Sequence[onnx.NodeProto]) -> None:
+            names = (name for node in nodes for name in node.input)
+            _check_supported(nodes, {name for name in names if isinstance(values.get(name), View)})
+
+        check(nodes)
         for node in nodes:
+            check([node])
             self._views.net.label = label = _label(node)
             with node_context(f"node {label!r:.80} ({node.op_type!s:.40})"):
-                for name in filter(None, node.input):
+                for name in names_read(node):
                     if name not in values:
                         if name not in stored:
                             raise InputError(f"nothing gives its input {name!r:.80}")
                         values[name] = self._reader.read(stored[name])
-                results = self._convert(node, [values[name] if name else None for name in node.input])
+                if node.op_type == "If":
+                    results: Value | list[Value] = self._choose(node, values)
+                else:
+                    results = self._convert(node, [values[name] if name else None for name in node.input])
             values.update(zip(node.output, results if isinstance(results, list) else [results], strict=False))
-        self._views.net.label = None
-        return values.get(graph.output[0].name)
+
+    def _choose(self, node: onnx.NodeProto, values: MutableMapping[str, Value]) -> list[Value]:
+        condition, sizing = values[node.input[0]], self._views.sizing
+        if (holds := decide(node, condition, sizing)) is not None:
+            return self._branch(branch(node, holds), values)
+        assert isinstance(condition, Sized)
+        graphs = [branch(node, False), branch(node, True)]
+        try:
+            choices = [self._branch(graph, values) for graph in graphs]
+        except InputError as error:
+            raise InputError(f"{SIZE_DECIDES} ({error})") from None
+        return [either(condition, pair, sizing) for pair in zip(*choices, strict=True)]
+
+    def _branch(self, graph: onnx.GraphProto, outer: MutableMapping[str, Value]) -> list[Value]:
+        own: dict[str, Value] = {
+            name: self._reader.read(each) for name, each in stored_tensors(graph).items()
+        }
+        values = ChainMap(own, outer)
+        self._run(graph, needed_nodes(graph, len(graph.output)), values)
+        return [values[each.name] for each in graph.output]
 
     def _convert(self, node: onnx.NodeProto, inputs: list[Any]) -> Value | list[Any]:
         call = NodeCall(node, inputs, self._views, self._opset)
