@@ -1,5 +1,7 @@
 """ncnn files, made here and by its own converter, against ncnn itself."""
 
+import struct
+
 import ncnn
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 import d4r
 from d4r.formats.graphs.ncnn import convert
+from d4r.formats.graphs.ncnn.binary import KINDS, parse_binary
 from d4r.formats.graphs.ncnn.call import CONVERTERS
 from d4r.formats.graphs.ncnn.param import parse
 from d4r.reference import evaluate
@@ -43,6 +46,28 @@ def param(lines, channels=4):
         )
         last = outputs[-1]
     return f"7767517\n{len(text)} {sum(int(line.split()[3]) for line in text)}\n" + "\n".join(text) + "\n"
+
+
+def binary(text):
+    """The .param.bin of a text, with ncnn's own numbers for the types."""
+
+    def words(*values):
+        return b"".join(struct.pack(*(("<f", float(v)) if "." in str(v) else ("<i", int(v)))) for v in values)
+
+    lines, blobs = text.splitlines(), {}
+    content = words(lines[0], *lines[1].split())
+    for kind, _, inputs, outputs, *rest in map(str.split, lines[2:]):
+        count = int(inputs) + int(outputs)
+        numbers = [blobs.setdefault(name, len(blobs)) for name in rest[:count]]
+        content += words(ncnn.layer_to_index(kind), inputs, outputs, *numbers)
+        for key, value in (each.split("=") for each in rest[count:]):
+            if value.startswith('"'):
+                value = value.strip('"').encode()
+                content += words(-23400 - int(key), len(value)) + value + bytes(-len(value) % 4)
+            else:
+                content += words(key, *value.split(","))
+        content += words(-233)
+    return content
 
 
 def through_ncnn(text, weights, image, folder):
@@ -129,6 +154,38 @@ def test_layers_give_what_ncnn_gives(tmp_path, lines):
         image = np.random.default_rng(1).normal(0, 1, (height, width, 4)).astype(np.float32)
         expected = through_ncnn(text, weights, image, tmp_path)
         np.testing.assert_allclose(evaluate(views.net.graph(output), image), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("lines", NETWORKS)
+def test_the_binary_form_means_what_the_text_does(tmp_path, lines):
+    text, image = param(lines), np.random.default_rng(1).normal(0, 1, (12, 16, 4)).astype(np.float32)
+    (tmp_path / "peer.param.bin").write_bytes(binary(text))
+    with ncnn.Net() as net:
+        assert net.load_param_bin(str(tmp_path / "peer.param.bin")) == 0
+    forms = [convert(each, NETWORKS[lines]) for each in (parse_binary(binary(text)), parse(text.encode()))]
+    results = [evaluate(views.net.graph(output), image) for views, output in forms]
+    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)
+
+
+def test_types_have_ncnn_s_numbers():
+    assert all(ncnn.layer_to_index(kind) == KINDS.index(kind) for kind in CONVERTERS)
+
+
+@pytest.mark.parametrize("name", ["net.v2.param.bin", "net.v2.bin"])
+def test_a_binary_model_loads_from_either_file(tmp_path, name):
+    (tmp_path / "net.v2.param.bin").write_bytes(binary(param("Interp 0=1 1=2.0 2=2.0")))
+    (tmp_path / "net.v2.bin").touch()
+    model = d4r.load(tmp_path / name)
+    assert (model.name, model.scale) == ("net.v2", 2)
+
+
+def test_a_bad_binary_file_is_refused_with_its_cause(tmp_path):
+    content = binary(param('Crop -23309=1,0 19="1,2"'))
+    for length in range(4, len(content)):
+        with pytest.raises(d4r.InputError, match="ends within a layer"):
+            parse_binary(content[:length])
+    with pytest.raises(d4r.InputError, match="does not have: LSTM, type -1"):
+        load(tmp_path, binary(param("LSTM; Custom")), b"")
 
 
 def test_every_layer_is_tried():

@@ -1,4 +1,4 @@
-"""ncnn models: a .param that lists the layers, and a .bin with their weights."""
+"""ncnn models: a .param or .param.bin that lists the layers, and a .bin with their weights."""
 
 from itertools import product
 from pathlib import Path
@@ -7,9 +7,11 @@ import numpy as np
 
 from d4r.errors import InputError
 from d4r.formats.archive import read_file
+from d4r.formats.graphs import NCNN_BINARY_MAGIC
 from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.converting import node_context
 from d4r.formats.graphs.ncnn import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
+from d4r.formats.graphs.ncnn.binary import parse_binary
 from d4r.formats.graphs.ncnn.call import CONVERTERS, LayerCall
 from d4r.formats.graphs.ncnn.param import ParamLayer, parse
 from d4r.formats.graphs.ncnn.weights import WeightReader
@@ -20,14 +22,19 @@ from d4r.model import Model
 
 def read(param: Path, weights: Path) -> Model:
     refuse_placeholder(param, param.name)
-    listed = parse(read_file(param))
+    content = read_file(param)
+    listed = parse_binary(content) if content.startswith(NCNN_BINARY_MAGIC) else parse(content)
     if missing := {f"{layer.kind:.40}" for layer in listed} - {*CONVERTERS, "Input"}:
         raise InputError(f"it uses layers that d4r does not have: {', '.join(sorted(missing)):.1000}")
+    if weights == param:
+        raise InputError(
+            "it lists an ncnn model's layers; name it NAME.param.bin, beside the weights' NAME.bin"
+        )
     if not weights.is_file():
         raise InputError(f"its weights must lie beside it, as {weights.name}")
     refuse_placeholder(weights, weights.name, may_be_empty=True)
     views, result = convert(listed, read_file(weights))
-    return Model(name=param.stem, architecture="ncnn", graph=views.build(result))
+    return Model(name=weights.stem, architecture="ncnn", graph=views.build(result))
 
 
 def convert(listed: list[ParamLayer], content: bytes) -> tuple[Views, str]:
@@ -63,8 +70,9 @@ def _convert(listed: list[ParamLayer], weights: WeightReader, views: Views) -> t
     blobs: dict[str, Operand] = {}
     for layer in listed:
         views.net.label = layer.name
+        line = f", line {layer.line}" if layer.line else ""
         with (
-            node_context(f"layer {layer.name!r:.80} ({layer.kind}, line {layer.line})"),
+            node_context(f"layer {layer.name!r:.80} ({layer.kind}{line})"),
             np.errstate(all="ignore"),
         ):
             for name in layer.inputs:

@@ -65,7 +65,7 @@ def _composed(call: LayerCall) -> View:
         case "CELU":
             y = net.celu(x, real(0, 1))
         case "GELU":
-            y = net.apply("gelu_tanh" if real(0) else "gelu", x)
+            y = net.apply("gelu_tanh" if call.layer.whole(0) else "gelu", x)
         case "Clip":
             y = net.clip(x, real(0, -math.inf), real(1, math.inf))
         case "HardSigmoid":

@@ -48,5 +48,5 @@ class LayerCall(Conversion):
 
     def refuse(self, key: int, what: str) -> None:
         """Raise an error if a setting is used, since it asks for something that d4r does not have."""
-        if any(self.layer.numbers(key)):
+        if any(self.layer.stored(key)):
             raise InputError(f"it has {what} (setting {key}), which d4r does not support")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import struct
 from collections import deque
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from d4r.formats.graphs import NCNN_MAGIC
 from d4r.graph.graph import MAX_NODES
 
 MAX_BYTES = 32 << 20
-_ARRAY = -23300
+ARRAY_KEY = -23300
 """Setting n is written as this − n if it is an array that starts with its length."""
 
 
@@ -23,20 +24,28 @@ class ParamLayer(NamedTuple):
     outputs: list[str]
     settings: dict[int, list[float]]
     texts: dict[int, str]
+    is_binary: bool = False
+    """Binary settings are words, read as integers. Only the layer knows which of them hold a float's bits."""
 
-    def numbers(self, key: int) -> list[float]:
+    def stored(self, key: int) -> list[float]:
         if key in self.texts:
             raise InputError(f"its setting {key} is {self.texts[key]!r:.40}, where d4r takes only numbers")
         return self.settings.get(key, [])
+
+    def numbers(self, key: int) -> list[float]:
+        values = self.stored(key)
+        if self.is_binary:
+            return list(struct.unpack(f"<{len(values)}f", struct.pack(f"<{len(values)}i", *values)))
+        return values
 
     def real(self, key: int, default: float = 0) -> float:
         return next(iter(self.numbers(key)), default)
 
     def whole(self, key: int, default: int = 0) -> int:
-        return _whole(key, self.real(key, default))
+        return _whole(key, next(iter(self.stored(key)), default))
 
     def wholes(self, key: int) -> list[int]:
-        return [_whole(key, each) for each in self.numbers(key)]
+        return [_whole(key, each) for each in self.stored(key)]
 
     def pair(self, key: int, default: int) -> tuple[int, int]:
         """Return a height and a width, where the height is ten keys on and defaults to the width."""
@@ -104,8 +113,8 @@ def _layer(words: deque[tuple[int, str]]) -> ParamLayer:
 
 def _numbers(key: int, text: str) -> tuple[int, list[float]]:
     values = [float(each) for each in text.removesuffix(",").split(",")]
-    if key > _ARRAY:
+    if key > ARRAY_KEY:
         return key, values
     if values[0] != len(values) - 1:
         raise ValueError
-    return _ARRAY - key, values[1:]
+    return ARRAY_KEY - key, values[1:]
