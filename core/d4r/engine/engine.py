@@ -204,7 +204,7 @@ class Engine:
         image = given.pop("color", given.pop("image", None)) if image is None else image
         named = self.named_values.read(given, count)
         if isinstance(image, Planes):
-            return self._framer.of_planes(image, out, given, named)
+            return self._framer.of_planes(image, out, given, named, masks)
         image, out = self._taken(image), self._taken(out)
         for name in given.keys() - named.keys():
             given[name] = self._taken(given[name])

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.compiler import ArraySpec, Precision, Signature
+from d4r.compiler.ends import PLANES_OUT
 from d4r.errors import Error
 from d4r.graph import FrameValues, Graph
 from d4r.graph.conversions import Yuv
@@ -73,7 +74,7 @@ class Frame:
 
     def masks(self) -> list[Any]:
         """Return the results of the masks, as H×W×1, once the frame is done."""
-        return list(self.outputs.values())[1:]
+        return [each for name, each in list(self.outputs.items())[1:] if name not in PLANES_OUT]
 
 
 def _spec(array: Array) -> ArraySpec:

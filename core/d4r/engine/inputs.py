@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from d4r.compiler.ends import PLANES_IN, Ends, with_ends
+from d4r.compiler.ends import PLANES_IN, PLANES_OUT, Ends, with_ends
 from d4r.engine.frames import Frame, Planes
 from d4r.engine.history import History
 from d4r.engine.mending import mended
@@ -62,12 +62,22 @@ class Framer:
         (width, height), result = sizes.input, self._result(picture, shape, picture.dtype, out)
         inputs = {graph.input: _finite(picture), **_extra_inputs(network, given, width, height)}
         outputs = {graph.output: self._target(result)}
-        for at, mask in enumerate(masks):
-            inputs[graph.inputs[at - len(masks)]] = plane = _checked_extra("a mask", mask, (height, width, 1))
-            outputs[graph.outputs[at + 1]] = self._pool.allocate((*shape[:2], 1), plane.dtype)
+        self._add_masks(masks, graph, sizes, inputs, outputs)
         frame = Frame.of(graph, inputs, outputs, FrameValues(sizes, values=named), self._wraps)
         frame.out, frame.is_deep = result, picture.dtype.char == "H" or light is not None
         return frame
+
+    def _add_masks(
+        self,
+        masks: Sequence[object],
+        graph: Graph,
+        sizes: Sizes,
+        inputs: dict[str, Array],
+        outputs: dict[str, Array],
+    ) -> None:
+        for at, mask in enumerate(masks, -len(masks)):
+            inputs[graph.inputs[at]] = plane = _checked_extra("a mask", mask, (*sizes.input[::-1], 1))
+            outputs[graph.outputs[at]] = self._pool.allocate((*sizes.output[::-1], 1), plane.dtype)
 
     def _outline_of(
         self, shape: tuple[int, ...], masks: int, other_width: int | None, light: Light | None, is_alpha: bool
@@ -92,7 +102,12 @@ class Framer:
         return network, self._with_ends(network, ends), Sizes((width, height), size), result
 
     def of_planes(
-        self, source: Planes, target: Planes, given: Mapping[str, Any], named: Mapping[str, float]
+        self,
+        source: Planes,
+        target: Planes,
+        given: Mapping[str, Any],
+        named: Mapping[str, float],
+        masks: Sequence[object],
     ) -> Frame:
         (height, width), size = source.arrays[0].shape, target.arrays[0].shape[::-1]
         sizes = Sizes((width, height), (size[0], size[1]))
@@ -100,15 +115,14 @@ class Framer:
         if (network.input_channels, network.output_channels) != (3, 3):
             raise InputError("video needs a model that takes and gives RGB, or one channel")
         rescales = size != (width * network.scale, height * network.scale)
-        graph = self._with_ends(network, Ends(source.yuv, rescales, target.yuv))
-        inputs, outputs = (
-            dict[str, Array](zip(names, (each[..., None] for each in planes.arrays), strict=True))
-            for names, planes in ((PLANES_IN, source), (graph.outputs, target))
-        )
+        graph = self._with_ends(network, Ends(source.yuv, rescales, target.yuv, masks=len(masks)))
+        inputs = dict(zip(PLANES_IN, map(_finite, source.arrays), strict=True))
+        outputs = dict(zip(PLANES_OUT, map(self._target, target.arrays), strict=True))
         inputs |= _extra_inputs(network, given, width, height)
+        self._add_masks(masks, graph, sizes, inputs, outputs)
         values = FrameValues(sizes, values=named)
         frame = Frame.of(graph, inputs, outputs, values, self._wraps)
-        frame.is_deep = source.yuv.bits > _DEEPEST_FOR_F16
+        frame.is_deep = source.yuv.bits > _DEEPEST_FOR_F16 and not source.yuv.is_float
         return frame
 
     def of_rendering(

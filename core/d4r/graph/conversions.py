@@ -48,15 +48,17 @@ class Yuv(NamedTuple):
     bits: int = 8
     full_range: bool = False
     chroma: Layout = EVERY_PIXEL
+    is_float: bool = False
+    """Floats have 16 or 32 bits and one range: white is 1, chroma is centred on 0, and nothing is clamped."""
 
     @property
     def dtype(self) -> str:
-        return "uint8" if self.bits == 8 else "uint16"
+        return f"float{self.bits}" if self.is_float else "uint8" if self.bits == 8 else "uint16"
 
     @property
-    def largest(self) -> float:
+    def largest(self) -> float | None:
         """This is its largest code, on a scale where its type's is 1."""
-        return float((2**self.bits - 1) / np.iinfo(self.dtype).max)
+        return None if self.is_float else float((2**self.bits - 1) / np.iinfo(self.dtype).max)
 
     def from_rgb(self) -> NDArray[np.float64]:
         """Return the matrix from (R, G, B, 1) to (Y, Cb, Cr, 1), on the scale of `largest`."""
@@ -69,6 +71,8 @@ class Yuv(NamedTuple):
             matrix[:3] = luma, (matrix[2] - luma) / (2 - 2 * blue), (matrix[0] - luma) / (2 - 2 * red)
         else:
             spans, zeros = spans[:1] * 3, zeros[:1] * 3
+        if self.is_float:
+            return matrix
         matrix[:3] *= np.c_[spans]
         matrix[:3, 3] = zeros
         matrix[:3] /= np.iinfo(self.dtype).max

@@ -24,6 +24,10 @@ def random_planes(yuv: Yuv, width: int, height: int) -> Planes:
     down, across = yuv.chroma.steps
     shapes = [(height, width), *[(-(-height // down), -(-width // across))] * 2]
     random = np.random.default_rng(width)
+    if yuv.is_float:
+        lows = (0, -0.5, -0.5) if yuv.shares else (0, 0, 0)
+        planes = (low + random.random(shape) for low, shape in zip(lows, shapes, strict=True))
+        return Planes([each.astype(yuv.dtype) for each in planes], yuv)
     return Planes([random.integers(0, 1 << yuv.bits, each).astype(yuv.dtype) for each in shapes], yuv)
 
 
@@ -61,3 +65,16 @@ class ConversionsSuite(Engines):
                 np.testing.assert_array_equal(through(tiled, source, wanted, new), result)
                 np.testing.assert_allclose(result, through(reference, source, wanted, new), atol=1)
                 assert result.max() < 1 << wanted.bits
+
+    def test_planes_of_floats_with_a_mask(self) -> None:
+        model = alone(3, lambda net, x: net.resize(x, 2))
+        halves = Yuv(_BT709, 16, chroma=Layout((2, 1)), is_float=True)
+        source, results = random_planes(halves, 37, 23), []
+        with self.engine(model) as engine, Engine(model, "cpu") as reference:
+            for each in (engine, reference):
+                target = random_planes(halves._replace(bits=32), 57, 46)
+                frame = each.prepare(source, out=target, masks=[source.arrays[0].astype(np.float32)])
+                each.submit(frame).result()
+                results.append(np.concatenate([each.ravel() for each in (*target.arrays, *frame.masks())]))
+                assert target.arrays[1].min() < -0.4
+        np.testing.assert_allclose(*results, atol=1e-5)
