@@ -71,10 +71,10 @@ class ConversionsSuite(Engines):
         halves = Yuv(_BT709, 16, chroma=Layout((2, 1)), is_float=True)
         source, results = random_planes(halves, 37, 23), []
         with self.engine(model) as engine, Engine(model, "cpu") as reference:
-            for each in (engine, reference):
+            for runner in (engine, reference):
                 target = random_planes(halves._replace(bits=32), 57, 46)
-                frame = each.prepare(source, out=target, masks=[source.arrays[0].astype(np.float32)])
-                each.submit(frame).result()
+                frame = runner.prepare(source, out=target, masks=[source.arrays[0].astype(np.float32)])
+                runner.submit(frame).result()
                 results.append(np.concatenate([each.ravel() for each in (*target.arrays, *frame.masks())]))
                 assert target.arrays[1].min() < -0.4
-        np.testing.assert_allclose(*results, atol=1e-5)
+        np.testing.assert_allclose(results[0], results[1], atol=1e-5)
