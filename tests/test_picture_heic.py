@@ -90,7 +90,7 @@ def test_tiles_are_joined_cropped_and_turned(turns):
     expected = np.rot90(np.reshape(GREYS, (2, 2)).repeat(SIDE, 0).repeat(SIDE, 1)[:80, :100], turns)
     np.testing.assert_array_equal(read_picture(Path("a.heic")).colour[..., 1], expected)
     run("a.heic")
-    assert read_picture(Path("a_bicubic.avif")).size == (2 * expected.shape[1], 2 * expected.shape[0])
+    assert read_picture(Path("a_bicubic.png")).size == (2 * expected.shape[1], 2 * expected.shape[0])
 
 
 def test_several_pictures_all_come_out_with_the_primary_first():
@@ -106,7 +106,7 @@ def test_several_pictures_all_come_out_with_the_primary_first():
 @pytest.mark.parametrize("level", [513, 1023])
 def test_ten_bits_are_kept(level):
     write_heic("a.heic", [level], bits=10)
-    assert "only" not in run("a.heic", "--quality", 100)
+    assert "only" not in run("a.heic", "--format", "avif", "--quality", 100)
     for name in ("a.heic", "a_bicubic.avif"):
         picture = read_picture(Path(name))
         np.testing.assert_allclose(picture.colour, level / 1023 * 65535, atol=1)

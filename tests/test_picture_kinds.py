@@ -42,8 +42,7 @@ def test_a_picture_is_known_without_its_suffix(suffix):
     Image.new("RGBA", (32, 32), (*TEAL, 100)).save(f"a.{suffix}")
     Path(f"a.{suffix}").rename("a")
     run("a")
-    result = Image.open("a_bicubic.avif" if suffix == "avif" else "a_bicubic.png")
-    np.testing.assert_allclose(result.getpixel((63, 63)), (*TEAL, 100), atol=3)
+    np.testing.assert_allclose(Image.open("a_bicubic.png").getpixel((63, 63)), (*TEAL, 100), atol=3)
 
 
 def test_heif_is_told_from_mp4_by_its_brands():
@@ -112,7 +111,7 @@ def test_a_compression_that_cannot_be_written_is_announced():
     assert "becomes" not in run("a.dds", "-o", "b.dds")
     content = Path("a.dds").read_bytes()
     Path("a.dds").write_bytes(content[:128] + struct.pack("<I", 98) + content[132:148] + b"\x40" + bytes(15))
-    assert "BC7 cannot be written, so it becomes DXT5" in run("a.dds")
+    assert "BC7 cannot be written, so it becomes DXT5" in run("a.dds", "-o", "b.dds")
 
 
 def test_an_animated_jpeg_xl_is_announced():
@@ -331,30 +330,6 @@ def test_a_result_is_lossy_only_if_its_source_was(suffix):
         result, exact = read_picture(Path(f"out/{name}.{suffix}")), read_picture(Path(f"png/{name}.png"))
         error = np.abs(result.colour - exact.colour.astype(int)).mean()
         assert result.metadata.is_lossy == is_lossy == (error > 0) and error < 25
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "suffix"),
-    [
-        ("a.jpeg", {}, ".jpeg"),
-        ("a.png", {"format": "jpeg"}, ".jpg"),
-        ("a.webp", {}, ".webp"),
-        ("a.webp", {"lossless": True}, ".png"),
-        ("a.avif", {}, ".avif"),
-        ("a.tif", {"compression": "jpeg"}, ".tif"),
-        ("a.tif", {}, ".png"),
-        ("a.dds", {"pixel_format": "DXT1"}, ".dds"),
-        ("a.jxl", {"quality": 80}, ".jxl"),
-        ("a.jxl", {}, ".png"),
-    ],
-)
-def test_a_lone_picture_stays_lossy_if_it_was(name, options, suffix):
-    if name == "a.jxl":
-        write_picture(Path(name), Bitmap(NOISE[:8, :8]), **options)
-    else:
-        Image.fromarray(NOISE[:8, :8]).save(name, **options)
-    run(name)
-    assert read_picture(Path(f"a_bicubic{suffix}")).metadata.is_lossy == (suffix != ".png")
 
 
 def test_harmless_faults_of_a_jpeg_are_passed_over():

@@ -110,7 +110,7 @@ def run_picture(given: Given, output: Path | None, label: str, context: "RunCont
     from d4r.pipelines import picture
 
     settings = context.settings
-    default = settings.suffix or picture.default_suffix(given.path, context)
+    default = settings.suffix or picture.default_suffix(given.path)
     output = _output(given, output, label, default)
     remove_unfinished([output])
     width, height = picture.run_picture(context, given.path, output, _suffix(output, settings, default))

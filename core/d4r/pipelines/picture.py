@@ -78,17 +78,14 @@ def _further_pictures(engine: Engine, paths: Mapping[str, Path]) -> dict[str, ND
     return pictures
 
 
-def default_suffix(source: Path, context: RunContext) -> str:
-    """Choose PNG, unless it could not hold the picture, or would blow up a lossy one."""
+def default_suffix(source: Path) -> str:
+    """Choose PNG, unless it could not hold the picture."""
     header, own = read_header(source), source.suffix.lower()
-    lossy, has_pages = WRITABLE.get(header.lossy_suffix), header.frames > 1 and header.has_pages
-    if lossy and not has_pages and (lossy.has_alpha or context.engine.model.output_channels != 4):
-        return own if WRITABLE.get(own) == lossy else header.lossy_suffix
     if header.sample.startswith("float") and (header.frames == 1 or own == ".exr"):
         return ".exr"
     if header.is_cube:
         return ".dds"
-    if has_pages:
+    if header.frames > 1 and header.has_pages:
         return ".tif"
     own = STAND_INS.get(own, own)
     return own if header.frames > 1 and own in WRITABLE and WRITABLE[own].several else ".png"

@@ -20,8 +20,6 @@ class Header(NamedTuple):
     has_pages: bool = False
     """True if the frames are pages or parts, which have no times and may differ in size."""
     is_cube: bool = False
-    lossy_suffix: str = ""
-    """For a lossy file, this names its format, or the nearest that can be written."""
     unread: tuple[str, ...] = ()
     """Each of these tells the user of something in the file that its decoder leaves out."""
 

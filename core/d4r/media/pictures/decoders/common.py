@@ -15,7 +15,6 @@ from d4r.media.pictures.metadata import Metadata
 from d4r.media.pictures.openimageio import DecodeError
 
 CUT_OFF = re.compile("premature end|truncated|not enough image data", re.IGNORECASE)
-_LOSSY = {"jpeg": ".jpg", "mpo": ".jpg", "webp": ".webp", "avif": ".avif", "jpegxl": ".jxl", "tiff": ".tif"}
 
 
 class CutOffError(DecodeError):
@@ -48,11 +47,6 @@ def read_blocks(path: Path) -> Metadata | None:
 def tiff_pages(path: Path) -> list[tiff.Page]:
     with path.open("rb") as file:
         return tiff.read_pages(file) if file.read(4) in tiff.SIGNATURES else []
-
-
-def lossy_suffix(form: str, metadata: Metadata | None) -> str:
-    """`form` is Pillow's or OpenImageIO's name for the file's format."""
-    return _LOSSY.get(form.lower(), "") if metadata and metadata.is_lossy else ""
 
 
 def unread_of_heif(content: bytes) -> tuple[str, ...]:

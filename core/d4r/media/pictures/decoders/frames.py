@@ -16,7 +16,6 @@ from d4r.media.pictures.decoders.common import (
     CutOffError,
     check_size,
     has_inks,
-    lossy_suffix,
     read_blocks,
     through_profile,
     tiff_pages,
@@ -68,13 +67,11 @@ class PillowDecoder:
     def header(self) -> Header:
         with self._opened() as image:
             sample = {"I": "uint16", "F": "float32"}.get(image.mode[0], "uint8")
-            metadata, pages = self._metadata(image), tiff_pages(self.path)
             return Header(
-                turned(image.size, _orientation(image, metadata)),
+                turned(image.size, _orientation(image, self._metadata(image))),
                 sample,
                 len(self._numbers(image)),
                 has_pages=image.format == "TIFF",
-                lossy_suffix=lossy_suffix(image.format, pages[0].metadata if pages else metadata),
                 unread=_unread_of_avif(self.path.read_bytes()) if image.format == "AVIF" else (),
             )
 
@@ -114,16 +111,9 @@ class TextureDecoder:
         faces = dds.faces(self.path.read_bytes())
         with pillow.opened(faces[0]) as image:
             check_size(self.path, *image.size)
-            if (packing := getattr(image, "pixel_format", "")) in ("BC6H", "BC6HS") and not faces[1:]:
+            if getattr(image, "pixel_format", "") in ("BC6H", "BC6HS") and not faces[1:]:
                 raise DecodeError("Pillow would cut its floats to 8 bits")
-            return Header(
-                image.size,
-                "uint8",
-                len(faces),
-                has_pages=True,
-                is_cube=len(faces) > 1,
-                lossy_suffix=".dds" if packing else "",
-            )
+            return Header(image.size, "uint8", len(faces), has_pages=True, is_cube=len(faces) > 1)
 
     def frames(self) -> Generator[Bitmap, None, None]:
         self.header()

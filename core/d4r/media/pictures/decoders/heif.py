@@ -19,7 +19,7 @@ _BLOCKS = {"icc_profile": "icc-profile-data", "exif": "exif-data", "xmp": "xmp-d
 
 def _header(path: Path, size: tuple[int, int], bits: int, count: int) -> Header:
     sample, unread = "uint16" if bits > 8 else "uint8", unread_of_heif(path.read_bytes())
-    return Header(size, sample, count, has_pages=True, lossy_suffix=".avif", unread=unread)
+    return Header(size, sample, count, has_pages=True, unread=unread)
 
 
 def _page(pixels: NDArray[Any], blocks: Mapping[str, Any], bits: int, count: int) -> Bitmap:

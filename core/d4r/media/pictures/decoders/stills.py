@@ -18,7 +18,6 @@ from d4r.media.pictures.decoders.common import (
     CutOffError,
     check_size,
     has_inks,
-    lossy_suffix,
     read_blocks,
     through_profile,
     tiff_pages,
@@ -67,15 +66,8 @@ class StillDecoder:
             sample = openimageio.sample_of(spec.channelformat(_roles(spec, form, page)[0][0]))
             is_animated = form == "jpegxl" and jxl.is_animated(self.path.read_bytes())
             unread = ("only the last frame of an animated JPEG XL can be read",) * is_animated
-            lossy = lossy_suffix(form, page.metadata if page else read_blocks(self.path))
-            return Header(
-                turned(size, self._orientation(spec, form)),
-                sample,
-                len(parts),
-                has_pages=True,
-                lossy_suffix=lossy,
-                unread=unread,
-            )
+            upright_size = turned(size, self._orientation(spec, form))
+            return Header(upright_size, sample, len(parts), has_pages=True, unread=unread)
 
     def _pixels(self, file: Any, spec: Any) -> NDArray[Any]:
         sample = openimageio.sample_of(spec.format)
