@@ -9,7 +9,7 @@ import pytest
 import d4r
 from d4r import reference
 from d4r.formats import package
-from d4r.graph import Conv, Resize
+from d4r.graph import Conv, Graph, Resize
 from d4r.model import Conventions
 from d4r.networks.adapters import with_conventions
 from d4r.networks.series import Section
@@ -40,6 +40,20 @@ def changed(change, scale=1):
 def edges(net, source):
     laplacian = np.float32([[0, 1, 0], [1, -4, 1], [0, 1, 0]])
     return net.apply("abs", net.add(Conv(np.eye(3, dtype="f4")[..., None, None] * laplacian), source))
+
+
+def high_pass(net, source):
+    kernel = np.full((3, 3), -1 / 9, "f4") + np.pad(np.float32([[1]]), 1)
+    return net.add(Conv(np.eye(3, dtype="f4")[..., None, None] * kernel), source)
+
+
+def noise(net, source):
+    """This is what a median filter would take away. It is blind in the dark, so its range matters."""
+    median = source = net.clip(source, 0.01, None)
+    for y, x in ((1, 0), (0, 1)):
+        a, b = (net.pad(median, (y * way, x * way, -y * way, -x * way), "edge") for way in (1, -1))
+        median = net.apply("max", net.apply("min", a, b), net.apply("min", net.apply("max", a, b), median))
+    return net.apply("sub", source, median)
 
 
 @pytest.fixture
@@ -91,6 +105,35 @@ def test_a_network_that_is_not_meant_to_resemble_its_input_is_left_alone(loaded,
     assert loaded(model).graph is model.graph
 
 
+@pytest.mark.parametrize("white", [1, 255])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_denoiser_that_gives_only_the_noise_has_it_taken_away(loaded, white, sign):
+    bare = ranged(changed(noise), white, -sign * white)
+    model = loaded(bare)
+    assert model.conventions == (white, sign * white, "nearest", True)
+    expected = IMAGE - reference.evaluate(changed(noise).graph, IMAGE)
+    np.testing.assert_allclose(reference.evaluate(model.graph, IMAGE), expected, atol=1e-5)
+    assert loaded(bare, value_range=white).conventions == model.conventions
+    assert loaded(bare, value_range=1, residual="none").graph is bare.graph
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        high_pass,
+        lambda net, x: net.affine(high_pass(net, x), -0.6, 0),
+        lambda net, x: net.affine(high_pass(net, high_pass(net, x)), 0.6, 0),
+        lambda net, x: net.apply("tanh", net.affine(high_pass(net, x), 2, 0)),
+        lambda net, x: net.clip(high_pass(net, x), -0.1, 0.1),
+        lambda net, x: net.apply("relu", high_pass(net, x)),
+        lambda net, x: net.apply("abs", noise(net, x)),
+    ],
+)
+def test_a_filter_for_detail_is_not_taken_for_a_denoiser(loaded, change):
+    model = changed(change)
+    assert loaded(model).graph is model.graph
+
+
 def test_options_override_the_probe(loaded):
     wide, bare = ranged(PICTURE, 255, 255), residual("nearest")
     assert loaded(wide, value_range=1).graph is wide.graph
@@ -127,7 +170,11 @@ def test_inspect_says_what_was_found(tmp_path):
 def test_real_models_are_read_rightly(shared, loaded):
     cugan = d4r.load(shared / "models/realcugan_se_up4x.param")
     assert cugan.conventions == (1, 1, "nearest", True)
+    dncnn = d4r.load(shared / "models/dncnn_25.pth")
+    bare = replace(dncnn, graph=Graph(dncnn.graph.nodes[:-1]))
     names = ("rlfn_s_x2.pth", "dncnn_25.pth", "4xSPANkendata_fp32.onnx", "espcn_x3.onnx")
     for model in [d4r.load(shared / "models" / name) for name in names]:
         assert model.conventions == (1, 1, "none", True)
         assert loaded(ranged(model, 255, 255)).conventions == (255, 255, "none", True)
+    assert loaded(bare).conventions == (1, -1, "nearest", True)
+    assert loaded(ranged(bare, 255, 255)).conventions == (255, -255, "nearest", True)

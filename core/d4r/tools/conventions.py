@@ -16,7 +16,7 @@ from d4r.graph.ops import Floats
 from d4r.model import Conventions
 from d4r.networks.adapters import BASES
 
-_METHOD = "conventions 1"
+_METHOD = "conventions 2"
 """Answers are cached under this name, so it must change with the way that they are found."""
 _SIZE, _RIM = 16, 2
 _MAX_FLOPS, _MAX_VALUES = 1e11, 1 << 26
@@ -31,6 +31,12 @@ _SKILLED = 0.8
 """Only a trained upscaler that is run rightly leaves less than this share of bicubic's error."""
 _LEAST_CORRELATION, _LEAST_STRENGTH = 0.4, 0.25
 """A residual has so much of the shape and the size of the detail that plain enlargement misses."""
+_NOISES = (0.08, 0.03)
+"""These are standard deviations of noise, for strong denoisers and for mild ones."""
+_MOST_NOISE_LEFT = 0.6
+"""A denoiser leaves less than this share of the noise."""
+_MOST_EDGE_TAKEN = 0.7
+"""This bounds the share that it takes of an edge, over that of noise. For linear filters it is near 1."""
 
 
 class _Reading(NamedTuple):
@@ -120,6 +126,37 @@ def _is_residual(result: Floats, detail: Floats) -> bool:
     return strength > _LEAST_STRENGTH * missing and product > _LEAST_CORRELATION * strength * missing
 
 
+def _share(result: Floats, source: Floats) -> float:
+    """Measure how much of a picture's finest detail is in a result."""
+    around = [np.roll(source, (y, x), (0, 1)) for y in (-1, 0, 1) for x in (-1, 0, 1)]
+    detail = _inner(source - np.mean(around, axis=0))
+    return float(np.sum(_inner(result) * detail) / np.sum(detail * detail))
+
+
+def _noise_sign(graph: Graph, white: float) -> int:
+    """Return −1 if a network gives a picture's noise, 1 if it gives the noise's negative, and otherwise 0.
+
+    A high-pass filter gives the noise too, but it cannot tell noise from edges.
+    """
+    disc = _scene(1, 1).repeat(graph.input_channels, axis=2) > 0.55
+    clean = np.where(disc, np.float32(0.75), np.float32(0.25))
+
+    def run(picture: Floats) -> Floats:
+        return reference.evaluate(graph, picture * np.float32(white)) / np.float32(white)
+
+    for level in _NOISES:
+        noise = np.random.default_rng(0).normal(0, level, clean.shape).astype(np.float32)
+        # Negating the noise parts the network's answer to it from its answer to the edge.
+        first, second = run(clean + noise), run(clean - noise)
+        on_noise, on_edge = (first - second) / np.float32(2), (first + second) / np.float32(2)
+        taken = _share(on_noise, noise)
+        sign = -1 if taken > 0 else 1
+        is_removed = _rms(noise + sign * on_noise) < _MOST_NOISE_LEFT * _rms(noise)
+        if is_removed and abs(_share(on_edge, clean)) < _MOST_EDGE_TAKEN * abs(taken):
+            return sign
+    return 0
+
+
 def _probe(graph: Graph, white: float | None, base: str | None) -> Conventions | None:
     """Return the reading under which the result resembles the picture, if there is one."""
     truth = _scene(graph.input_channels, graph.scale)
@@ -160,4 +197,12 @@ def _probe(graph: Graph, white: float | None, base: str | None) -> Conventions |
         fades = plain.change < 1 and effect < _FAINT
         if other.change < _ALIKE and plain.change > _BROKEN and not fades:
             return other.conventions
-    return plain.conventions if plain.change < _ALIKE else None
+    if plain.change < _ALIKE:
+        return plain.conventions
+    if graph.scale == 1 and not base:
+        for takes in [white] if white else [1, 255]:
+            is_dark = _rms(output(takes) / np.float32(takes)) < _BROKEN
+            if is_dark and (sign := _noise_sign(graph, takes)):
+                # Noise is subtracted, which is to add an output whose white is negative.
+                return Conventions(takes, sign * takes, "nearest", resembles=True)
+    return None
