@@ -98,7 +98,9 @@ def main() -> None:
         script, picture = Path(folder, "clip.vpy"), Path(folder, "picture.npz")
         script.write_text(SCRIPT)
         np.savez(picture, *planes)
-        given = {"model": arguments.model, "backend": arguments.backend, "picture": picture}
+        # vspipe works in the script's folder.
+        model = Path(arguments.model).resolve() if Path(arguments.model).exists() else arguments.model
+        given = {"model": model, "backend": arguments.backend, "picture": picture}
         command = [arguments.vspipe, *(word for name in given for word in ("--arg", f"{name}={given[name]}"))]
         command.append(str(script))
         # This run also leaves the kernels in the cache, so that no compiler counts towards the memory.
