@@ -111,7 +111,7 @@ def test_a_compression_that_cannot_be_written_is_announced():
     assert "becomes" not in run("a.dds", "-o", "b.dds")
     content = Path("a.dds").read_bytes()
     Path("a.dds").write_bytes(content[:128] + struct.pack("<I", 98) + content[132:148] + b"\x40" + bytes(15))
-    assert "BC7 cannot be written, so it becomes DXT5" in run("a.dds", "-o", "b.dds")
+    assert "BC7 cannot be written, so it becomes DXT5" in run("a.dds", "-o", "c.dds")
 
 
 def test_an_animated_jpeg_xl_is_announced():

@@ -15,6 +15,8 @@ from d4r.errors import Error, InputError
 
 PIPE = Path("-")
 _UNFINISHED = ".part"
+_PIPE_BYTES = 1 << 20
+"""A pipe's usual 64 kB would make the two programs take turns many times for each frame."""
 
 
 def is_pipe(path: Path) -> bool:
@@ -28,6 +30,11 @@ def opened_pipe(path: Path, *, to_write: bool) -> Iterator[BinaryIO]:
     with open(
         path if standard is None else standard, "wb" if to_write else "rb", closefd=standard is None
     ) as pipe:
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):  # It may be a file, or the user may have too many such pipes.
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         yield pipe
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Annotated, Any
 
 import typer
@@ -53,8 +54,11 @@ class FileOptions:
     start: Annotated[str | None, _video("--start", "Seconds, or 1:02:30.", metavar="TIME")] = None
     end: Annotated[str | None, _video("--end", "As --start.", metavar="TIME")] = None
     deinterlace: Annotated[
-        bool, _video("--deinterlace/--no-deinterlace", "If it is marked as interlaced.")
-    ] = True
+        bool | None, _video("--deinterlace/--no-deinterlace", "By default where it is marked as interlaced.")
+    ] = None
+    fps: Annotated[
+        str | None, _video("--fps", "Of pictures that become a video; by default 25.", metavar="RATE")
+    ] = None
 
     def by_flag(self) -> dict[str, Any]:
         return {f"--{name.replace('_', '-')}": value for name, value in vars(self).items()}
@@ -69,6 +73,7 @@ class FileOptions:
             start=_seconds_of("--start", self.start),
             end=_seconds_of("--end", self.end),
             deinterlace=self.deinterlace,
+            rate=_rate_of(self.fps),
             **others,
         )
 
@@ -89,6 +94,20 @@ def _seconds_of(option: str, text: str | None) -> float | None:
         raise InputError(f"{option} takes seconds, MM:SS or HH:MM:SS, not {text!r:.40}")
     parts = reversed(text.strip().removesuffix("s").split(":"))
     return math.fsum(float(part) * 60**place for place, part in enumerate(parts))
+
+
+def _rate_of(text: str | None) -> Fraction | None:
+    """People type NTSC's rates as 23.976 or 29.97, and mean 24000/1001 and 30000/1001."""
+    if text is None:
+        return None
+    found = re.fullmatch(
+        r"(\d{1,7}(?:[.,]\d{1,9})?)(?: ?[/:] ?([1-9]\d{0,6}))?(?: ?fps)?", text.strip().lower()
+    )
+    rate = Fraction(found[1].replace(",", ".")) / int(found[2] or 1) if found else Fraction(0)
+    if not Fraction(1, 1000) <= rate <= 1000:
+        raise InputError(f"--fps takes a rate from 0.001 to 1000, such as 24 or 30000/1001, not {text!r:.40}")
+    ntsc = [Fraction(1000 * whole, 1001) for whole in (24, 30, 48, 60, 120)]
+    return next((each for each in ntsc if abs(each - rate) < 0.005), rate.limit_denominator(10_000))
 
 
 def _colour_of(text: str | None) -> tuple[float, ...]:

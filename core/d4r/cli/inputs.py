@@ -12,6 +12,7 @@ from d4r.cli.common import say
 from d4r.errors import InputError
 from d4r.files import PIPE, is_pipe, opened_pipe, remove_unfinished
 from d4r.media import CONTAINERS, PICTURE_SUFFIXES, SIGNATURE_BYTES, starts_a_picture
+from d4r.media.numbering import is_pattern, matching, natural_key
 from d4r.pipelines import Settings
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ class Given(NamedTuple):
     """The path at which the input can be read."""
     content: BinaryIO | None = None
     """A video from a pipe is read from this stream instead."""
+    pictures: tuple[Path, ...] = ()
+    """If there are any, these files are the video's frames."""
+    piped_suffix: str = ".mkv"
+    """A video's result has this format in a pipe, unless another is asked for."""
 
 
 class Result(NamedTuple):
@@ -38,52 +43,94 @@ class Result(NamedTuple):
 class _Rejoined(io.RawIOBase):
     """A pipe, with the bytes that were already taken from it."""
 
-    def __init__(self, head: bytes, rest: BinaryIO) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
+    def __init__(self, head: bytes, rest: io.BufferedReader) -> None:
+        self._head, self._rest, self._position = io.BytesIO(head), rest, 0
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int = -1) -> bytes:
-        return self._head.read(size) or self._rest.read(size)
+        content = self._head.read(size) or self._rest.read1(size)
+        self._position += len(content)
+        return content
+
+    def tell(self) -> int:
+        return self._position
 
 
 def lists_frames(source: Path) -> bool:
     return source.suffix.lower() == ".json" and not source.is_dir()
 
 
-def _is_wanted_as_video(head: bytes, wanted_suffix: str) -> bool:
-    is_animation = head.startswith(b"GIF") or head[8:12] == b"avis" or head[37:41] == b"acTL"
-    return is_animation and wanted_suffix in CONTAINERS
+def _is_animation(head: bytes) -> bool:
+    return head.startswith(b"GIF") or head[8:12] == b"avis" or head[37:41] == b"acTL"
+
+
+def _is_one_of_several(head: bytes, file: io.BufferedReader) -> tuple[bytes, bool]:
+    from d4r.media.video.concatenated import first_of_several
+
+    return first_of_several(head, file.read1)
+
+
+def _frames_in(source: Path) -> Given:
+    """Take a folder's or a pattern's pictures for the frames of a video."""
+    if source.is_dir():
+        listed = sorted((each for each in source.iterdir() if not each.name.startswith(".")), key=natural_key)
+        pictures = [each for each in listed if each.suffix.lower() in PICTURE_SUFFIXES and each.is_file()]
+        for stray in sorted({*listed} - {*pictures}):
+            say(f"passed over: {stray}")
+    else:
+        pictures = [*matching(source).values()]
+    if not pictures:
+        raise InputError(f"cannot read {source}: there are no such pictures to make a video of")
+    return Given("a video", source, source, pictures=tuple(pictures))
 
 
 @contextmanager
-def recognised(source: Path, wanted_suffix: str) -> Iterator[Given]:
-    """Recognise the input by its first bytes. An animation is a video if the result is to be one."""
+def recognised(source: Path, output: Path | None, wanted_suffix: str) -> Iterator[Given]:
+    """Go by the input's first bytes. An animation or a folder is a video if the result is to be one."""
+    is_numbered = bool(output and is_pattern(output))
+    wants_video = wanted_suffix in CONTAINERS or is_numbered
     if source != PIPE and source.is_dir():
-        yield Given("a folder", source, source)
+        is_one_file = (
+            output and not output.is_dir() and (is_pipe(output) or output.suffix.lower() in CONTAINERS)
+        )
+        yield (
+            _frames_in(source)
+            if is_numbered or (wants_video and is_one_file)
+            else Given("a folder", source, source)
+        )
     elif lists_frames(source):
         yield Given("a frames.json", source, source)
     elif is_pipe(source):
-        with opened_pipe(source, to_write=False) as pipe, tempfile.TemporaryDirectory() as folder:
-            head = pipe.read(SIGNATURE_BYTES)
-            whole = cast(BinaryIO, _Rejoined(head, pipe))
-            if not head:
+        with opened_pipe(source, to_write=False) as opened, tempfile.TemporaryDirectory() as folder:
+            pipe = cast(io.BufferedReader, opened)
+            if not (head := pipe.read(SIGNATURE_BYTES)):
                 raise InputError(f"nothing came through {source}")
-            if not starts_a_picture(head) or _is_wanted_as_video(head, wanted_suffix):
-                yield Given("a video", source, source, whole)
+            is_picture = starts_a_picture(head)
+            head, is_video = (
+                _is_one_of_several(head, pipe) if is_picture and not wants_video else (head, True)
+            )
+            whole = cast(BinaryIO, _Rejoined(head, pipe))
+            if is_video:
+                yield Given("a video", source, source, whole, piped_suffix=".png" if is_picture else ".mkv")
                 return
             with (Path(folder) / "standard input").open("wb") as copy:
                 shutil.copyfileobj(whole, copy)
             yield Given("a picture", source, Path(copy.name))
+    elif is_pattern(source):
+        yield _frames_in(source)
     elif not source.exists():
         raise InputError(f"cannot read {source}: there is no such file")
     else:
         with source.open("rb") as file:
-            head = file.read(SIGNATURE_BYTES)
-        is_animation = _is_wanted_as_video(head, wanted_suffix)
-        is_picture = starts_a_picture(head) or source.suffix.lower() in PICTURE_SUFFIXES
-        yield Given("a picture" if is_picture and not is_animation else "a video", source, source)
+            head, is_named_so = file.read(SIGNATURE_BYTES), source.suffix.lower() in PICTURE_SUFFIXES
+            is_picture = is_named_so or starts_a_picture(head)
+            if is_picture and (wants_video or not is_named_so):
+                is_picture = (
+                    not (wants_video and _is_animation(head)) and not _is_one_of_several(head, file)[1]
+                )
+        yield Given("a picture" if is_picture else "a video", source, source)
 
 
 def _output(given: Given, output: Path | None, label: str, suffix: str) -> Path:
@@ -119,23 +166,39 @@ def run_picture(given: Given, output: Path | None, label: str, context: "RunCont
 
 def run_video(given: Given, output: Path | None, label: str, context: "RunContext") -> Result:
     from d4r.pipelines import video
+    from d4r.pipelines.footage import Footage
     from d4r.pipelines.tree import video_suffix
 
-    settings = context.settings
+    settings, footage = context.settings, Footage(given.path, given.content, given.pictures)
+    if given.pictures and not given.name.is_dir():
+        given = given._replace(name=given.name.parent.resolve())
     output = _output(given, output, label, settings.suffix or video_suffix(given.name))
-    summary = video.run_video(context, given.path, output, _suffix(output, settings, ".mkv"), given.content)
+    suffix = _suffix(output, settings, given.piped_suffix).lower()
+    if suffix in CONTAINERS and settings.quality is not None:
+        raise InputError("--quality does not apply to a video; its quality is set with --crf")
+    summary = video.run_video(context, footage, output, suffix)
     if summary.frames:
         stages = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in summary.in_order())
         say(f"time per stage: {stages}; {summary.rate:.1f} frames a second")
+    if summary.damage:
+        _tell_of_damage(footage.name, summary.damage)
     done = "ran" if settings.encoding.codec == "none" else f"wrote {output}:"
-    return Result(f"{done} {summary.frames} frames of {summary.size[0]}×{summary.size[1]}")
+    return Result(
+        f"{done} {summary.frames} frames of {summary.size[0]}×{summary.size[1]}", bool(summary.damage)
+    )
+
+
+def _tell_of_damage(source: Path, damage: str) -> None:
+    say(f"{source}: {damage}; the result has all that could be decoded")
 
 
 def run_folder(given: Given, output: Path | None, label: str, context: "RunContext") -> Result:
     from d4r.pipelines import folder
 
     if output and is_pipe(output):
-        raise InputError("a folder cannot go into a pipe; give a folder's name with -o")
+        raise InputError(
+            "a folder cannot go into a pipe; give a folder's name with -o, or a video's --format"
+        )
     source = given.path.resolve() if given.path.name in ("", "..") else given.path
     output = output or source.with_name(f"{source.name}_{label}")
     outcome = folder.run_folder(context, given.path, output)
@@ -143,13 +206,16 @@ def run_folder(given: Given, output: Path | None, label: str, context: "RunConte
         say(f"passed over: {path}")
     for path, reason in sorted(outcome.failures):
         say(f"failed: {reason if str(path) in reason else f'{path}: {reason}'}")
+    for path, damage in sorted(outcome.damaged):
+        _tell_of_damage(path, damage)
     counts = {
         "skipped as already done (--overwrite redoes them)": outcome.existing,
         "passed over": len(outcome.strays),
+        "from damaged sources": len(outcome.damaged),
         "failed": len(outcome.failures),
     }
     others = "".join(f", {count} {what}" for what, count in counts.items() if count)
-    return Result(f"wrote {outcome.written} to {output}{others}", bool(outcome.failures))
+    return Result(f"wrote {outcome.written} to {output}{others}", bool(outcome.failures or outcome.damaged))
 
 
 RUNS: Mapping[Kind, Callable[[Given, Path | None, str, "RunContext"], Result]] = {

@@ -29,12 +29,12 @@ if TYPE_CHECKING:
     from d4r.pipelines.cluster import Cluster
 
 _FOR_PICTURES = ("--quality", "--background", "--time")
-_FOR_VIDEO = ("--codec", "--crf", "--pixel-format", "--encoder-option", "--start", "--end")
+_FOR_VIDEO = ("--codec", "--crf", "--pixel-format", "--encoder-option", "--start", "--end", "--fps")
 _FOR_SINGLE_FRAMES = ("--tile", "--precision f32", "--other", "--depth", "--scale", "--size", "--wrap")
 _NOT_FOR: dict[Kind, tuple[str, ...]] = {
     "a picture": ("--exact", "--cluster", *_FOR_VIDEO),
-    "a video": ("--exact", *_FOR_PICTURES),
-    "a folder": ("--exact",),
+    "a video": ("--exact", "--background", "--time"),
+    "a folder": ("--exact", "--fps"),
     "a frames.json": ("--cluster", *_FOR_SINGLE_FRAMES, *_FOR_PICTURES, *_FOR_VIDEO),
 }
 
@@ -42,12 +42,17 @@ _NOT_FOR: dict[Kind, tuple[str, ...]] = {
 def run(
     source: Annotated[
         Path,
-        typer.Argument(metavar="INPUT", help="A picture, a video, a folder, a frames.json, or - for a pipe."),
+        typer.Argument(
+            metavar="INPUT",
+            help="A picture, a video, a folder, frames/%05d.png, a frames.json, or - for a pipe.",
+        ),
     ],
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="A file, a folder or -. By default INPUT_MODEL, beside the input."
+            "--output",
+            "-o",
+            help="A file, a folder, frames/%05d.png or -. By default INPUT_MODEL, beside the input.",
         ),
     ] = None,
     model_names: Annotated[
@@ -129,7 +134,7 @@ def run(
 
     advice, workers = report.before_work, None
     wanted = settings.suffix or (output.suffix.lower() if output else "")
-    with recognised(source, wanted) as given, common.native_messages_hidden():
+    with recognised(source, output, wanted) as given, common.native_messages_hidden():
         _check_fit(model, " + ".join(names) or model.name, given.kind, source, settings, options)
         if given.kind == "a frames.json":
             folder = output or source.with_name(f"{source.stem}_{label}")
@@ -190,19 +195,14 @@ def _check_fit(
         )
     for option in _NOT_FOR[kind]:
         if options[option] is not None:
-            hint = (
-                "; its quality is set with --crf"
-                if (option, kind) == ("--quality", "a video")
-                else "; leave it out"
-            )
-            raise InputError(f"{option} does not apply to {kind}{hint}")
+            raise InputError(f"{option} does not apply to {kind}; leave it out")
     if settings.end is not None and settings.end <= (settings.start or 0):
         raise InputError("--end must come after --start")
     if settings.suffix:
         from d4r.media.pictures import WRITABLE
 
         frames = [f".{each}" for each in get_args(FrameFormat)]
-        known = {"a picture": [*WRITABLE], "a video": [*CONTAINERS], "a frames.json": frames}
+        known = {"a picture": [*WRITABLE], "a frames.json": frames}
         choices = known.get(kind, [*WRITABLE, *CONTAINERS])
         if settings.suffix not in choices:
             raise InputError(f"--format for {kind} is one of {', '.join(each[1:] for each in choices)}")

@@ -24,7 +24,8 @@ VIDEO_SUFFIXES = frozenset(
     for each in "mp4 m4v mov mkv webm avi wmv flv mpg mpeg vob ts mts m2ts ogv 3gp mxf y4m nut".split()  # noqa: SIM905
 )
 CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm", ".nut": "nut"}
-"""The containers that can be written, with FFmpeg's names."""
+CONTAINERS |= {".y4m": "y4m"}
+"""The containers that can be written, with FFmpeg's names for those that it writes."""
 
 SIGNATURE_BYTES = 64
 _PICTURE_SIGNATURE = re.compile(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 
 from d4r.media import Encoding
@@ -22,7 +23,10 @@ class Settings:
     encoding: Encoding = field(default_factory=Encoding)
     start: float | None = None
     end: float | None = None
-    deinterlace: bool = True
+    deinterlace: bool | None = None
+    """None takes the frames that are marked as interlaced."""
+    rate: Fraction | None = None
+    """The frames a second of a source that has no times."""
     overwrite: bool = False
     protected: tuple[Path, ...] = ()
     """Inputs besides the source and `extra_inputs`."""

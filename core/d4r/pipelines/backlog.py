@@ -13,7 +13,7 @@ from d4r.pipelines.picture import RunContext
 from d4r.pipelines.resuming import fingerprint
 from d4r.pipelines.tree import Entry, Tree
 
-_NOT_FOR_PICTURES = ("encoding", "start", "end", "deinterlace")
+_NOT_FOR_PICTURES = ("encoding", "start", "end", "deinterlace", "rate")
 _NOT_FOR_VIDEO = ("quality", "background")
 
 

@@ -27,7 +27,7 @@ from d4r.pipelines.folder import Outcome
 from d4r.pipelines.ledger import Receipt
 from d4r.pipelines.local_cluster import local_cluster
 from d4r.pipelines.tree import Entry
-from d4r.pipelines.video import Advance
+from d4r.pipelines.video import Advance, PieceWork
 from d4r.pipelines.worker import WorkerConfig
 
 CONNECT_SECONDS, PATIENCE_SECONDS = 10, 120
@@ -141,11 +141,11 @@ class Cluster:
         remove_unfinished(each.output for each in entries)
 
     def pieces(
-        self, name: Path, output: Path, container: str, paths: Mapping[Piece, Path], advance: Advance
+        self, work: PieceWork, output: Path, paths: Mapping[Piece, Path], advance: Advance
     ) -> Mapping[str, float]:
         """Returns the seconds of each stage, over all workers."""
         seconds: Counter[str] = Counter()
-        tasks = [(name.absolute(), output.absolute(), container, *each) for each in paths.items()]
+        tasks = [(work, output.absolute(), *each) for each in paths.items()]
         for (*_, piece, _), result in self._results(worker.piece, tasks):
             if isinstance(result, _DeadlyError) and self._has_several_videos:
                 raise _SuspectError

@@ -25,6 +25,8 @@ class Outcome:
     outdated: int = 0
     strays: list[Path] = field(default_factory=list)
     failures: list[tuple[Path, str]] = field(default_factory=list)
+    damaged: list[tuple[Path, str]] = field(default_factory=list)
+    """These videos have a result, with all that could be decoded."""
 
     @contextmanager
     def attempting(self, source: Path) -> Iterator[None]:
@@ -183,15 +185,17 @@ def _run_entries(
                     advance(1)
 
         def run_one(entry: Entry) -> None:
+            from d4r.pipelines.footage import Footage
             from d4r.pipelines.video import run_video
 
             with outcome.attempting(entry.source):
-                run_video(context, *entry, entry.output.suffix)
+                summary = run_video(context, Footage(entry.source), entry.output, entry.output.suffix)
                 if context.settings.encoding.codec == "none":
                     ledger.withdraw(entry.output)
                 else:
                     ledger.finish(Receipt.of(entry))
                 outcome.written += 1
+                outcome.damaged += [(entry.source, summary.damage)] * bool(summary.damage)
             advance(1)
 
         if context.cluster:

@@ -4,18 +4,29 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from d4r.engine.frames import Frame, Planes
 from d4r.media.threads import ahead
-from d4r.media.video.encoding import Encoder
-from d4r.media.video.formats import planes_of, storage_of
+from d4r.media.video.clip import Clip, Timed, new_frame
+from d4r.media.video.fields import Fields, whole_pictures
+from d4r.media.video.formats import is_opaque, planes_of, storage_of
 from d4r.media.video.pieces import Piece
-from d4r.media.video.source import Source, Timed, deinterlaced
+from d4r.media.video.rotation import upright
 from d4r.pipelines.picture import RunContext
+from d4r.pipelines.transparency import Transparency
+
+if TYPE_CHECKING:
+    from d4r.pipelines.footage import Opened
 
 Item = TypeVar("Item")
 _DECODED_AHEAD, _FINISHED_AHEAD = 4, 6
+_SAME_SHAPE = 0.03
+"""A frame whose shape differs from the result's by more than this share gets black bars."""
 
 
 class Clocks:
@@ -23,6 +34,9 @@ class Clocks:
 
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
+
+    def add(self, stage: str, seconds: float) -> None:
+        self.seconds[stage] += seconds  # type: ignore[assignment]
 
     def timed(self, stage: str, items: Iterator[Item], sign: int = 1) -> Generator[Item, None, None]:
         try:
@@ -33,7 +47,7 @@ class Clocks:
                 except StopIteration:
                     return
                 finally:
-                    self.seconds[stage] += sign * (time.perf_counter() - started)  # type: ignore[assignment]
+                    self.add(stage, sign * (time.perf_counter() - started))
                 yield item
                 del item
         finally:
@@ -48,20 +62,26 @@ class Clocks:
 class Conversion:
     """What becomes of each frame."""
 
-    encoder: Encoder
+    result: Clip
     size: tuple[int, int]
     """The result has this size before it is padded to suit its chroma."""
-    deinterlaces: bool
+    shape: Fraction
+    """Frames of this shape fill it."""
+    origin: float
+    """`t` is 0 at this time of the source's."""
+    fields: Fields | None
+    turns_upright: bool
 
 
 def _within(
-    source: Source, pieces: Sequence[Piece], conversion: Conversion, other: Callable[[Any], object] | None
+    source: "Opened", pieces: Sequence[Piece], conversion: Conversion, other: Callable[[Any], object] | None
 ) -> Iterator[tuple[Piece, int, Timed]]:
     """Yield each frame with its piece and its number. The pieces follow one another."""
-    frames = source.frames(int(pieces[0].start) if pieces[0].can_seek else None, other)
+    frames = source.frames(pieces[0].key, may_seek=pieces[0].may_seek, other=other)
+    frames = whole_pictures(frames, conversion.fields) if conversion.fields else frames
     remaining = iter(pieces)
     piece, count = next(remaining), 0
-    for each in deinterlaced(frames) if conversion.deinterlaces else frames:
+    for each in upright(frames) if conversion.turns_upright else frames:
         while each.time >= piece.stop:
             if not (following := next(remaining, None)):
                 return
@@ -71,46 +91,93 @@ def _within(
             count += 1
 
 
+def _place(conversion: Conversion, shape: Fraction) -> tuple[int, int, int, int]:
+    """Return the left, top, width and height of such a frame in the result. Bars are even, for the chroma."""
+    (width, height), ratio = conversion.size, float(shape / conversion.shape)
+    if abs(ratio - 1) <= _SAME_SHAPE:
+        return 0, 0, width, height
+    left, top = (
+        2 * min(round(whole * max(0, 1 - share) / 4), (whole - 1) // 4)
+        for whole, share in ((width, ratio), (height, 1 / ratio))
+    )
+    return left, top, width - 2 * left, height - 2 * top
+
+
+class _Job:
+    """One frame, from the decoder's planes to the result's."""
+
+    def __init__(self, context: RunContext, conversion: Conversion, each: Timed, number: int) -> None:
+        engine, result, storage = context.engine, conversion.result, storage_of(each.frame.format.name)
+        self._conversion, self.timed = (
+            conversion,
+            each._replace(frame=new_frame(result, engine.allocate), clip=result),
+        )
+        # A decoder keeps its frames for reference, so they are copied to where the device can read them.
+        planes = planes_of(each.frame)
+        given = [engine.allocate(plane.shape, plane.dtype) for plane in planes[:3]]
+        for kept, plane in zip(given, planes, strict=False):
+            kept[...] = plane
+        is_clear = result.storage.has_alpha and not is_opaque(each.frame)
+        self._transparency = Transparency(context, given, planes[3], storage.bits) if is_clear else None
+        self._targets = self._inner_planes(*_place(conversion, each.clip.shape))
+        seconds = float(each.time * each.clip.tick) - conversion.origin
+        values = {"frame_num": number, **context.settings.values, "t": seconds, **context.extra_inputs}
+        self._colour = engine.prepare(
+            Planes(given, storage.yuv(each.clip.tags)),
+            values,
+            out=Planes(self._targets[:3], result.storage.yuv(result.tags)),
+            masks=self._transparency.masks if self._transparency else (),
+        )
+        height, width = self._targets[0].shape
+        self.frames = [
+            *(self._transparency.prepare(values, (width, height)) if self._transparency else ()),
+            self._colour,
+        ]
+
+    def _inner_planes(self, left: int, top: int, width: int, height: int) -> list[NDArray[Any]]:
+        """Return the part of each plane that the picture covers, and make the rest black and clear."""
+        result, planes = self._conversion.result, planes_of(self.timed.frame)
+        if left or top:
+            zeros = result.storage.yuv(result.tags).from_rgb()[:3, 3] * np.iinfo(planes[0].dtype).max
+            for plane, zero in zip(planes, [*np.rint(zeros), 0], strict=False):
+                plane[...] = zero
+        steps = [(1, 1), result.storage.steps, result.storage.steps, (1, 1)]
+        return [
+            plane[top // down : -(-(top + height) // down), left // across : -(-(left + width) // across)]
+            for plane, (down, across) in zip(planes, steps, strict=False)
+        ]
+
+    def finish(self) -> Timed:
+        result, (width, height) = self._conversion.result, self._conversion.size
+        bits = result.storage.bits
+        for alpha in self._targets[3:]:
+            alpha[...] = self._transparency.result(self._colour, bits) if self._transparency else 2**bits - 1
+        if result.size != (width, height):
+            for plane in planes_of(self.timed.frame)[::3]:
+                plane[:height, width:] = plane[:height, width - 1 : width]
+                plane[height:] = plane[height - 1]
+        return self.timed
+
+
 def converted(
     context: RunContext,
-    source: Source,
+    source: "Opened",
     pieces: Sequence[Piece],
     conversion: Conversion,
     clocks: Clocks,
     other: Callable[[Any], object] | None = None,
 ) -> Generator[tuple[Piece, Timed], None, None]:
-    encoder, engine, (width, height) = conversion.encoder, context.engine, conversion.size
-    yuv = encoder.clip.storage.yuv(encoder.clip.tags)
-
-    def prepared() -> Iterator[tuple[Frame, tuple[Piece, Timed]]]:
-        """A decoder keeps its frames for reference, so they are copied to where the device can read them."""
+    def prepared() -> Iterator[tuple[Frame, tuple[Piece, _Job] | None]]:
         for piece, number, each in _within(source, pieces, conversion, other):
-            given = [engine.allocate(plane.shape, plane.dtype) for plane in planes_of(each.frame)]
-            for kept, plane in zip(given, planes_of(each.frame), strict=True):
-                kept[...] = plane
-            result, (luma, *chroma) = encoder.new_frame(engine.allocate)
-            values = {
-                "frame_num": number,
-                **context.settings.values,
-                "t": float(each.time * source.clip.tick),
-            }
-            frame = engine.prepare(
-                Planes(given, storage_of(each.frame.format.name).yuv(source.clip.tags)),
-                {**values, **context.extra_inputs},
-                out=Planes([luma[:height, :width], *chroma], yuv),
-            )
-            yield frame, (piece, each._replace(frame=result))
+            job = _Job(context, conversion, each, number)
+            yield from ((frame, (piece, job) if frame is job.frames[-1] else None) for frame in job.frames)
 
     decoded = ahead(clocks.timed("decoding", prepared()), _DECODED_AHEAD)
 
     def finished() -> Iterator[tuple[Piece, Timed]]:
         try:
-            for piece, each in engine.pipeline(clocks.awaited("device", decoded)):
-                if conversion.size != encoder.clip.size:
-                    luma = planes_of(each.frame)[0]
-                    luma[:height, width:] = luma[:height, width - 1 : width]
-                    luma[height:] = luma[height - 1]
-                yield piece, each
+            for piece, job in filter(None, context.engine.pipeline(clocks.awaited("device", decoded))):
+                yield piece, job.finish()
         finally:
             decoded.close()
 

@@ -34,7 +34,8 @@ class Tree:
 
 
 def video_suffix(source: Path) -> str:
-    return source.suffix if source.suffix.lower() in CONTAINERS else ".mp4"
+    """Y4M is not compressed, so it is written only on request."""
+    return source.suffix if source.suffix.lower() in CONTAINERS.keys() - {".y4m"} else ".mp4"
 
 
 def _suffix(source: Path, wanted: str | None) -> str:

@@ -1,34 +1,41 @@
-"""One video, from its file to its result's."""
+"""One video, from its source to its result."""
 
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from fractions import Fraction
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import av
 
 from d4r.errors import Error, InputError
 from d4r.files import is_pipe, opened_pipe, remove_unfinished, replacing
 from d4r.media import CONTAINERS
-from d4r.media.video.clip import Clip
-from d4r.media.video.encoding import Coded, choose_encoder
-from d4r.media.video.formats import RGB, SHARES
-from d4r.media.video.muxing import rehearse, write_video
-from d4r.media.video.pieces import Piece, cut_into_pieces, read_piece, write_piece
-from d4r.media.video.source import Source, Timed, is_cover
-from d4r.media.video.tracks import Stretch, choose_ways
+from d4r.media.numbering import is_pattern
+from d4r.media.video.clip import Timed
+from d4r.media.video.companions import Companions
+from d4r.media.video.demuxing import is_cover
+from d4r.media.video.encoding import Coded, Encoder
+from d4r.media.video.muxing import Others, rehearse, write_video
+from d4r.media.video.pieces import Piece, cut_into_pieces, is_whole, read_piece, write_piece
+from d4r.media.video.source import Source
+from d4r.media.video.survey import survey_of
+from d4r.media.video.tracks import Stretch
+from d4r.media.video.y4m import write_y4m
+from d4r.pipelines.footage import Footage
 from d4r.pipelines.frames import Clocks, Conversion, converted
 from d4r.pipelines.picture import RunContext
 from d4r.pipelines.resuming import fingerprint, resume_folder
+from d4r.pipelines.video_plan import changes, plan_for
+
+if TYPE_CHECKING:
+    from d4r.pipelines.footage import Opened
 
 _STAGES = ("decoding", "device", "encoding", "joining")
-_LARGEST_ASPECT_TERM = 30_000
 _INTERLEAVING_SECONDS = 30
 """A track's packets may lie so far from their video in the file."""
 
@@ -42,6 +49,8 @@ class Summary(NamedTuple):
     seconds: float
     """So long passed from the first of them to the last."""
     stages: dict[str, float]
+    damage: str
+    """This says where the source is damaged, if it is."""
 
     @property
     def rate(self) -> float:
@@ -51,50 +60,55 @@ class Summary(NamedTuple):
         return [(name, max(0, self.stages[name])) for name in _STAGES if name in self.stages]
 
 
-def run_video(
-    context: RunContext, name: Path, output: Path, suffix: str, content: BinaryIO | None = None
-) -> Summary:
-    """A pipe's bytes come as `content`."""
-    if suffix.lower() not in CONTAINERS:
-        raise InputError(f"cannot write {output}: a video's name must end in one of {', '.join(CONTAINERS)}")
-    if context.cluster and (content or is_pipe(output) or context.settings.encoding.codec == "none"):
-        raise InputError("a cluster reads and writes files; leave out --cluster for a pipe or --codec none")
-    if context.settings.encoding.codec != "none":
-        context.check_destination(name, output)
-    with Source(name, content) as source:
-        task = VideoTask(context, source, output, CONTAINERS[suffix.lower()])
-        if context.settings.encoding.codec == "none":
-            task.discard()
-        elif content or is_pipe(output):
-            task.stream()
+def run_video(context: RunContext, footage: Footage, output: Path, suffix: str) -> Summary:
+    settings, suffix = context.settings, suffix.lower()
+    is_discarded, is_numbered = (
+        settings.encoding.codec == "none",
+        is_pattern(output) and suffix not in CONTAINERS,
+    )
+    if suffix not in CONTAINERS and not (is_numbered or is_pipe(output)):
+        raise InputError(
+            f"cannot write {output}: a video's name must end in one of {', '.join(CONTAINERS)}, "
+            "or number its frames, as frames/%05d.png does"
+        )
+    is_in_one_go = (
+        footage.content or is_pipe(output) or is_discarded or CONTAINERS.get(suffix, "y4m") == "y4m"
+    )
+    if context.cluster and is_in_one_go:
+        raise InputError(
+            "a cluster encodes files; leave out --cluster for a pipe, Y4M, pictures or --codec none"
+        )
+    if not (is_discarded or is_numbered):
+        context.check_destination(footage.name, output)
+    has_tracks = not is_discarded and CONTAINERS.get(suffix, "y4m") != "y4m"
+    tracks_within = (settings.end or math.inf) + _INTERLEAVING_SECONDS if has_tracks else 0
+    with footage.open(settings.rate, tracks_within) as source:
+        task = VideoTask(context, footage, source, output, suffix)
+        if is_in_one_go:
+            task.in_one_go()
         else:
             task.in_pieces()
-    return Summary(task.conversion.encoder.clip.size, task.frames, task.seconds, dict(task.clocks.seconds))
+        return task.summary()
 
 
-class VideoTask:
-    """Making one checks what can be checked before the run, and announces what will be changed or lost."""
+class PieceWork(NamedTuple):
+    """This is all that a worker needs to encode any piece."""
 
-    def __init__(self, context: RunContext, source: Source, output: Path, container: str) -> None:
-        self._context, self._source, self._output = context, source, output
+    footage: Footage
+    conversion: Conversion
+    encoder: Encoder
+
+
+class Meter:
+    """Counts and times a run's frames."""
+
+    def __init__(self) -> None:
         self.clocks, self.frames, self.seconds = Clocks(), 0, 0.0
-        settings, clip = context.settings, source.clip
-        self._stretch = Stretch(
-            source.start_seconds + settings.start if settings.start else -math.inf,
-            math.inf if settings.end is None else source.start_seconds + settings.end,
-        )
-        self._start, self._stop = (
-            round(each / clip.tick) if math.isfinite(each) else each for each in self._stretch
-        )
-        size, aspect = _result_size(context, clip)
-        encoder = choose_encoder(settings.encoding, container, replace(clip, pixel_aspect=aspect), size)
-        self.conversion = Conversion(encoder, size, clip.is_interlaced and settings.deinterlace)
-        self._ways, notes = choose_ways(source, container)
-        if settings.encoding.codec != "none":
-            for note in [*rehearse(encoder), *_changes(clip, self.conversion), *notes]:
-                context.report.note(f"{source.name}: {note}")
 
-    def _made(self, frames: Iterable[tuple[Piece, Timed]], advance: Advance) -> Iterator[tuple[Piece, Timed]]:
+    def counted(
+        self, frames: Iterable[tuple[Piece, Timed]], advance: Advance
+    ) -> Iterator[tuple[Piece, Timed]]:
+        """The wait for each frame is taken off the encoder's time."""
         started = None
         for each in self.clocks.awaited("encoding", iter(frames)):
             started = started or time.perf_counter()
@@ -103,144 +117,203 @@ class VideoTask:
             yield each
         self.seconds += time.perf_counter() - (started or time.perf_counter())
 
-    def _encoded(self, frames: Iterable[tuple[Piece, Timed]]) -> Iterator[Coded]:
-        return self.clocks.timed("encoding", self.conversion.encoder.encode(each for _, each in frames))
 
-    def discard(self) -> None:
-        whole = [Piece(self._start, self._stop, 0, None)]
-        with (
-            self._context.report.progress("frames", None) as advance,
-            closing(converted(self._context, self._source, whole, self.conversion, self.clocks)) as frames,
+def encode_pieces(
+    context: RunContext, work: PieceWork, paths: Mapping[Piece, Path], meter: Meter, advance: Advance
+) -> None:
+    """The pieces must follow one another."""
+    clocks, missing = meter.clocks, dict(paths)
+    with (
+        work.footage.open(context.settings.rate) as source,
+        closing(converted(context, source, list(paths), work.conversion, clocks)) as frames,
+    ):
+        for piece, own in clocks.timed(
+            "encoding", groupby(meter.counted(frames, advance), lambda each: each[0])
         ):
-            deque(self._made(frames, advance), 0)
-        del self.clocks.seconds["encoding"]
+            coded = clocks.timed("encoding", work.encoder.encode(each for _, each in own))
+            write_piece(missing.pop(piece), coded, source.damage)
+        for path in missing.values():  # None of its packets gave a frame.
+            write_piece(path, [], source.damage)
 
-    def stream(self) -> None:
-        """Write it in one go, which cannot be resumed."""
-        whole, passed = [Piece(self._start, self._stop, 0, None)], deque[Any]()
 
-        def others(seconds: float) -> Iterator[Any]:
-            yield from (passed.popleft() for _ in range(len(passed)))
-            if seconds == math.inf and self._stop < math.inf:
-                yield from self._packets_in_range(self._source)
+class VideoTask:
+    """Making one checks what can be checked before the run, and announces what will be changed or lost."""
 
-        def write(file: Path | BinaryIO) -> None:
-            with (
-                self._context.report.progress("frames", None) as advance,
-                closing(
-                    converted(self._context, self._source, whole, self.conversion, self.clocks, passed.append)
-                ) as frames,
-            ):
-                coded = self._encoded(self._made(frames, advance))
-                write_video(
-                    file, self._source, self.conversion.encoder, coded, self._ways, others, self._stretch
-                )
+    def __init__(
+        self, context: RunContext, footage: Footage, source: "Opened", output: Path, suffix: str
+    ) -> None:
+        self._context, self._footage, self._source, self._output = context, footage, source, output
+        self._meter, settings, origin = Meter(), context.settings, source.origin
+        self._stretch = stretch = Stretch(
+            origin + (settings.start or 0),
+            math.inf if settings.end is None else origin + settings.end,
+            bool(settings.start),
+        )
+        if isinstance(source, Source):
+            fields = (
+                None if settings.deinterlace is False else source.fields(is_forced=bool(settings.deinterlace))
+            )
+            survey = survey_of(source, fields, stretch.stop)
+        else:
+            fields, survey = None, source.survey()
+        self._plan = plan = plan_for(context, survey, origin, fields, output, suffix)
+        tick, pixels = survey.clip.tick, math.prod(plan.conversion.size)
+        start, stop = (
+            round(each / tick) if math.isfinite(each) else each for each in (stretch.start, stretch.stop)
+        )
+        self._pieces = (
+            [Piece(start, stop)] if source.is_pipe else cut_into_pieces(survey, start, stop, pixels)
+        )
+        if not self._pieces:
+            raise self._nothing_within()
+        self._companions = None
+        if settings.encoding.codec == "none":
+            return
+        notes = [*(rehearse(plan.encoder) if plan.encoder else ()), *changes(survey, plan)]
+        if isinstance(source, Source) and plan.encoder:
+            self._companions = Companions(source, plan.encoder.container, survey.sounds)
+            notes += self._companions.notes
+        elif isinstance(source, Source) and source.demuxer.container.streams.audio:
+            notes.append(f"{suffix[1:]} holds no sound, so that is left out")
+        for note in notes:
+            context.report.note(f"{source.name}: {note}")
 
+    def _nothing_within(self) -> InputError:
+        return InputError(f"{self._source.name} has no frames between --start and --end")
+
+    def _not_empty(self, items: Iterable[Any]) -> Iterator[Any]:
+        is_empty = True
+        for item in items:
+            is_empty = False
+            yield item
+        if is_empty:
+            raise self._nothing_within()
+
+    def summary(self) -> Summary:
+        meter, stretch = self._meter, self._stretch
+        damage = self._source.damage.described(self._source.origin, stretch.start, stretch.stop)
+        return Summary(
+            self._plan.conversion.result.size, meter.frames, meter.seconds, dict(meter.clocks.seconds), damage
+        )
+
+    @contextmanager
+    def _destination(self) -> Iterator[Path | BinaryIO]:
         if not is_pipe(self._output):
             with replacing(self._output) as temporary:
-                return write(temporary)
+                yield temporary
+            return
         try:
             with opened_pipe(self._output, to_write=True) as pipe:
-                return write(pipe)
+                yield pipe
         except OSError as error:
             raise Error(f"cannot write {self._output}: {error.strerror}") from None
 
+    def in_one_go(self) -> None:
+        """Such a run cannot be resumed."""
+        context, pieces, clocks, passed = self._context, self._pieces, self._meter.clocks, deque[Any]()
+        total = None if self._source.is_pipe else sum(each.frames or 0 for each in pieces)
+        whole = [pieces[0]._replace(stop=pieces[-1].stop, frames=total)]
+        earliest = self._stretch.start - _INTERLEAVING_SECONDS
+
+        def keep(packet: Any) -> None:
+            passed.extend(
+                [packet] * (packet.stream.type == "subtitle" or _seconds(packet, math.inf) >= earliest)
+            )
+
+        def others(seconds: float) -> Iterator[Any]:
+            yield from (passed.popleft() for _ in range(len(passed)))
+            if seconds == math.inf and self._stretch.stop < math.inf:
+                yield from self._packets_in_range()
+
+        made = converted(
+            context, self._source, whole, self._plan.conversion, clocks, keep if self._companions else None
+        )
+        with closing(made), context.report.progress("frames", total) as advance:
+            started = time.perf_counter()
+            self._write(self._not_empty(each for _, each in self._meter.counted(made, advance)), others)
+            clocks.add("encoding", time.perf_counter() - started)
+        if context.settings.encoding.codec == "none":
+            del clocks.seconds["encoding"]
+
+    def _write(self, frames: Iterator[Timed], others: Others) -> None:
+        settings, (conversion, encoder, pictures) = self._context.settings, self._plan
+        if settings.encoding.codec == "none":
+            deque(frames, 0)
+        elif pictures:
+            from d4r.pipelines.numbered import write_pictures
+
+            write_pictures(self._context, self._source.files, self._output, frames, pictures)
+        else:
+            with self._destination() as file:
+                if encoder:
+                    write_video(
+                        file, encoder, encoder.encode(frames), self._stretch, self._companions, others
+                    )
+                else:
+                    write_y4m(file, conversion.result, frames)
+
     def in_pieces(self) -> None:
-        context, source, report = self._context, self._source, self._context.report
-        pieces = cut_into_pieces(source, self._start, self._stop, math.prod(self.conversion.size))
+        context, source, report, meter = self._context, self._source, self._context.report, self._meter
+        assert self._plan.encoder
+        work = PieceWork(self._footage, self._plan.conversion, self._plan.encoder)
         engine, settings = context.engine, replace(context.settings, overwrite=False, protected=())
-        inputs = [source.name, *settings.extra_inputs.values()]
+        inputs = [*source.files, *settings.extra_inputs.values()]
         key = fingerprint(
-            engine.model.graph, inputs, av.library_versions, self.conversion, pieces, settings, engine.recipe
+            engine.model.graph, inputs, av.library_versions, work[1:], self._pieces, settings, engine.recipe
         )
         with resume_folder(self._output, key) as folder:
-            paths = {piece: folder / f"{at:06}" for at, piece in enumerate(pieces)}
+            paths = {piece: folder / f"{at:06}" for at, piece in enumerate(self._pieces)}
             remove_unfinished([self._output, *paths.values()])
-            missing = {piece: path for piece, path in paths.items() if not path.exists()}
+            missing = {piece: path for piece, path in paths.items() if not is_whole(path)}
+            if spoilt := [path for path in missing.values() if path.exists()]:
+                report.note(
+                    f"{source.name}: {len(spoilt)} of its finished pieces are damaged, and are made again"
+                )
+            for path in spoilt:
+                path.unlink()
             total, left = (sum(piece.frames or 0 for piece in each) for each in (paths, missing))
             if left < total:
                 report.note(f"{source.name}: resuming, with {total - left} of {total} frames done")
             with report.progress("frames", total, total - left) as advance:
                 if context.cluster:
-                    started, container = time.perf_counter(), self.conversion.encoder.container
-                    self.clocks.seconds.update(
-                        context.cluster.pieces(source.name, self._output, container, missing, advance)
+                    started, shared = time.perf_counter(), work._replace(footage=work.footage.absolute())
+                    meter.clocks.seconds.update(
+                        context.cluster.pieces(shared, self._output, missing, advance)
                     )
-                    self.frames, self.seconds = left, time.perf_counter() - started
-                for is_missing, run in groupby(pieces, lambda piece: not paths[piece].exists()):
+                    meter.frames, meter.seconds = left, time.perf_counter() - started
+                for is_missing, run in groupby(paths, lambda piece: not paths[piece].exists()):
                     if is_missing and context.cluster:
                         raise Error(f"the workers' pieces are not beside {self._output}; share that folder")
                     if is_missing:
-                        self.encode_pieces({piece: paths[piece] for piece in run}, advance)
+                        encode_pieces(context, work, {piece: paths[piece] for piece in run}, meter, advance)
             started = time.perf_counter()
-            self._join(paths.values())
-            self.clocks.seconds["joining"] = time.perf_counter() - started  # type: ignore[assignment]
+            self._join(
+                work.encoder, chain.from_iterable(read_piece(each, source.damage) for each in paths.values())
+            )
+            meter.clocks.add("joining", time.perf_counter() - started)
 
-    def encode_pieces(self, paths: dict[Piece, Path], advance: Advance) -> None:
-        """The pieces must follow one another."""
-        with (
-            Source(self._source.name) as source,
-            closing(converted(self._context, source, list(paths), self.conversion, self.clocks)) as frames,
-        ):
-            # Waits for frames are taken off the encoder's time, and the first is made in here.
-            runs = self.clocks.timed("encoding", groupby(self._made(frames, advance), lambda each: each[0]))
-            for piece, own in runs:
-                write_piece(paths[piece], self._encoded(own))
-        for path in paths.values():
-            if not path.exists():  # None of its packets gave a frame.
-                write_piece(path, [])
-
-    def _packets_in_range(self, source: Source) -> Iterator[Any]:
-        for packet in source.packets():
-            if not is_cover(packet.stream) and _seconds(packet) > self._stretch.stop + _INTERLEAVING_SECONDS:
+    def _packets_in_range(self) -> Iterator[Any]:
+        for packet in self._source.packets() if isinstance(self._source, Source) else ():
+            if (
+                not is_cover(packet.stream)
+                and _seconds(packet, -math.inf) > self._stretch.stop + _INTERLEAVING_SECONDS
+            ):
                 return
             yield packet
 
-    def _join(self, paths: Iterable[Path]) -> None:
-        with Source(self._source.name) as source, replacing(self._output) as temporary:
-            packets, reached = self._packets_in_range(source), -math.inf
+    def _join(self, encoder: Encoder, coded: Iterable[Coded]) -> None:
+        source, packets, reached = self._source, self._packets_in_range(), -math.inf
 
-            def others(seconds: float) -> Iterator[Any]:
-                nonlocal reached
-                while reached <= seconds and (packet := next(packets, None)) is not None:
-                    if packet.stream is source.stream:
-                        reached = _seconds(packet)
-                    yield packet
+        def others(seconds: float) -> Iterator[Any]:
+            nonlocal reached
+            while reached <= seconds and (packet := next(packets, None)) is not None:
+                if isinstance(source, Source) and packet.stream is source.demuxer.film:
+                    reached = _seconds(packet, reached)
+                yield packet
 
-            coded = chain.from_iterable(map(read_piece, paths))
-            write_video(temporary, source, self.conversion.encoder, coded, self._ways, others, self._stretch)
-
-
-def _seconds(packet: Any) -> float:
-    return -math.inf if packet.dts is None else float(packet.dts * packet.time_base)
+        with replacing(self._output) as temporary:
+            write_video(temporary, encoder, self._not_empty(coded), self._stretch, self._companions, others)
 
 
-def _result_size(context: RunContext, clip: Clip) -> tuple[tuple[int, int], Fraction]:
-    """Return the size, and a pixel aspect with which a video that was stretched still shows as it did."""
-    sizing = context.engine.sizing
-    width, height = sizing.of(*clip.size[::-1])[::-1] if clip.is_transposed else sizing.of(*clip.size)
-    if not (sizing.size and all(sizing.size)):
-        return (width, height), clip.pixel_aspect
-    aspect = clip.pixel_aspect * Fraction(clip.size[0] * height, clip.size[1] * width)
-    return (width, height), aspect.limit_denominator(int(_LARGEST_ASPECT_TERM / max(float(aspect), 1)) or 1)
-
-
-def _changes(clip: Clip, conversion: Conversion) -> Iterator[str]:
-    result = conversion.encoder.clip
-    if clip.is_interlaced:
-        yield "it is interlaced, " + (
-            "so it is deinterlaced, at the same frame rate"
-            if conversion.deinterlaces
-            else "and its fields are run as one picture"
-        )
-    if result.size != conversion.size:
-        sizes = [f"{width}×{height}" for width, height in (conversion.size, result.size)]
-        yield f"{result.storage.name} needs even sizes, so the odd {sizes[0]} is padded to {sizes[1]}"
-    if result.storage.bits < clip.storage.bits or result.storage.steps > clip.storage.steps:
-        yield f"{clip.storage.name} becomes {conversion.encoder.pixel_format}; see --pixel-format"
-    if clip.has_alpha:
-        yield "its transparency is left out"
-    if clip.has_dynamic_hdr:
-        yield "its HDR10+ or Dolby Vision metadata is left out"
-    if clip.tags.matrix not in (RGB, *SHARES):
-        yield "its colour matrix is kept, but the model sees it as BT.709"
+def _seconds(packet: Any, unknown: float) -> float:
+    return unknown if packet.dts is None else float(packet.dts * packet.time_base)

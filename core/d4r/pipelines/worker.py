@@ -16,14 +16,13 @@ from distributed import get_worker
 from d4r.engine.engine import Engine
 from d4r.errors import AccuracyWarning, DeviceError, Error
 from d4r.media.video.pieces import Piece
-from d4r.media.video.source import Source
 from d4r.model import Model
 from d4r.pipelines import Report, Settings
 from d4r.pipelines.folder import Outcome, overwriting, run_pictures
 from d4r.pipelines.ledger import Receipt
 from d4r.pipelines.picture import RunContext
 from d4r.pipelines.tree import Entry
-from d4r.pipelines.video import VideoTask
+from d4r.pipelines.video import Meter, PieceWork, encode_pieces
 
 _opening = threading.Lock()
 
@@ -109,14 +108,10 @@ def pictures(context: RunContext, entries: Sequence[Entry]) -> tuple[Outcome, li
     return outcome, receipts
 
 
-def piece(
-    context: RunContext, name: Path, output: Path, container: str, which: Piece, path: Path
-) -> dict[str, float]:
+def piece(context: RunContext, work: PieceWork, output: Path, which: Piece, path: Path) -> dict[str, float]:
     """Return the seconds of each stage."""
     _check_shared(path.parent, output.parent)
-    with Source(name) as source:
-        task = VideoTask(context, source, output, container)
-        context.report.notes.clear()  # The client has announced the same.
-        if not path.exists():
-            task.encode_pieces({which: path}, lambda count: None)
-    return dict(task.clocks.seconds)
+    meter = Meter()
+    if not path.exists():
+        encode_pieces(context, work, {which: path}, meter, lambda count: None)
+    return dict(meter.clocks.seconds)

@@ -1,30 +1,31 @@
-"""What is known of a video from its header and first frame."""
+"""What a video's frames are like. That may change part-way, so each frame comes with its own."""
 
 import re
 import struct
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
-import av.logging
+from numpy.typing import NDArray
 
-from d4r.media.video.formats import (
-    BT601,
-    BT709,
-    FULL,
-    LIMITED,
-    RGB,
-    SITINGS,
-    UNKNOWN,
-    Storage,
-    Tags,
-    storage_of,
-)
+from d4r.graph.conversions import COSITED
+from d4r.media.video.filters import Filters, shown
+from d4r.media.video.formats import BT601, BT709, FULL, LIMITED, RGB, UNKNOWN, Storage, Tags, storage_of
 
-_INTERLACED = (2, 3, 4, 5)
-"""These are FFmpeg's numbers for interlaced field orders."""
-_DEFAULT_RATE = Fraction(25)
+DEFAULT_RATE = Fraction(25)
+_FEWEST_TICKS = 16
+"""A frame has at least so many, so that its fields and telecined film can be timed."""
+_SLACK = 128
+"""FFmpeg's vector code may read a little past the last row."""
+_ICC_PROFILE = 15
+"""This is FFmpeg's number for such side data."""
+_UNKEPT = {
+    "DYNAMIC_HDR_PLUS": "HDR10+ metadata",
+    "DOVI_METADATA": "Dolby Vision metadata",
+    "A53_CC": "closed captions",
+}
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,14 @@ class Clip:
     tick: Fraction
     """The length of a tick, in seconds."""
     rate: Fraction
-    pixel_aspect: Fraction
-    display_matrix: tuple[int, ...] | None
-    mastering: tuple[Fraction, ...] | None
+    pixel_aspect: Fraction = Fraction(1)
+    display_matrix: tuple[int, ...] | None = None
+    mastering: tuple[Fraction, ...] | None = None
     """The x and y of red, green, blue and white, and then the least and most luminance in cd/m²."""
-    light_levels: tuple[int, ...] | None
+    light_levels: tuple[int, ...] | None = None
     """The levels are MaxCLL and MaxFALL."""
-    is_interlaced: bool
-    has_alpha: bool
-    has_dynamic_hdr: bool
+    unkept: tuple[str, ...] = ()
+    """These name what the frames carry that no result can be given."""
 
     @property
     def frame_ticks(self) -> int:
@@ -55,70 +55,101 @@ class Clip:
     def is_transposed(self) -> bool:
         return bool(self.display_matrix and abs(self.display_matrix[1]) > abs(self.display_matrix[0]))
 
+    @property
+    def shape(self) -> Fraction:
+        """This is its width over its height on a screen, before any rotation."""
+        return self.pixel_aspect * Fraction(*self.size)
 
-def clip_of(stream: Any, frame: av.VideoFrame) -> Clip:
-    name = frame.format.name
-    storage = storage_of(name)
-    matrix = frame.colorspace
-    if storage.is_rgb:
-        matrix = RGB
-    elif matrix in (RGB, UNKNOWN):
-        matrix = BT709 if frame.width >= 1280 or frame.height > 576 else BT601
-    is_full = (
-        frame.color_range == FULL
-        or storage.is_rgb
-        or (not frame.color_range and name.startswith(("yuvj", "gray")))
-    )
-    side = {kind.name: bytes(content) for kind, content in frame.side_data.items()}
+
+def new_frame(clip: Clip, allocate: Callable[..., NDArray[Any]]) -> av.VideoFrame:
+    """Return an empty frame on arrays from `allocate(shape, dtype)`."""
+    (width, height), storage = clip.size, clip.storage
+    chroma = (height // storage.steps[0], width // storage.steps[1])
+    shapes = [(height, width), chroma, chroma, *[(height, width)] * storage.has_alpha]
+    dtype = "uint8" if storage.bits == 8 else "uint16"
+    planes = [
+        allocate(down * across + _SLACK, dtype)[:-_SLACK].reshape(down, across) for down, across in shapes
+    ]
+    frame = av.VideoFrame.from_dlpack(planes, storage.name)
+    frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc, _ = clip.tags
+    return frame
+
+
+class Timed(NamedTuple):
+    frame: av.VideoFrame
+    time: int
+    duration: int
+    clip: Clip
+
+
+def fraction(number: Any) -> Fraction:
+    return Fraction(number.numerator, number.denominator)
+
+
+def tick_of(unit: Fraction, rate: Fraction) -> Fraction:
+    """Return a tick that divides a stream's own `unit`."""
+    return unit if unit * rate * _FEWEST_TICKS <= 1 else unit / 4
+
+
+class Describer:
+    """Follows a stream's frames. It looks closely only at those that differ from the one before."""
+
+    def __init__(self, film: Any) -> None:
+        self._rate = fraction(film.guessed_rate or film.average_rate or DEFAULT_RATE)
+        self._tick = tick_of(fraction(film.time_base), self._rate)
+        stated, coded = (fraction(each.sample_aspect_ratio or 1) for each in (film, film.codec_context))
+        self._stated_aspect, self._overrides = stated, stated != coded
+        self._look: tuple[object, ...] = ()
+        self._aspect: Fraction | None = None
+        self._clip: Clip
+
+    def __call__(self, frame: av.VideoFrame, decoder: Any) -> Clip:
+        look = (frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range)
+        is_reshaped = frame.key_frame and (decoder.sample_aspect_ratio or None) != self._aspect
+        if look != self._look or is_reshaped:
+            self._look, self._clip = look, self._described(frame)
+        return self._clip
+
+    def _described(self, frame: av.VideoFrame) -> Clip:
+        name, said = frame.format.name, shown(frame)
+        storage, matrix = storage_of(name), frame.colorspace
+        if storage.is_rgb:
+            matrix = RGB
+        elif matrix in (RGB, UNKNOWN):
+            matrix = BT709 if frame.width >= 1280 or frame.height > 576 else BT601
+        is_full = (
+            frame.color_range == FULL
+            or storage.is_rgb
+            or (not frame.color_range and name.startswith(("yuvj", "gray", "ya")))
+        )
+        siting, aspect = re.search(r" cl:(\w+)", said), re.search(r" sar:([1-9]\d*/[1-9]\d*)", said)
+        self._aspect = Fraction(aspect[1]) if aspect else None
+        tags = Tags(
+            matrix,
+            FULL if is_full else LIMITED,
+            frame.color_primaries,
+            frame.color_trc,
+            siting[1] if siting and siting[1] in COSITED else "left",
+        )
+        own_aspect = self._stated_aspect if self._overrides or not self._aspect else self._aspect
+        clip = Clip((frame.width, frame.height), storage, tags, self._tick, self._rate, own_aspect)
+        return with_side_data(clip, frame)
+
+
+def with_side_data(clip: Clip, frame: av.VideoFrame) -> Clip:
+    """PyAV frees a colour profile's name twice if it is shown one, so that is taken off first."""
+    (plain,) = Filters(frame, f"sidedata=mode=delete:type={_ICC_PROFILE}")(frame)
+    side = {kind.name: bytes(content) for kind, content in plain.side_data.items()}
 
     def unpacked(kind: str, layout: str) -> tuple[int, ...] | None:
         return struct.unpack_from(layout, side[kind]) if kind in side else None
 
     terms = unpacked("MASTERING_DISPLAY_METADATA", "20i") or ()
     mastering = tuple(Fraction(top, bottom or 1) for top, bottom in zip(terms[::2], terms[1::2], strict=True))
-    return Clip(
-        size=(frame.width, frame.height),
-        storage=storage,
-        tags=Tags(
-            matrix, FULL if is_full else LIMITED, frame.color_primaries, frame.color_trc, _siting(frame)
-        ),
-        tick=_fraction(stream.time_base),
-        rate=_fraction(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE),
-        pixel_aspect=_fraction(stream.sample_aspect_ratio or 1),
+    return replace(
+        clip,
         display_matrix=unpacked("DISPLAYMATRIX", "9i"),
         mastering=mastering or None,
         light_levels=unpacked("CONTENT_LIGHT_LEVEL", "2I"),
-        is_interlaced=frame.interlaced_frame or stream.codec_context.field_order in _INTERLACED,
-        has_alpha=any(each.is_alpha for each in frame.format.components) and not frame.format.has_palette,
-        has_dynamic_hdr=bool(side.keys() & {"DYNAMIC_HDR_PLUS", "DOVI_METADATA"}),
+        unkept=tuple(name for kind, name in _UNKEPT.items() if kind in side),
     )
-
-
-def _fraction(number: Any) -> Fraction:
-    return Fraction(number.numerator, number.denominator)
-
-
-def graph_of(frame: av.VideoFrame, name: str, settings: str) -> Any:
-    """Build a graph of one filter, for frames like this."""
-    graph = av.filter.Graph()
-    source = graph.add_buffer(
-        width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 1000)
-    )
-    graph.link_nodes(source, graph.add(name, settings), graph.add("buffersink")).configure()
-    return graph
-
-
-def _siting(frame: av.VideoFrame) -> str:
-    """PyAV has no attribute for where the chroma lies, so a filter is made to tell."""
-    level = av.logging.get_level()
-    av.logging.set_level(av.logging.INFO)
-    av.logging.set_skip_repeated(False)
-    try:
-        with av.logging.Capture() as lines:
-            graph = graph_of(frame, "showinfo", "checksum=0")
-            graph.push(frame)
-            graph.pull()
-    finally:
-        av.logging.set_level(level)
-    found = re.search(r" cl:(\w+)", "".join(text for *_, text in lines))
-    return found[1] if found and found[1] in SITINGS else "left"

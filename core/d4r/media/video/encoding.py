@@ -1,27 +1,36 @@
 """Chooses the encoder and its settings, and encodes frames."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import av
-from numpy.typing import NDArray
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 from d4r.errors import Error, InputError
 from d4r.media import Encoding
-from d4r.media.video.clip import Clip
+from d4r.media.video.clip import Clip, Timed
 from d4r.media.video.formats import BT709, FULL, LIMITED, RGB, Storage, Tags, repacked, storage_of
-from d4r.media.video.source import Timed
 
 _ENCODERS = {"h264": "libx264", "hevc": "libx265", "h265": "libx265", "av1": "libsvtav1", "vp9": "libvpx-vp9"}
 _ENCODERS |= {"prores": "prores_ks"}
-_KEEP_CHROMA = ("ffv1", "rawvideo", "prores", "huffyuv", "ffvhuff", "utvideo")
-"""Whoever asks for these wants a master, not a file that plays everywhere."""
+_DEFAULTS = {
+    "mp4": ("h264", "hevc"),
+    "mov": ("h264", "hevc", "prores"),
+    "matroska": ("h264", "hevc", "vp9", "ffv1"),
+    "webm": ("vp9", "av1"),
+    "nut": ("h264", "hevc", "ffv1"),
+}
+"""A container's default is the first of its encoders that loses least of the source."""
+_MASTERING = ("ffv1", "rawvideo", "prores", "huffyuv", "ffvhuff", "utvideo")
+"""These keep RGB and 16 bits, and take no bit rate."""
+_DEEPEST = 12
+_NO_COLOUR = ("gray", "ya", "pal", "mono")
+_ADDITION: Final = "matroska_block_additional"
 _BITS_A_PIXEL = 0.25
 """Encoders that have no constant quality that we know of get this rate."""
-_SLACK = 128
 _LONGEST_DELAY = 86_400
 """A packet is never decoded so many seconds before it is shown."""
 _LONGEST_SIDE = {"h264": 16384, "hevc": 16888, "av1": 16384, "vp9": 16384}
@@ -57,6 +66,17 @@ class Coded(NamedTuple):
     duration: int
     is_key: bool
     data: bytes
+    alpha: bytes
+    """VP8 and VP9 code it apart."""
+
+    def packet(self) -> Any:
+        packet: Any = av.Packet(self.data)
+        packet.pts, packet.dts, packet.duration, packet.is_keyframe, *_ = self
+        if self.alpha:
+            addition = PacketSideData(packet_sidedata_type_from_literal(_ADDITION), len(self.alpha))  # type: ignore[call-arg]
+            addition.update(self.alpha)
+            packet.set_sidedata(addition)
+        return packet
 
 
 @dataclass(frozen=True)
@@ -87,23 +107,10 @@ class Encoder:
             settings = f"{clip.size[0]}×{clip.size[1]} {self.pixel_format}"
             raise InputError(
                 f"the encoder {self.name} refuses {settings} with these options, or its hardware is missing "
-                f"({error.strerror}); try another --codec"
+                f"({error.strerror}); try another --codec or --pixel-format"
             ) from None
         if context.options:
             raise InputError(f"the encoder {self.name} has no option {next(iter(context.options))!r:.60}")
-
-    def new_frame(self, allocate: Callable[..., NDArray[Any]]) -> tuple[av.VideoFrame, list[NDArray[Any]]]:
-        """Return an empty frame on arrays from `allocate(shape, dtype)`, and its planes."""
-        (width, height), storage = self.clip.size, self.clip.storage
-        shapes = [(height, width), *[(height // storage.steps[0], width // storage.steps[1])] * 2]
-        dtype = "uint8" if storage.bits == 8 else "uint16"
-        # FFmpeg's vector code may read a little past the last row.
-        planes = [
-            allocate(down * across + _SLACK, dtype)[:-_SLACK].reshape(down, across) for down, across in shapes
-        ]
-        frame = av.VideoFrame.from_dlpack(planes, storage.name)
-        frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc, _ = self.clip.tags
-        return frame, [planes[2], *planes[:2]] if storage.is_rgb else planes
 
     def encode(self, frames: Iterable[Timed]) -> Iterator[Coded]:
         context: Any = av.CodecContext.create(self.name, "w")
@@ -119,9 +126,12 @@ class Encoder:
                     each.dts is not None and 0 <= (each.pts - each.dts) * self.clip.tick < _LONGEST_DELAY
                 )
                 decoded_at = each.dts if is_sound else each.pts
-                yield Coded(each.pts, decoded_at, durations.pop(each.pts, 0), each.is_keyframe, bytes(each))
+                alpha = bytes(each.get_sidedata(_ADDITION)) if each.has_sidedata(_ADDITION) else b""
+                yield Coded(
+                    each.pts, decoded_at, durations.pop(each.pts, 0), each.is_keyframe, bytes(each), alpha
+                )
 
-        for frame, time, duration in frames:
+        for frame, time, duration, _ in frames:
             packed = repacked(frame, self.pixel_format)
             packed.pts, packed.time_base, durations[time] = time, self.clip.tick, duration
             yield from coded(packed)
@@ -137,48 +147,83 @@ class Encoder:
 
 def choose_encoder(wanted: Encoding, container: str, source: Clip, size: tuple[int, int]) -> Encoder:
     """The result's size is `size`, raised to what its chroma needs."""
-    default = "vp9" if container == "webm" else "hevc" if source.storage.bits > 8 else "h264"
-    name = wanted.codec if wanted.codec not in (None, "none") else default
-    try:
-        codec = av.Codec(_ENCODERS.get(name or "", name or ""), "w")
-    except ValueError:
-        codec = None
-    if not codec or codec.type != "video":
+    if wanted.codec in (None, "none"):
+        names = [each for each in _DEFAULTS[container] if each != "h264" or source.storage.bits == 8]
+    else:
+        names = [str(wanted.codec)]
+    offers = [(name, codec, _formats(codec, container)) for name in names for codec in [_codec(name)]]
+    choices = [
+        (name, codec, wanted.pixel_format or _nearest(codec, formats, source.storage))
+        for name, codec, formats in offers
+        if not wanted.pixel_format or wanted.pixel_format in formats
+    ]
+    if not choices:
         raise InputError(
-            f"there is no video encoder {name!r:.40}; try {', '.join(_ENCODERS)}, ffv1 or h264_nvenc"
+            f"{names[0]} cannot take the pixel format {wanted.pixel_format!r:.40} here; try yuv420p"
         )
-    pixel_format = _pixel_format(codec, wanted.pixel_format, source.storage)
-    storage = storage_of(pixel_format)
-    size = (size[0] + size[0] % storage.steps[1], size[1] + size[1] % storage.steps[0])
-    if max(size) > (longest := _LONGEST_SIDE.get(codec.canonical_name, max(size))):
+    name, codec, pixel_format = min(choices, key=lambda each: _losses(source.storage, storage_of(each[2])))
+    clip = stored_as(source, pixel_format, size)
+    if max(clip.size) > (longest := _LONGEST_SIDE.get(codec.canonical_name, max(clip.size))):
         raise InputError(
             f"{name} holds at most {longest} pixels a side, and the result would be {size[0]}×{size[1]}"
         )
-    clip = replace(source, size=size, storage=storage, tags=_tags(source, storage, pixel_format))
     return Encoder(codec.name, container, pixel_format, _options(codec.name, wanted, clip), clip)
 
 
-def _pixel_format(codec: Any, wanted: str | None, source: Storage) -> str:
-    offered: list[str] = [each.name for each in codec.video_formats or () if each.components]
-    if wanted:
-        if wanted not in (offered or av.video.format.names) or wanted.startswith(
-            ("gray", "ya", "pal", "mono")
-        ):
-            raise InputError(f"{codec.name} cannot take the pixel format {wanted!r:.40} here; try yuv420p")
-        return wanted
-    best = source if codec.canonical_name in _KEEP_CHROMA else Storage(min(source.bits, 10), (2, 2))
+def stored_as(source: Clip, pixel_format: str, size: tuple[int, int]) -> Clip:
+    """Describe a result in that format, whose size is raised to what its chroma needs."""
+    storage = storage_of(pixel_format)
+    size = (size[0] + size[0] % storage.steps[1], size[1] + size[1] % storage.steps[0])
+    return replace(source, size=size, storage=storage, tags=_tags(source, storage, pixel_format))
+
+
+def _codec(name: str) -> Any:
+    with suppress(ValueError):
+        if (codec := av.Codec(_ENCODERS.get(name, name), "w")).type == "video":
+            return codec
+    raise InputError(
+        f"there is no video encoder {name!r:.40}; try {', '.join(_ENCODERS)}, ffv1 or h264_nvenc"
+    )
+
+
+def _formats(codec: Any, container: str) -> list[str]:
+    """x265 lists alpha that players do not show. That of VP8 and VP9 needs 4:2:0, and Matroska."""
+    listed = [each.name for each in codec.video_formats or () if each.components]
+    names = [each for each in listed or sorted(av.video.format.names) if not each.startswith(_NO_COLOUR)]
+    if codec.name.startswith(("libvpx", "libx265")):
+        with_alpha = ("yuva420p",) * (codec.name != "libx265" and container in ("matroska", "webm"))
+        return [each for each in names if each in with_alpha or not storage_of(each).has_alpha]
+    return names
+
+
+def _losses(source: Storage, result: Storage) -> tuple[bool, ...]:
+    return (
+        source.has_alpha and not result.has_alpha,
+        result.bits < min(source.bits, _DEEPEST),
+        result.steps > source.steps and not source.is_grey,
+    )
+
+
+def _nearest(codec: Any, formats: list[str], source: Storage) -> str:
+    best = source
+    if codec.canonical_name not in _MASTERING:
+        steps = (2, 2) if source.is_grey else source.steps
+        best = Storage(min(source.bits, _DEEPEST), steps, has_alpha=source.has_alpha)
 
     def distance(name: str) -> tuple[int, ...]:
         its = storage_of(name)
-        differences = (
+        return (
+            its.has_alpha != best.has_alpha,
             its.is_rgb != best.is_rgb,
-            its.bits < best.bits,
+            max(0, best.bits - its.bits),
+            its.steps > best.steps,
             its.steps != best.steps,
-            its.bits != best.bits,
+            its.bits,
+            name != its.name,
+            -av.VideoFormat(name).bits_per_pixel,
         )
-        return (name.startswith(("gray", "ya", "pal", "mono")), *differences, name != its.name)
 
-    return min(offered or [best.name], key=distance)
+    return min(formats if codec.video_formats else [best.name], key=distance)
 
 
 def _tags(source: Clip, storage: Storage, pixel_format: str) -> Tags:
@@ -199,7 +244,7 @@ def _options(name: str, wanted: Encoding, clip: Clip) -> dict[str, str]:
         if wanted.crf is not None:
             raise InputError(f"--crf does not apply to {name}; set its quality with --encoder-option")
         rate = round(_BITS_A_PIXEL * clip.size[0] * clip.size[1] * clip.rate)
-        return options | ({} if name.startswith(_KEEP_CHROMA) else {"b": str(rate)}) | given
+        return options | ({} if name.startswith(_MASTERING) else {"b": str(rate)}) | given
     has_own_rate = wanted.crf is None and given.keys() & {"b", "qp"}
     quality = f"{habits.crf if wanted.crf is None else wanted.crf:g}"
     options |= {

@@ -2,8 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,12 +11,14 @@ import av
 import numpy as np
 
 from d4r.errors import Error, InputError
+from d4r.media.video import matroska
+from d4r.media.video.clip import Timed, new_frame
+from d4r.media.video.companions import Companions
+from d4r.media.video.demuxing import ANY_TEXT
 from d4r.media.video.encoding import Coded, Encoder
-from d4r.media.video.formats import UNKNOWN
-from d4r.media.video.source import ANY_TEXT, Source, Timed
-from d4r.media.video.tracks import Stretch, Way, chapters_within, copy_description
-
-_FINEST_MOVIE_TICKS = 10_000_000
+from d4r.media.video.formats import UNKNOWN, arrays_of
+from d4r.media.video.source import Source
+from d4r.media.video.tracks import Stretch
 
 Others = Callable[[float], Iterable[Any]]
 """A function that gives the source's further packets, up to about so many of its seconds."""
@@ -38,92 +40,81 @@ def _video_stream(output: Any, encoder: Encoder) -> Any:
     return stream
 
 
-def _packet(coded: Coded, stream: Any, encoder: Encoder) -> Any:
-    packet: Any = av.Packet(coded.data)
-    packet.pts, packet.dts, packet.duration, packet.is_keyframe, _ = coded
-    packet.stream, packet.time_base = stream, encoder.clip.tick
-    return packet
-
-
-def _options(source: Source, container: str, *, is_pipe: bool) -> dict[str, str]:
+def _options(container: str, companions: Companions | None, *, is_file: bool) -> dict[str, str]:
     if container == "nut":
         return {}
     if container not in ("mp4", "mov"):
         return {"avoid_negative_ts": "disabled"}  # A shift for early sound would move every frame.
-    # A track's late start is stored in the movie's own ticks.
-    timed = [each for each in source.container.streams if each.type in ("video", "audio") and each.time_base]
-    common = math.lcm(1000, *(each.time_base.denominator for each in timed))
-    ticks = common if common <= _FINEST_MOVIE_TICKS else math.lcm(1000, source.clip.tick.denominator)
-    flags = "frag_keyframe+delay_moov" if is_pipe else "faststart"
-    return {"movflags": flags, "movie_timescale": str(min(ticks, _FINEST_MOVIE_TICKS))}
+    flags = "faststart" if is_file else "frag_keyframe+delay_moov"
+    if not companions:
+        return {"movflags": flags}
+    flags += "+use_metadata_tags" * companions.has_keyed_tags
+    return {"movflags": flags, "movie_timescale": str(companions.movie_ticks)}
 
 
 def write_video(
     file: Path | BinaryIO,
-    source: Source,
     encoder: Encoder,
     frames: Iterable[Coded],
-    ways: Mapping[int, Way],
-    others: Others,
     stretch: Stretch,
+    companions: Companions | None = None,
+    others: Others = lambda seconds: (),
 ) -> None:
-    options = _options(source, encoder.container, is_pipe=not isinstance(file, Path))
-    target = f"file:{file}" if isinstance(file, Path) else file
-    output: Any = av.open(target, "w", encoder.container, container_options=options, **ANY_TEXT)
-    try:
-        stream = _video_stream(output, encoder)
-        copy_description(source.stream, stream)
-        copy_description(source.container, output)
-        # Matroska wants attachments after the tracks.
-        order = sorted(ways, key=lambda at: source.container.streams[at].type not in ("audio", "subtitle"))
-        tracks = {at: ways[at](output, source.container.streams[at], stretch) for at in order}
-        output.set_chapters(list(chapters_within(source, stretch)))
+    clip, container = encoder.clip, encoder.container
+    options = _options(container, companions, is_file=isinstance(file, Path))
+    with ExitStack() as stack:
+        target: Any = f"file:{file}" if isinstance(file, Path) else file
+        if needs_aspect := container in ("matroska", "webm") and clip.pixel_aspect != 1:
+            opened = stack.enter_context(file.open("wb")) if isinstance(file, Path) else file
+            target, options = matroska.WithAspect(opened, clip), options | matroska.OPTIONS
+        output: Any = av.open(target, "w", container, container_options=options, **ANY_TEXT)
+        try:
+            stream = _video_stream(output, encoder)
+            tracks = companions.add_to(output, stream, stretch) if companions else {}
+            stream.metadata.update(matroska.TRACK_TAGS if needs_aspect else {})
 
-        def catch_up(seconds: float) -> None:
-            for packet in others(seconds):
-                if track := tracks.get(packet.stream.index):
-                    track.take(packet)
+            def catch_up(seconds: float) -> None:
+                for packet in others(seconds):
+                    if track := tracks.get(packet.stream.index):
+                        track.take(packet)
 
-        shift, latest = stretch.shift(encoder.clip.tick), -math.inf
-        for coded in frames:
-            # Each piece's encoder made up the times at which its first frames are decoded.
-            latest = max(coded.decoded_at, latest + 1)
-            catch_up(latest * float(encoder.clip.tick))
-            output.mux(
-                _packet(
-                    coded._replace(time=coded.time - shift, decoded_at=int(latest) - shift), stream, encoder
-                )
-            )
-        if latest == -math.inf:
-            raise InputError(f"{source.name} has no frames between --start and --end")
-        catch_up(math.inf)
-        for track in tracks.values():
-            track.finish()
-        output.close()
-    except av.FFmpegError as error:
-        if isinstance(error, OSError):
-            raise
-        raise Error(
-            f"the tracks of {source.name} could not be joined in {encoder.container} ({error.strerror})"
-        ) from None
-    finally:
-        with suppress(av.FFmpegError, OSError):
+            shift, latest = stretch.shift(clip.tick), -math.inf
+            for coded in frames:
+                # Each piece's encoder made up the times at which its first frames are decoded.
+                latest = max(coded.decoded_at, latest + 1)
+                catch_up(latest * float(clip.tick))
+                time = max(coded.time, int(latest))
+                packet = coded._replace(time=time - shift, decoded_at=int(latest) - shift).packet()
+                packet.stream, packet.time_base = stream, clip.tick
+                output.mux(packet)
+            catch_up(math.inf)
+            for track in tracks.values():
+                track.finish()
             output.close()
+        except av.FFmpegError as error:
+            if isinstance(error, OSError):
+                raise
+            raise MuxError(f"the tracks could not be joined in {container} ({error.strerror})") from None
+        finally:
+            with suppress(av.FFmpegError, OSError):
+                output.close()
+
+
+class MuxError(Error):
+    pass
 
 
 def rehearse(encoder: Encoder) -> Iterator[str]:
     """Write one frame to memory and read it back. Refuse what fails, and name what was lost."""
-    (frame, planes), wanted, file = encoder.new_frame(np.empty), encoder.clip, io.BytesIO()
-    for plane in planes:
+    wanted, file = encoder.clip, io.BytesIO()
+    frame = new_frame(wanted, np.empty)
+    for plane in arrays_of(frame):
         plane[...] = 1 << wanted.storage.bits - 1
     try:
-        with av.open(file, "w", encoder.container) as output:
-            stream = _video_stream(output, encoder)
-            for coded in encoder.encode([Timed(frame, 0, wanted.frame_ticks)]):
-                output.mux(_packet(coded, stream, encoder))
-    except av.FFmpegError as error:
+        write_video(file, encoder, encoder.encode([Timed(frame, 0, wanted.frame_ticks, wanted)]), Stretch())
+    except MuxError:
         raise InputError(
-            f"{encoder.container} cannot hold {encoder.name} ({error.strerror}); use .mkv, or another --codec"
+            f"{encoder.container} cannot hold {encoder.name}; use .mkv, or another --codec"
         ) from None
     file.seek(0)
     with Source(Path("a trial of the result"), file) as trial:

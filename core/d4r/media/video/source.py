@@ -1,93 +1,70 @@
-"""An open video file: its packets, and its frames in order of time."""
+"""A video file as frames in order of time."""
 
-import os
+import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from fractions import Fraction
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, Self
 
 import av
-from av.stream import Disposition
 
 from d4r.errors import InputError
 from d4r.graph.output_size import check_output_size
-from d4r.media.video.clip import clip_of, graph_of
+from d4r.media.video.clip import Describer, Timed
+from d4r.media.video.clock import Rising
+from d4r.media.video.decoding import decoded, hides_alpha, new_decoder
+from d4r.media.video.demuxing import Demuxer, is_cover
+from d4r.media.video.fields import Fields, evenly_timed
 
-ANY_TEXT: dict[str, Any] = {"metadata_errors": "surrogateescape"} if av.__version__ < "19" else {}
-"""This lets tags through that are not UTF-8, as PyAV does unasked from version 19."""
-_RETREAT_SECONDS = 12
-_JUMP_SECONDS = 1
-
-
-class Timed(NamedTuple):
-    frame: av.VideoFrame
-    time: int
-    duration: int
-
-
-class Rising:
-    """Makes a track's times rise. After a jump back, as at a splice, they go on from where they were."""
-
-    def __init__(self, tick: float) -> None:
-        self._jump, self._shift = _JUMP_SECONDS / tick, 0
-        self._last: int | None = None
-        self._next = 0
-
-    @property
-    def has_jumped(self) -> bool:
-        return bool(self._shift)
-
-    def __call__(self, time: int | None, duration: int) -> int:
-        if time is None:
-            time = self._next - self._shift
-        if self._last is not None and time + self._shift < self._last - self._jump:
-            self._shift = self._next - time
-        time += self._shift
-        self._last = time if self._last is None else max(time, self._last + 1)
-        self._next = self._last + duration
-        return self._last
-
-
-def is_cover(stream: Any) -> bool:
-    return bool(stream.disposition & Disposition.attached_pic)
+_INTERLACED = (2, 3, 4, 5)
+"""These are FFmpeg's numbers for interlaced field orders."""
+_FIRST_FRAMES = 30
+_NEAR_SECONDS, _FAR_SECONDS = 2, 30
+_FINEST_SECONDS = Fraction(1, 1000)
+"""Matroska tells no closer times apart."""
 
 
 class Source:
-    """`name` is for messages. A pipe comes as `content`, and cannot seek."""
+    """A file, or a pipe's `content`. The arguments are `Demuxer`'s. Times are in `clip`'s ticks."""
 
-    def __init__(self, name: Path, content: BinaryIO | None = None) -> None:
-        self.name, self._content = name, content
-        self._open()
+    def __init__(
+        self,
+        name: Path,
+        content: BinaryIO | None = None,
+        *,
+        rate: Fraction | None = None,
+        tracks_within: float = 0,
+    ) -> None:
+        self.name, self.files, self.is_pipe = name, [name], content is not None
+        self.demuxer = Demuxer(name, content, rate=rate, tracks_within=tracks_within)
+        self.damage, self._replayed = self.demuxer.damage, deque[Any]()
         try:
-            self._read: deque[Any] = deque()
-            with self._reading():
-                self.clip = clip_of(self.stream, self._first_frame())
-            self.covers = {
-                each.stream.index: bytes(each) for each in self._read if is_cover(each.stream) and each.size
-            }
+            self.first_frames = self._first_frames()
         except BaseException:
             self.close()
             raise
-
-    def _open(self) -> None:
-        with self._reading():
-            self.container: Any = av.open(
-                self._content or f"file:{os.fspath(self.name)}",
-                "r",
-                container_options={"protocol_whitelist": "file"},
-                **ANY_TEXT,
-            )
-        moving = [each for each in self.container.streams.video if not is_cover(each)]
-        if not moving or not moving[0].codec_context:
+        form = self.demuxer.container.format
+        if rate and not (form.flags & av.format.Flags.no_timestamps.value or form.name.endswith("_pipe")):
             self.close()
-            raise InputError(f"cannot read {self.name}: it holds no picture or video in a known format")
-        self.stream = moving[0]
-        self.stream.codec_context.thread_type = "AUTO"
+            raise InputError(
+                f"--fps does not apply to {name}, whose frames have their own times; leave it out"
+            )
+        first = self.first_frames[0]
+        self.clip, self.origin = first.clip, self._origin(float(first.time * first.clip.tick))
+        """The result's clock starts at this time of the source's, in seconds."""
+        self.covers = {each.stream.index: bytes(each) for each in self._replayed if is_cover(each.stream)}
+        self._is_marked_as_a_whole = (
+            self.demuxer.film.codec_context.field_order in _INTERLACED
+            and not first.frame.interlaced_frame
+            and not self.demuxer.is_broadcast
+            and self.codec != "mpeg2video"
+        )
 
     def close(self) -> None:
-        self.container.close()
+        self.demuxer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -95,104 +72,138 @@ class Source:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _reading(self, advice: Callable[[], str] = str) -> Iterator[None]:
-        try:
-            yield
-        except av.FFmpegError as error:
-            reason = error.strerror
-            if not isinstance(error, FileNotFoundError | PermissionError):
-                reason = f"it is damaged or in an unknown format ({reason})"
-            raise InputError(f"cannot read {self.name}: {reason}{advice()}") from None
-
-    def _first_frame(self) -> av.VideoFrame:
-        """The packets that this takes are kept, to be read again."""
-        check_output_size(self.stream.codec_context.width, self.stream.codec_context.height)
-        for packet in self.container.demux():
-            self._read.append(packet)
-            if packet.stream is self.stream:
-                with suppress(av.InvalidDataError):  # A recording may start between key frames.
-                    for frame in packet.decode():
-                        self.stream.codec_context.flush_buffers()
-                        return frame  # type: ignore[no-any-return]
-        remedy = "; an MP4 may need to be given as a file" if self._content else ""
-        raise InputError(
-            f"cannot read {self.name}: it is damaged or in an unknown format (no frames){remedy}"
-        )
-
     @property
-    def start_seconds(self) -> float:
-        """The time at which a player's clock starts."""
-        return max(0.0, float((self.container.start_time or 0) / av.time_base))
+    def codec(self) -> str:
+        return str(self.demuxer.film.codec_context.codec.canonical_name)
+
+    def fields(self, *, is_forced: bool) -> Fields:
+        return Fields(is_forced or self._is_marked_as_a_whole)
+
+    def _first_frames(self) -> list[Timed]:
+        """The packets that this takes are kept, to be read again. Only a pipe has no better sample."""
+        film = self.demuxer.film
+        check_output_size(film.width, film.height)
+        kept = (self._replayed.append(each) or each for each in self.demuxer.packets)  # type: ignore[func-returns-value]
+        with closing(self.decode(each for each in kept if each.stream is film)) as frames:  # type: ignore[type-var]
+            first = list(islice(frames, 1))
+            if self.is_pipe and first and first[0].clip.rate < 50:
+                first += islice(frames, _FIRST_FRAMES)
+        if not first:
+            remedy = "; an MP4 may need to be given as a file" if self.is_pipe else ""
+            raise InputError(
+                f"cannot read {self.name}: it is damaged or in an unknown format (no frames){remedy}"
+            )
+        return first
+
+    def _origin(self, first_frame: float) -> float:
+        """A file's sound before 0 only primes its decoder. A broadcast's header may be of a later part."""
+        container = self.demuxer.container
+        if not self.demuxer.is_broadcast:
+            return min(first_frame, max(0, (container.start_time or 0) / av.time_base))
+        heard = [(each.pts, each.time_base) for each in self._replayed if each.stream.type == "audio"]
+        stated = [(each.start_time, each.time_base) for each in container.streams.audio]
+        return min(
+            first_frame,
+            *(
+                float(time * tick)
+                for starts, reach in ((heard, _FAR_SECONDS), (stated, _NEAR_SECONDS))
+                for time, tick in starts
+                if time is not None and time * tick > first_frame - reach
+            ),
+            math.inf,
+        )
 
     def packets(self) -> Iterator[Any]:
         """Yield the packets of all streams, from the current position."""
-        with self._reading():
-            replayed = (self._read.popleft() for _ in range(len(self._read)))
-            yield from (each for each in chain(replayed, self.container.demux()) if each.size)
+        while self._replayed:
+            yield self._replayed.popleft()
+        for packet in self.demuxer.packets:  # noqa: UP028  (`yield from` would close them with this.)
+            yield packet
 
-    def seek(self, time: int | None) -> None:
-        """Seek to a key frame before that time, as well as the format can, or exactly to the start."""
-        self._read.clear()
-        if time is not None:
-            with suppress(av.FFmpegError):
-                return self.container.seek(time, stream=self.stream)  # type: ignore[no-any-return]
-        self.close()
-        return self._open()
+    def rewind(self) -> None:
+        self._replayed.clear()
+        self.demuxer.rewind()
+
+    def ticks(self, time: int) -> int:
+        """Convert a time of the film's packets."""
+        return int(time * self.demuxer.film.time_base / self.clip.tick)
 
     def frames(
-        self, start: int | None = None, other: Callable[[Any], object] | None = None
+        self, key: int | None = None, *, may_seek: bool = False, other: Callable[[Any], object] | None = None
     ) -> Iterator[Timed]:
-        """Decode from the current position, or from before `start`. `other` gets other streams' packets."""
-        if start is None:
-            yield from self._decoded(other)
-            return
-        for place in (start - 1, start - round(_RETREAT_SECONDS / self.clip.tick)):
-            self.seek(place)
-            frames = self._decoded(other)
-            first = next(frames, None)
-            if first and first.time < start and first.frame.key_frame:
-                yield from chain([first], frames)
-                return
-        self.seek(None)
-        yield from self._decoded(other)
+        """Decode from the start, or from the key frame whose packet has that time.
 
-    def _decoded(self, other: Callable[[Any], object] | None) -> Iterator[Timed]:
-        rising, time = Rising(float(self.clip.tick)), None
+        `other` gets the packets of the other streams, and rules out seeking.
+        """
+        if key is not None and may_seek and not other:
+            self._seek(key)
 
-        def advice() -> str:
-            seconds = float((time or 0) * self.clip.tick) - self.start_seconds
-            return f" after {seconds:.2f} s; --start or --end can leave that out"
+        def own() -> Iterator[Any]:
+            has_begun, film = key is None, self.demuxer.film
+            for packet in self.packets():
+                if packet.stream is film:
+                    has_begun = has_begun or (packet.is_keyframe and packet.pts == key)
+                    if has_begun:
+                        yield packet
+                elif other:
+                    other(packet)
 
-        with self._reading(advice):
-            for packet in chain(self.packets(), [None]):
-                if packet is not None and packet.stream is not self.stream:
-                    if other:
-                        other(packet)
-                    continue
-                try:
-                    frames = self.stream.codec_context.decode(packet)
-                except av.InvalidDataError:
-                    if time is None:
-                        continue
-                    raise
-                for frame in frames:
-                    duration = frame.duration or self.clip.frame_ticks
-                    time = rising(frame.best_effort_timestamp, duration)
-                    yield Timed(frame, time, duration)
+        return self.decode(own(), reports=True, is_from_start=key is None)
 
+    def _seek(self, key: int) -> None:
+        """A format may land after the time that it was asked for."""
+        self._replayed.clear()
+        self.demuxer.seek(key - math.ceil(_NEAR_SECONDS / self.demuxer.film.time_base))
+        first = next((each for each in self.demuxer.packets if each.stream is self.demuxer.film), None)
+        if first is None or first.pts is None or first.pts > key:
+            self.rewind()
+        else:
+            self._replayed.append(first)
 
-def deinterlaced(frames: Iterator[Timed]) -> Iterator[Timed]:
-    """Yield one whole frame for each pair of fields, at the same time."""
-    graph, waiting = None, deque[Timed]()
-    for number, each in enumerate(chain(frames, [None])):
-        if each:
-            graph = graph or graph_of(each.frame, "bwdif", "mode=send_frame")
-            each.frame.pts = number
-            waiting.append(each)
-        if graph:
-            graph.push(each and each.frame)
-            with suppress(BlockingIOError, EOFError):
-                while True:
-                    frame = graph.pull()
-                    yield waiting.popleft()._replace(frame=frame)
+    def decode(
+        self,
+        packets: Iterable[Any],
+        *,
+        reports: bool = False,
+        is_from_start: bool = False,
+    ) -> Iterator[Timed]:
+        """Decode packets of the film, from a key frame on. With `reports`, faults are noted as damage."""
+        film = self.demuxer.film
+        if hides_alpha(film):
+            decoder = new_decoder(film)
+        else:
+            decoder = film.codec_context
+            if not decoder.is_open:
+                decoder.thread_type = "AUTO"
+            decoder.flush_buffers()
+        frames = self._timed(decoder, iter(packets), reports, is_from_start)
+        return evenly_timed(frames) if self.codec == "mpeg2video" else frames
+
+    def _timed(
+        self, decoder: Any, packets: Iterator[Any], reports: bool, is_from_start: bool
+    ) -> Iterator[Timed]:
+        film, first = self.demuxer.film, list(islice(packets, 1))
+        describe, unit = Describer(film), film.time_base
+        # A recording may start between key frames, and what leans on earlier ones is no damage.
+        is_settled = (
+            is_from_start and any(each.is_keyframe for each in first) and not self.demuxer.is_broadcast
+        )
+        seconds, rising = next((float((each.pts or 0) * unit) for each in first), 0.0), None
+
+        def fail() -> None:
+            if reports and is_settled:
+                self.damage.add("picture", seconds)
+
+        for frame in decoded(film, decoder, chain(first, packets), fail):
+            clip = describe(frame, decoder)
+            finer, stamp = int(unit / clip.tick), frame.best_effort_timestamp
+            rising = rising or Rising(math.ceil(min(_FINEST_SECONDS, 1 / (4 * clip.rate)) / clip.tick))
+            duration = frame.duration * finer or clip.frame_ticks
+            time = rising(None if stamp is None else stamp * finer, duration)
+            seconds, is_settled = (
+                float(time * clip.tick),
+                is_settled or frame.key_frame or not frame.is_corrupt,
+            )
+            if frame.is_corrupt:
+                fail()
+            yield Timed(frame, time, duration, clip)

@@ -1,0 +1,129 @@
+"""Picture files as the frames of a video, and a video's frames as pictures. Floats are linear light."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from d4r.errors import InputError
+from d4r.media.alpha import premultiply, unpremultiply
+from d4r.media.pictures import Bitmap, Format, read_picture
+from d4r.media.pictures.bitmap import converted
+from d4r.media.pictures.metadata import Density, Metadata
+from d4r.media.threads import overlapped
+from d4r.media.video.clip import Clip, Timed, tick_of
+from d4r.media.video.damage import Damage
+from d4r.media.video.formats import FULL, RGB, UNKNOWN, Storage, Tags, is_opaque, planes_of
+from d4r.media.video.survey import SAMPLES, Survey
+from d4r.reference import to_unit
+
+_TAGS = Tags(RGB, FULL, UNKNOWN, UNKNOWN, "left")
+
+
+def _srgb_of(light: NDArray[Any]) -> NDArray[Any]:
+    light = np.nan_to_num(light).clip(0, 1)
+    return np.asarray(np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055))
+
+
+def _light_of(srgb: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4))
+
+
+def _frame_of(picture: Bitmap) -> tuple[av.VideoFrame, Storage]:
+    colour, alpha, *_ = picture
+    if alpha is not None and picture.is_premultiplied:
+        unpremultiply(colour, alpha)
+    storage = Storage(8 if colour.dtype == np.uint8 else 16, (1, 1), True, alpha is not None)
+    colour = _srgb_of(colour) if colour.dtype.kind == "f" else colour
+    channels = [*np.moveaxis(np.broadcast_to(colour, (*colour.shape[:2], 3)), 2, 0)]
+    frame = av.VideoFrame(*picture.size, storage.name)
+    for plane, values in zip(
+        planes_of(frame), channels + ([] if alpha is None else [alpha[..., 0]]), strict=True
+    ):
+        plane[...] = converted(values, plane.dtype.name)
+    return frame, storage
+
+
+def pixel_format(source: Storage, form: Format) -> str:
+    """Return the planar format in which the device is to deliver such pictures."""
+    is_deep = form.samples[0] != "uint8" or (source.bits > 8 and len(form.samples) > 1)
+    return Storage(16 if is_deep else 8, (1, 1), True, source.has_alpha and form.has_alpha).name
+
+
+def picture_of(each: Timed, form: Format) -> Bitmap:
+    planes, aspect = planes_of(each.frame), each.clip.pixel_aspect
+    colour, alpha = np.dstack(planes[:3]), planes[3][..., None] if planes[3:] else None
+    if is_linear := form.name == "openexr":
+        colour, alpha = _light_of(to_unit(colour)), None if alpha is None else to_unit(alpha)
+        if alpha is not None:
+            premultiply(colour, alpha)
+    density = None if aspect == 1 else Density(aspect.denominator, aspect.numerator, is_per_inch=False)
+    return Bitmap(colour, alpha, is_linear, Metadata(density=density))
+
+
+class Stills:
+    """It answers as a `Source` does. A picture that cannot be read is damage, and leaves a gap."""
+
+    codec, origin, is_pipe = "", 0.0, False
+
+    def __init__(self, name: Path, files: Sequence[Path], rate: Fraction) -> None:
+        self.name, self.files, self.damage = name, list(files), Damage()
+        self._rate, self._tick = rate, tick_of(1 / rate, rate)
+        self._ticks = int(1 / (rate * self._tick))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def _read(self, number: int) -> Timed | InputError:
+        try:
+            frame, storage = _frame_of(read_picture(self.files[number]))
+        except InputError as error:
+            self.damage.add(f"picture {self.files[number].name}", float(number / self._rate))
+            return error
+        clip = Clip((frame.width, frame.height), storage, _TAGS, self._tick, self._rate)
+        return Timed(frame, number * self._ticks, self._ticks, clip)
+
+    def _all(self, numbers: range) -> Iterator[Timed | InputError]:
+        def bytes_of(number: int) -> int:
+            with suppress(OSError):
+                return 8 * self.files[number].stat().st_size
+            return 0
+
+        with closing(overlapped(self._read, numbers, bytes_of)) as read:
+            yield from read
+
+    def frames(
+        self, key: int | None = None, *, may_seek: bool = False, other: Callable[[Any], object] | None = None
+    ) -> Iterator[Timed]:
+        return (each for each in self._all(range(key or 0, len(self.files))) if isinstance(each, Timed))
+
+    def survey(self) -> Survey:
+        count, clips, is_clear, failure = len(self.files), Counter[Clip](), False, None
+        for each in self._all(range(0, count, -(-count // SAMPLES))):
+            if isinstance(each, InputError):
+                failure = failure or each
+            else:
+                clips[each.clip] += 1
+                is_clear |= not is_opaque(each.frame)
+        if failure and not clips:
+            raise failure
+        if count > SAMPLES and not is_clear and any(each.storage.has_alpha for each in clips):
+            is_clear = not all(is_opaque(each.frame) for each in self.frames())
+        storage = Storage(max(each.storage.bits for each in clips), (1, 1), True, is_clear)
+        times = range(0, count * self._ticks, self._ticks)
+        return Survey(
+            replace(clips.most_common(1)[0][0], storage=storage),
+            is_uniform=len({each.size for each in clips}) == 1,
+            times=times,
+            keys={time: number for number, time in enumerate(times)},
+        )
