@@ -46,6 +46,8 @@ def _is_plain(name: str) -> bool:
 
 def _companions(path: Path) -> list[str]:
     """Name the other files of a model, from its folder."""
+    if path.name.endswith(".param.bin"):
+        return [path.name.removesuffix(".param.bin") + ".bin"]
     if path.suffix in _NCNN_PAIR:
         return [path.stem + _NCNN_PAIR[path.suffix]]
     if path.suffix.lower() != ".onnx":

@@ -14,7 +14,7 @@ from d4r.media.video.cadence import Cadence
 from d4r.media.video.clip import Clip
 from d4r.media.video.encoding import Encoder, choose_encoder, stored_as
 from d4r.media.video.fields import Fields
-from d4r.media.video.formats import RGB
+from d4r.media.video.formats import RGB, usual_matrix
 from d4r.media.video.rotation import upright_clip
 from d4r.media.video.survey import Survey
 from d4r.pipelines.frames import Conversion
@@ -54,6 +54,8 @@ def plan_for(
         raise InputError(f"{suffix[1:]} takes no --codec, --crf or --encoder-option; leave them out")
     elif container:
         result = stored_as(source, y4m.pixel_format(source.storage, wanted.pixel_format), size)
+        if source.storage.is_rgb:
+            result = replace(result, tags=result.tags._replace(matrix=usual_matrix(size)))
     else:
         from d4r.media.pictures import writable_format
         from d4r.media.video import stills
@@ -92,5 +94,8 @@ def changes(survey: Survey, plan: Plan) -> Iterator[str]:
         yield "its transparency is left out; .mov, .mkv, .webm and .png keep it by default"
     if clip.unkept:
         yield f"left out: {', '.join(clip.unkept)}"
+    matrix = conversion.result.tags.matrix
+    if not (plan.encoder or plan.pictures) and SHARES.get(matrix) != SHARES[usual_matrix(conversion.size)]:
+        yield f"Y4M cannot name its colour matrix; give ffmpeg -colorspace {matrix} for the result"
     if clip.tags.matrix not in (RGB, *SHARES):
         yield "its colour matrix is kept, but the model sees it as BT.709"

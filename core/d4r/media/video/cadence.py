@@ -7,6 +7,8 @@ Film comes as pairs of fields, or in NTSC as threes and twos in turn, where each
 from collections.abc import Sequence
 from enum import Enum
 from fractions import Fraction
+from itertools import product
+from operator import ge
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +18,19 @@ _COLUMNS = 360
 """About so many columns of a picture are looked at."""
 _NOISE = 6
 """A difference of so many 8-bit codes is taken for noise."""
-_FAINT = 0.01
-"""This is a mean difference, in codes beyond the noise, that says as good as nothing."""
-_CLEAR = 0.35
-"""A link that is combed twice as much as its neighbour is about so broken."""
-_SWITCH, _UNEXPECTED = 2.5, 0.03
-"""These are the costs of a change of cadence, and of each link that is not in the video's usual one."""
+_FAINT, _LARGE = 0.01, 10
+"""These are mean differences, in codes beyond the noise: one that says nothing, and one that is no noise."""
+_PLAINLY = 1.6
+"""One finding beats another plainly if it is so many times better."""
+_SCATTER = 0.1
+"""Combing that should be equal differs by about this share."""
+_SWITCH, _HELD, _UNEXPECTED = 2.0, 0.05, 0.15
+"""These are the costs of a change of cadence, of a film's picture that does not move, and of a frame that is
+not in the video's usual cadence. A frame that does not fit at all costs about 1."""
+_ERRATIC = 0.7
+"""Video may move in any way, so it never fits worse than this."""
+_TIE = 0.003
+"""Where nothing else decides, video comes before film, and one phase before another."""
 
 
 class Cadence(Enum):
@@ -34,7 +43,20 @@ class Cadence(Enum):
 
 _PATTERNS = {Cadence.VIDEO: (0,), Cadence.PAIRS: (1, 0), Cadence.PULLDOWN: (1, 1, 0, 1, 0)}
 """A 1 stands for a link within one picture."""
-_STATES = [(cadence, phase) for cadence, links in _PATTERNS.items() for phase in range(len(links))]
+
+Links = tuple[int, ...]
+_LOOKS: dict[Links, tuple[tuple[float, ...], int]] = {
+    (0, 0, 0): ((0, 0, 0, 1), 0),
+    (1, 0, 1): ((0, 1, 0, 1), 0),
+    (0, 1, 0): ((0.65, 0, 0.65, 1), 0),
+    (1, 1, 0): ((0, 0, 1, 1), 1),
+    (0, 1, 1): ((1, 0, 0, 1), -1),
+    (1, 1, 1): ((0, 0, 0, 0), 0),
+}
+"""The four fields of two frames have three links. Each way to join them combs those links, and the first
+field with the last, in its own way. It repeats the first field (1), the second (-1), or neither."""
+_REPEAT = 0.3
+"""A repeated field changes less than the other by at least this share of the two changes together."""
 
 
 class Step(NamedTuple):
@@ -72,74 +94,114 @@ def step_between(earlier: NDArray[np.int16], later: NDArray[np.int16]) -> Step:
     )
 
 
-def is_top_first(steps: Sequence[Step]) -> bool:
-    """The first field is the one that fits better to the other field of the frame before."""
-    return sum(each.crossed[0] for each in steps) <= sum(each.crossed[1] for each in steps)
+def is_top_first(steps: Sequence[Step], marked: bool | None) -> bool:
+    """The first field is the one that fits better to the other field of the frame before.
 
-
-def _costs(steps: Sequence[Step], is_top_first: bool) -> dict[str, NDArray[np.float64]]:
-    """Return what speaks, at each link, against its being clean, a break, or video, and for a repeat."""
-    first, second = (0, 1) if is_top_first else (1, 0)
-    # The change at k is that from field k - 1 to field k + 1. Those at the ends are not known.
-    changes = np.pad([each.changes[at] for each in steps for at in (first, second)], (1, 0), "edge")
-    owns = np.maximum([*(each.earlier for each in steps), 0], [0, *(each.own for each in steps)])
-    combs = np.empty(len(changes))
-    combs[::2], combs[1::2] = owns, [each.crossed[first] for each in steps]
-
-    def around(values: NDArray[np.float64]) -> NDArray[np.float64]:
-        padded = np.pad(values, 1, "reflect")
-        return np.stack([padded[:-2], padded[2:]])
-
-    floor = np.minimum(combs, around(combs).min(0))
-    broken = (combs - floor) / (combs + floor + _FAINT)
-    beside = around(changes).min(0)
-    repeat = ((beside - 3 * changes) / (beside + 3 * changes + _FAINT)).clip(0)
-    motion = np.minimum(changes, around(changes)[1])
-    contrast = (np.maximum(broken, around(broken).max(0)) / _CLEAR).clip(max=1)
-    return {
-        "clean": 2 * broken + motion / (motion + _FAINT) * (1 - contrast) / 2,
-        "break": motion / (motion + _FAINT) * (1 - contrast) / 2,
-        "video": contrast / 2,
-        "repeat": repeat,
-    }
-
-
-def links_of(
-    steps: Sequence[Step],
-    is_whole: Sequence[bool],
-    *,
-    is_top_first: bool,
-    first_field: int,
-    usual: Cadence,
-    may_pull_down: bool,
-) -> list[tuple[Cadence, bool]]:
-    """Return each link's cadence, and whether it lies within one picture, by the cheapest path.
-
-    There is one frame more than there are steps. `is_whole` marks those whose fields are known to belong
-    together. Where nothing moves the `usual` cadence stands, in a phase that `first_field` settles.
+    That overrules the frames' mark only where it is plain.
     """
-    if not steps:
-        return [(usual, is_whole[0] or usual is not Cadence.VIDEO)]
-    costs = _costs(steps, is_top_first)
-    count = len(costs["clean"])
-    fields, table, joined = first_field + np.arange(count), [], []
-    for cadence, phase in _STATES:
-        places = (fields + phase) % len(_PATTERNS[cadence])
-        is_joined = np.array(_PATTERNS[cadence], bool)[places]
-        cost = np.where(is_joined, costs["clean"], costs["video" if cadence is Cadence.VIDEO else "break"])
-        if cadence is Cadence.PULLDOWN:
-            cost = cost - 3 * costs["repeat"] * (places == 1) + (0 if may_pull_down else np.inf)
-        cost[::2] += np.where(np.array(is_whole) & ~is_joined[::2], 2 * _SWITCH + 1, 0)
-        table.append(cost + _UNEXPECTED * (cadence is not usual) + 1e-6 * phase)
-        joined.append(is_joined)
-    totals, choices = np.zeros(len(_STATES)), []
-    for column in np.transpose(table):
-        best = int(totals.argmin())
-        choices.append((best, totals > totals[best] + _SWITCH))
-        totals = np.minimum(totals, totals[best] + _SWITCH) + column
-    state, links = int(totals.argmin()), []
-    for at in reversed(range(count)):
-        links.append((_STATES[state][0], bool(joined[state][at])))
-        best, switches = choices[at]
-        state = best if switches[state] else state
-    return links[::-1]
+    top, bottom = (sum(each.crossed[at] + _FAINT for each in steps) for at in (0, 1))
+    is_plain = max(top, bottom) > _PLAINLY * min(top, bottom)
+    return top <= bottom if marked is None or is_plain else marked
+
+
+def _misfits(steps: Sequence[Step], is_top_first: bool) -> dict[Links, NDArray[np.float64]]:
+    """Return how badly each step fits each way in which its four fields may be joined."""
+    first, second = (0, 1) if is_top_first else (1, 0)
+    combs = np.array([(each.earlier, each.crossed[first], each.own, each.crossed[second]) for each in steps])
+    early, late = np.array([(each.changes[first], each.changes[second]) for each in steps]).T
+    level = combs.mean(1)
+    combs -= level[:, None]
+    spread = (combs**2).sum(1)
+    scale = spread + (_SCATTER * level + _FAINT) ** 2
+    repeat = (late - early) / (late + early + _FAINT)
+    moves = (late + early) / (late + early + _FAINT)
+    # Fast motion combs all links alike, which film's never are.
+    unexplained = (1 - spread / scale) * np.minimum(early, late) / (np.minimum(early, late) + _LARGE)
+    misfits = {}
+    for links, (combing, repeated) in _LOOKS.items():
+        shape = np.array(combing) - np.mean(combing)
+        explained = (combs @ shape).clip(0) ** 2 / (shape @ shape or 1)
+        surprise = (
+            (_REPEAT - repeated * repeat).clip(0) * moves if repeated else (abs(repeat) - _REPEAT).clip(0)
+        )
+        misfits[links] = (spread - explained) / scale + surprise + unexplained * any(links)
+    return misfits
+
+
+class Run:
+    """Frames that follow one another, of which there is one more than there are steps.
+
+    `is_whole` marks those whose fields are known to belong together. `first_field` numbers the first field,
+    which settles the phase where nothing moves.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        is_whole: Sequence[bool],
+        *,
+        is_top_first: bool,
+        first_field: int,
+        may_pull_down: bool,
+    ) -> None:
+        self._is_whole, self._first_field = is_whole, first_field
+        cadences = [each for each in Cadence if may_pull_down or each is not Cadence.PULLDOWN]
+        self._states = [(each, phase) for each in cadences for phase in range(len(_PATTERNS[each]))]
+        self._costs, self._doubts = np.zeros((2, len(steps), len(self._states)))
+        if not steps:
+            return
+        misfits = _misfits(steps, is_top_first)
+        fits = {links: _allowing_holds(misfits, links) for links in misfits}
+        # An encoder may smooth away slow video's combing, but its fields still fit the next ones unequally.
+        near, far = np.transpose([each.crossed[:: 1 if is_top_first else -1] for each in steps])
+        lopsided = ((far - near) / (far + near + _FAINT) / _SCATTER - 0.25).clip(0.05, 1.2)
+        for step, at in product(range(len(steps)), range(len(self._states))):
+            (cadence, phase), links = self._states[at], self._links(step, at)
+            tears = (is_whole[step] and not links[0]) or (is_whole[step + 1] and not links[2])
+            self._costs[step, at] = fits[links][step] + _SWITCH * tears + _TIE * (any(links) + phase / 10)
+            self._doubts[step, at] = lopsided[step] * (cadence is Cadence.PAIRS and links[0])
+
+    def _links(self, step: int, state: int) -> Links:
+        cadence, phase = self._states[state]
+        field = (self._first_field + 2 * step + phase) % len(_PATTERNS[cadence])
+        return (_PATTERNS[cadence] * 3)[field : field + 3]
+
+    def _cheapest(self, costs: NDArray[np.float64], usual: Cadence) -> tuple[float, list[int]]:
+        """Return the cost of the cheapest path, and its state at each step."""
+        totals, choices = np.zeros(len(self._states)), []
+        for row in costs + [_UNEXPECTED * (cadence is not usual) for cadence, _ in self._states]:
+            best = int(totals.argmin())
+            choices.append((best, totals > totals[best] + _SWITCH))
+            totals = np.minimum(totals, totals[best] + _SWITCH) + row
+        path = [int(totals.argmin())]
+        for best, switches in reversed(choices[1:]):
+            path.append(best if switches[path[-1]] else path[-1])
+        return float(totals.min()), path[::-1]
+
+    def misfit(self, usual: Cadence) -> float:
+        """Say how much speaks against that cadence being the video's usual one.
+
+        Film must fit plainly better, since wrongly woven fields show more than needless interpolation.
+        """
+        cost, _ = self._cheapest(self._costs + self._doubts, usual)
+        return cost if usual is Cadence.VIDEO else _PLAINLY * cost
+
+    def links(self, usual: Cadence) -> list[tuple[Cadence, bool]]:
+        """Return each link's cadence, and whether it lies within one picture."""
+        if not len(self._costs):
+            return [(usual, self._is_whole[0] or usual is not Cadence.VIDEO)]
+        weight = {Cadence.PAIRS: 0, Cadence.PULLDOWN: 1, Cadence.VIDEO: _PLAINLY**2}[usual]
+        _, path = self._cheapest(self._costs + weight * self._doubts, usual)
+        return [
+            (self._states[state][0], bool(link))
+            for step, state in enumerate(path)
+            for link in self._links(step, state)[bool(step) :]
+        ]
+
+
+def _allowing_holds(misfits: dict[Links, NDArray[np.float64]], links: Links) -> NDArray[np.float64]:
+    """A drawing may be held for several pictures, so film's breaks need not show."""
+    if not any(links):
+        return np.minimum(misfits[links], _ERRATIC) + _HELD
+    alike = [each for each in misfits if all(map(ge, each, links))]
+    return np.asarray(np.min([misfits[each] + _HELD * (each != links) for each in alike], 0))

@@ -12,7 +12,16 @@ from numpy.typing import NDArray
 
 from d4r.graph.conversions import COSITED
 from d4r.media.video.filters import Filters, shown
-from d4r.media.video.formats import BT601, BT709, FULL, LIMITED, RGB, UNKNOWN, Storage, Tags, storage_of
+from d4r.media.video.formats import (
+    FULL,
+    LIMITED,
+    RGB,
+    UNKNOWN,
+    Storage,
+    Tags,
+    storage_of,
+    usual_matrix,
+)
 
 DEFAULT_RATE = Fraction(25)
 _FEWEST_TICKS = 16
@@ -116,7 +125,7 @@ class Describer:
         if storage.is_rgb:
             matrix = RGB
         elif matrix in (RGB, UNKNOWN):
-            matrix = BT709 if frame.width >= 1280 or frame.height > 576 else BT601
+            matrix = usual_matrix((frame.width, frame.height))
         is_full = (
             frame.color_range == FULL
             or storage.is_rgb

@@ -40,6 +40,10 @@ class Companions:
             if stream is not source.demuxer.film and not is_made_anew:
                 self._choose(stream)
 
+    def _is_steady(self, stream: Any) -> bool:
+        is_unforeseeable = self._source.is_pipe and self._source.demuxer.is_broadcast
+        return can_be_copied(stream, self._sounds.get(stream.index, ()), is_unforeseeable=is_unforeseeable)
+
     def _candidates(self, stream: Any) -> Iterator[tuple[Way, str]]:
         """Yield each way with the codec that it converts to."""
         container = self._container
@@ -49,7 +53,7 @@ class Companions:
             yield from [(Copied, "")] * (container == "matroska")
         elif stream.type == "audio":
             forms, anywhere = self._sounds.get(stream.index, set()), self._source.demuxer.is_broadcast
-            yield from [(partial(Sound, starts_anywhere=anywhere), "")] * can_be_copied(stream, forms)
+            yield from [(partial(Sound, starts_anywhere=anywhere), "")] * self._is_steady(stream)
             yield partial(Converted, starts_anywhere=anywhere, forms=forms), sound_codec(container)
         elif stream.type != "data" and (container == "mp4" or not is_cover(stream)):
             yield Copied, ""
@@ -60,8 +64,10 @@ class Companions:
         codec = stream.codec_context.codec.canonical_name if stream.codec_context else stream.name
         track = f"{stream.type} track {stream.index} ({codec or 'unknown'})"
         trouble = f"{container} cannot hold {track}"
-        if not can_be_copied(stream, self._sounds.get(stream.index, ())):
-            trouble = f"{track} changes its rate or its channels"
+        if not self._is_steady(stream):
+            trouble = (
+                f"{track} {'may change' if self._source.is_pipe else 'changes'} its rate or its channels"
+            )
         for way, stand_in in self._candidates(stream):
             with (
                 suppress(av.FFmpegError, ValueError, AttributeError),

@@ -13,7 +13,10 @@ _GAP = 1.5
 """A frame is missing if the next comes so many of its durations later."""
 _SUSPECT_PACKETS = 3
 """A parser may put its mark on a neighbour of the packet that is incomplete."""
+_UNFILLED_BYTES = 1024
 _TRANSPORT_PACKETS = (188, 192, 204)
+_OGG_HEADER, TAIL_BYTES = 27, 1 << 16
+"""An Ogg page has a header, whose last byte counts the lengths that follow, and is never longer than this."""
 
 
 class Damage:
@@ -69,6 +72,9 @@ class Inspection:
         """So many more of the film's packets are looked at closely."""
         self._wants_key = False
         self._latest: float | None = None
+        self._previous: dict[Any, int] = {}
+        self._gaps = {False: -math.inf, True: math.inf}
+        """The sound and the film last paused at these times."""
         self._film_end = self._reached = -math.inf
         self._count, self._position, self._size, self._is_partial = 0, 0, 0, False
 
@@ -86,30 +92,49 @@ class Inspection:
             if packet.is_corrupt:
                 self.complain()
                 self._wants_key |= packet.stream is self._film and self._is_transport
+            if self._is_transport and packet.dts is not None:
+                self._compare_gaps(packet)
             if packet.stream is self._film:
                 self._look_at(packet)
                 self._count, self._film_end = self._count + 1, max(self._film_end, end)
             yield packet
 
+    def _compare_gaps(self, packet: Any) -> None:
+        """A loss may go unmarked. But picture and sound do not both pause, unless a key frame follows."""
+        stream, duration = packet.stream, packet.duration or math.inf
+        earlier, self._previous[stream] = self._previous.get(stream, math.inf), packet.dts
+        is_film = stream is self._film
+        if packet.dts - earlier > _GAP * duration and (
+            stream.type == "audio" or (is_film and not packet.is_keyframe)
+        ):
+            self._gaps[is_film] = float(earlier * packet.time_base)
+            if abs(self._gaps[True] - self._gaps[False]) < _APART:
+                self._damage.add("picture", self._gaps[True])
+
     def _look_at(self, packet: Any) -> None:
-        """A transport stream's counter also skips where two were joined, but there a key frame follows."""
+        """A transport stream's counter also skips at a splice, but there a key frame follows."""
         time = None if packet.dts is None else float(packet.dts * packet.time_base)
         self._wants_key &= not packet.is_keyframe
         has_gap = (
             time is not None and self._latest is not None and time - self._latest > _GAP * self._interval
         )
+        has_gap &= not (self._is_transport and packet.is_keyframe)
         if self._doubt and (has_gap or (self._wants_key and self._doubt == 1)):
             self._damage.add("picture", self._latest or time or 0)
             self._wants_key = False
         self._doubt, self._latest = max(0, self._doubt - 1), time
         self._interval = float((packet.duration or 0) * packet.time_base) or self._interval
 
-    def finish(self, length: int | None, *, has_read_all: bool) -> None:
-        """Call it at the file's end. `length` is its size in bytes."""
+    def finish(self, length: int | None, tail: bytes, *, has_read_all: bool) -> None:
+        """Call it at the file's end. `length` is its size in bytes, and `tail` its last ones, if they are known."""
         container, film, rest = self._container, self._film, (length or 0) - self._position
         form, promised = container.format.name, (container.duration or math.inf) / av.time_base
         if self._is_transport:
             is_cut = bool(length) and all(rest % each not in (0, 188) for each in _TRANSPORT_PACKETS)
+        elif form == "ogg":
+            page = tail[tail.rfind(b"OggS") :].ljust(_OGG_HEADER)
+            segments = page[_OGG_HEADER : _OGG_HEADER + page[_OGG_HEADER - 1]]
+            is_cut = b"OggS" in tail and len(page) < _OGG_HEADER + page[_OGG_HEADER - 1] + sum(segments)
         elif form == "yuv4mpegpipe":
             is_cut = rest > self._size + len(b"FRAME\n")
         elif "mp4" in form and has_read_all:
@@ -118,5 +143,7 @@ class Inspection:
             is_cut = film.frames * film.time_base > self._film_end + _GAP * self._interval
         else:
             is_cut = bool(self._doubt) and self._reached < promised - self._interval / 2
-        if is_cut or self._is_partial:
+        # A download may be given its full size in advance.
+        is_unfilled = form in ("mpegts", "ogg") and tail.endswith(bytes(_UNFILLED_BYTES))
+        if is_cut or is_unfilled or self._is_partial:
             self._damage.add("end", max(self._film_end, self._latest or 0))

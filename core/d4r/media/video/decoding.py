@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import av
@@ -21,7 +22,23 @@ def new_decoder(film: Any) -> Any:
         setattr(decoder, name, getattr(own, name))
     if own.pix_fmt and not hides_alpha(film):
         decoder.pix_fmt = own.pix_fmt
-    decoder.thread_type = "SLICE"
+    return _configured(decoder, "SLICE")
+
+
+def decoder_for(film: Any) -> Any:
+    """Return the stream's fastest decoder, ready for a key frame."""
+    if hides_alpha(film):
+        return new_decoder(film)
+    decoder = film.codec_context
+    decoder.flush_buffers()
+    return decoder if decoder.is_open else _configured(decoder, "AUTO")
+
+
+def _configured(decoder: Any, threads: str) -> Any:
+    """Unless it is told otherwise, HEVC's decoder holds back all that leans on a lost frame."""
+    decoder.thread_type = threads
+    if decoder.name == "hevc":
+        decoder.flags |= av.codec.context.Flags.output_corrupt
     return decoder
 
 
@@ -36,11 +53,17 @@ def decoded(
     """`fail` is called for each packet that is refused, in its place among the frames."""
     kept: deque[list[Any]] = deque([[]], 2)
     """These are the packets from each of the last two key frames."""
-    kept_bytes, latest, is_troubled = 0, None, False
+    kept_bytes, latest, is_refused = 0, None, False
+    sequence = b""
     for packet in packets:
         if packet.is_keyframe:
             kept.append([])
             kept_bytes = 0
+            earlier, sequence = sequence, _sequence_of(decoder, packet) or sequence
+            if earlier and earlier != sequence:
+                with suppress(av.FFmpegError):
+                    yield from decoder.decode(None)
+                decoder.flush_buffers()
         kept_bytes += packet.size
         if kept_bytes < _MOST_KEPT_BYTES:
             kept[-1].append(packet)
@@ -48,7 +71,6 @@ def decoded(
             frames = decoder.decode(packet)
         except av.FFmpegError:
             fail()
-            is_troubled = True
             continue
         for frame in frames:
             latest = frame.pts
@@ -56,18 +78,24 @@ def decoded(
     try:
         frames = decoder.decode(None)
     except av.FFmpegError:
-        frames, is_troubled = [], True
+        frames, is_refused = [], True
     for frame in frames:
         latest = frame.pts
         yield frame
     # Threads report an error late, and PyAV then drops all that they still hold. So the end is done again.
     tail = [packet for group in kept for packet in group]
     shown = [each.pts for each in tail if each.pts is not None and not each.is_discard]
-    is_short = max(shown, default=0) > latest if latest is not None else is_troubled
-    if is_short and decoder.thread_type.name != "SLICE":
+    is_short = latest is not None and max(shown, default=latest) > latest
+    if (is_refused or is_short) and decoder.thread_type.name != "SLICE":
         yield from _again(film, tail, latest, fail)
-    elif is_troubled and not frames and decoder.thread_type.name != "SLICE":
+    if is_refused:
         fail()
+
+
+def _sequence_of(decoder: Any, packet: Any) -> bytes:
+    """MPEG-2's decoder forgets the frame that it holds when these bytes, of size and shape, change."""
+    head = bytes(memoryview(packet)[:8]) if decoder.name in ("mpeg1video", "mpeg2video") else b""
+    return head if head.startswith(b"\0\0\1\xb3") else b""
 
 
 def _again(film: Any, packets: list[Any], latest: int | None, fail: Callable[[], None]) -> Iterator[Any]:

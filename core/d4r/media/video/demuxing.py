@@ -13,12 +13,13 @@ from av.stream import Disposition
 
 from d4r.errors import InputError
 from d4r.media.video.clock import Clock
-from d4r.media.video.damage import Damage, Inspection
+from d4r.media.video.damage import TAIL_BYTES, Damage, Inspection
 from d4r.media.video.filters import log_errors
 
 ANY_TEXT: dict[str, Any] = {"metadata_errors": "surrogateescape"} if av.__version__ < "19" else {}
 """This lets tags through that are not UTF-8, as PyAV does unasked from version 19."""
-_OPTIONS = {"protocol_whitelist": "file", "merge_pmt_versions": "1"}
+_OPTIONS = {"protocol_whitelist": "file", "merge_pmt_versions": "1", "fflags": "sortdts"}
+"""A track stays itself when a broadcast renumbers it. An AVI is read by its index, which outlasts damage."""
 _HEADERLESS = ("mpegts", "mpeg")
 """In these formats a track may first appear anywhere."""
 _STILLS = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
@@ -166,7 +167,14 @@ class Demuxer:
         inspection = Inspection(self.container, self.film, self.damage)
         yield from inspection.inspected(self.clock.mended(self._stored(inspection)))
         length = self._content.tell() if self._content else self.container.size
-        inspection.finish(length, has_read_all=is_at_start)
+        inspection.finish(length, self._tail(), has_read_all=is_at_start)
+
+    def _tail(self) -> bytes:
+        if self._content:
+            return b""
+        with self.name.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            return file.read()
 
     def _stored(self, inspection: Inspection) -> Iterator[Any]:
         """Yield the packets as the file has them, and go on after an error."""

@@ -193,7 +193,8 @@ def _formats(codec: Any, container: str) -> list[str]:
     if codec.name.startswith(("libvpx", "libx265")):
         with_alpha = ("yuva420p",) * (codec.name != "libx265" and container in ("matroska", "webm"))
         return [each for each in names if each in with_alpha or not storage_of(each).has_alpha]
-    return names
+    # Programs from before 2024 cannot read these in FFV1.
+    return [each for each in names if codec.name != "ffv1" or each not in ("yuva422p12le", "yuva444p12le")]
 
 
 def _losses(source: Storage, result: Storage) -> tuple[bool, ...]:

@@ -4,7 +4,7 @@ Frames are decided a second at a time, from their near neighbours alone. So a ru
 before any place gives the same pictures there as one that started at the beginning.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import av
 from numpy.typing import NDArray
 
-from d4r.media.video.cadence import Cadence, Step, is_top_first, links_of, sampled, step_between
+from d4r.media.video.cadence import Cadence, Run, Step, is_top_first, sampled, step_between
 from d4r.media.video.clip import Timed
 from d4r.media.video.filters import Filters
 from d4r.media.video.formats import arrays_of, planar
@@ -74,14 +74,10 @@ def whole_pictures(frames: Iterable[Timed], fields: Fields) -> Iterator[Timed]:
             yield from _rendered(view, pictures)
 
 
-def cadences_in(frames: Sequence[Timed], fields: Fields) -> Counter[Cadence]:
-    """Count the fields in each cadence, in a run of like frames. Where nothing moves, none is counted."""
-    view, counts = list(_seen(frames)), Counter[Cadence]()
-    verdicts = [_links(view, Fields(fields.are_unmarked, usual)) for usual in Cadence]
-    counts.update(
-        found[0][0] for found in zip(*verdicts, strict=True) if len({each[0] for each in found}) == 1
-    )
-    return counts
+def misfits_of(frames: Sequence[Timed], fields: Fields) -> dict[Cadence, float]:
+    """Say how much speaks against each cadence, in a run of like frames."""
+    run = _run(list(_seen(frames)), fields)
+    return {each: run.misfit(each) for each in Cadence}
 
 
 def _seen(frames: Iterable[Timed]) -> Iterator[_Seen]:
@@ -128,25 +124,24 @@ def _steps(view: Sequence[_Seen]) -> list[Step]:
 
 def _is_top_first(view: Sequence[_Seen]) -> bool:
     marks = [each.is_top_first for each in view if each.is_top_first is not None]
-    return 2 * sum(marks) >= len(marks) if marks else is_top_first(_steps(view))
+    return is_top_first(_steps(view), 2 * sum(marks) >= len(marks) if marks else None)
 
 
-def _links(view: Sequence[_Seen], fields: Fields) -> list[tuple[Cadence, bool]]:
+def _run(view: Sequence[_Seen], fields: Fields) -> Run:
     first = view[0].timed
     rate = 1 / (first.clip.tick * usual_duration([each.timed for each in view]))
-    return links_of(
+    return Run(
         _steps(view),
         [not fields.may_be_in(each.timed) for each in view],
         is_top_first=_is_top_first(view),
         first_field=2 * round(first.time * first.clip.tick * NTSC),
-        usual=fields.usual,
         may_pull_down=abs(rate / NTSC - 1) < 0.05,
     )
 
 
 def _pictures(view: Sequence[_Seen], fields: Fields) -> list[_Picture]:
     """Where the cadence changes, a picture must not grow beyond three fields."""
-    links = _links(view, fields)
+    links = _run(view, fields).links(fields.usual)
     pictures = [_Picture(0, 1, links[0][0])]
     for field, (cadence, is_joined) in enumerate(links, 1):
         if is_joined and pictures[-1].fields < 3:
@@ -189,8 +184,8 @@ def _interpolated(
     """Yield a whole frame for each of those fields. bwdif looks at the frames on both sides."""
     start = max(0, wanted[0] // 2 - 1)
     frames = [each.timed.frame for each in view[start : wanted[-1] // 2 + 2]]
-    is_marked = all(each.interlaced_frame for each in frames)
-    parity = "auto" if is_marked else "tff" if is_top_first else "bff"
+    marks = {each.is_top_first for each in view}
+    parity = "auto" if marks >= {True, False} else "tff" if is_top_first else "bff"
     filters = Filters(frames[0], f"bwdif=mode=send_field:parity={parity}")
     for number, frame in enumerate(frames):
         frame.pts = number

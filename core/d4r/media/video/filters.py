@@ -1,5 +1,6 @@
 """FFmpeg's video filters, and its log, which tell what PyAV has no attribute for."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,6 +38,7 @@ class Filters:
 
 def log_errors() -> None:
     """From here on, FFmpeg's errors reach a `Capture` in their thread, and are otherwise dropped."""
+    logging.getLogger("libav").setLevel(logging.CRITICAL + 1)
     with _level_lock:
         av.logging.set_level(av.logging.ERROR)
         av.logging.set_skip_repeated(False)

@@ -58,6 +58,11 @@ def storage_of(name: str) -> Storage:
     return Storage(bits, (down, across) if across > 1 else (1, 1), False, has_alpha, len(form.components) < 3)
 
 
+def usual_matrix(size: tuple[int, int]) -> int:
+    """Players take a video that names no matrix to have this one."""
+    return BT709 if size[0] >= 1280 or size[1] > 576 else BT601
+
+
 def repacked(frame: av.VideoFrame, name: str) -> av.VideoFrame:
     """In another pixel format, with its range kept."""
     if frame.format.name == name:

@@ -21,10 +21,11 @@ def sound_codec(container: str) -> str:
     return "libopus" if container == "webm" else "aac"
 
 
-def can_be_copied(stream: Any, forms: Collection[SoundForm]) -> bool:
-    """A container states one rate for a track, and for AAC one layout too."""
-    is_aac = stream.codec_context and stream.codec_context.name.startswith("aac")
-    return len({each if is_aac else each.rate for each in forms}) <= 1
+def can_be_copied(stream: Any, forms: Collection[SoundForm], *, is_unforeseeable: bool) -> bool:
+    """A container states one rate for a track, and for AAC one layout too, without which it is noise."""
+    if stream.codec_context and stream.codec_context.name.startswith("aac"):
+        return len(forms) <= 1 and not is_unforeseeable
+    return len({each.rate for each in forms}) <= 1
 
 
 class Sound(Copied):

@@ -15,7 +15,7 @@ from d4r.errors import InputError
 from d4r.graph.output_size import check_output_size
 from d4r.media.video.clip import Describer, Timed
 from d4r.media.video.clock import Rising
-from d4r.media.video.decoding import decoded, hides_alpha, new_decoder
+from d4r.media.video.decoding import decoded, decoder_for
 from d4r.media.video.demuxing import Demuxer, is_cover
 from d4r.media.video.fields import Fields, evenly_timed
 
@@ -46,8 +46,7 @@ class Source:
         except BaseException:
             self.close()
             raise
-        form = self.demuxer.container.format
-        if rate and not (form.flags & av.format.Flags.no_timestamps.value or form.name.endswith("_pipe")):
+        if rate and rate != self.first_frames[0].clip.rate:
             self.close()
             raise InputError(
                 f"--fps does not apply to {name}, whose frames have their own times; leave it out"
@@ -168,15 +167,7 @@ class Source:
         is_from_start: bool = False,
     ) -> Iterator[Timed]:
         """Decode packets of the film, from a key frame on. With `reports`, faults are noted as damage."""
-        film = self.demuxer.film
-        if hides_alpha(film):
-            decoder = new_decoder(film)
-        else:
-            decoder = film.codec_context
-            if not decoder.is_open:
-                decoder.thread_type = "AUTO"
-            decoder.flush_buffers()
-        frames = self._timed(decoder, iter(packets), reports, is_from_start)
+        frames = self._timed(decoder_for(self.demuxer.film), iter(packets), reports, is_from_start)
         return evenly_timed(frames) if self.codec == "mpeg2video" else frames
 
     def _timed(
@@ -195,15 +186,14 @@ class Source:
                 self.damage.add("picture", seconds)
 
         for frame in decoded(film, decoder, chain(first, packets), fail):
+            if frame.is_corrupt and not (is_settled or frame.key_frame):
+                continue
             clip = describe(frame, decoder)
             finer, stamp = int(unit / clip.tick), frame.best_effort_timestamp
             rising = rising or Rising(math.ceil(min(_FINEST_SECONDS, 1 / (4 * clip.rate)) / clip.tick))
             duration = frame.duration * finer or clip.frame_ticks
             time = rising(None if stamp is None else stamp * finer, duration)
-            seconds, is_settled = (
-                float(time * clip.tick),
-                is_settled or frame.key_frame or not frame.is_corrupt,
-            )
+            seconds, is_settled = float(time * clip.tick), True
             if frame.is_corrupt:
                 fail()
             yield Timed(frame, time, duration, clip)

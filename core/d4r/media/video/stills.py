@@ -51,6 +51,14 @@ def _frame_of(picture: Bitmap) -> tuple[av.VideoFrame, Storage]:
     return frame, storage
 
 
+def _pixel_aspect(density: Density | None) -> Fraction:
+    """FFmpeg writes and reads a pixel's width and height in place of densities that have no unit."""
+    if not density or min(density[:2]) <= 0:
+        return Fraction(1)
+    ratio = Fraction(density.across / density.down).limit_denominator(10_000)
+    return 1 / ratio if density.is_per_inch else ratio
+
+
 def pixel_format(source: Storage, form: Format) -> str:
     """Return the planar format in which the device is to deliver such pictures."""
     is_deep = form.samples[0] != "uint8" or (source.bits > 8 and len(form.samples) > 1)
@@ -64,7 +72,7 @@ def picture_of(each: Timed, form: Format) -> Bitmap:
         colour, alpha = _light_of(to_unit(colour)), None if alpha is None else to_unit(alpha)
         if alpha is not None:
             premultiply(colour, alpha)
-    density = None if aspect == 1 else Density(aspect.denominator, aspect.numerator, is_per_inch=False)
+    density = None if aspect == 1 else Density(aspect.numerator, aspect.denominator, is_per_inch=False)
     return Bitmap(colour, alpha, is_linear, Metadata(density=density))
 
 
@@ -86,11 +94,14 @@ class Stills:
 
     def _read(self, number: int) -> Timed | InputError:
         try:
-            frame, storage = _frame_of(read_picture(self.files[number]))
+            picture = read_picture(self.files[number])
         except InputError as error:
             self.damage.add(f"picture {self.files[number].name}", float(number / self._rate))
             return error
-        clip = Clip((frame.width, frame.height), storage, _TAGS, self._tick, self._rate)
+        frame, storage = _frame_of(picture)
+        clip = Clip(
+            picture.size, storage, _TAGS, self._tick, self._rate, _pixel_aspect(picture.metadata.density)
+        )
         return Timed(frame, number * self._ticks, self._ticks, clip)
 
     def _all(self, numbers: range) -> Iterator[Timed | InputError]:

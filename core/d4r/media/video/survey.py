@@ -15,7 +15,7 @@ import av
 from d4r.media.video.cadence import Cadence
 from d4r.media.video.clip import Clip, Timed
 from d4r.media.video.clock import Rising
-from d4r.media.video.fields import NTSC, Fields, cadences_in, usual_duration
+from d4r.media.video.fields import NTSC, Fields, misfits_of, usual_duration
 from d4r.media.video.formats import is_opaque
 from d4r.media.video.source import Source
 
@@ -57,7 +57,7 @@ class _Tally:
     """Finds what most of a video is like, from runs of its frames."""
 
     def __init__(self, fields: Fields | None) -> None:
-        self._fields, self._clips, self._cadences = fields, Counter[Clip](), Counter[Cadence]()
+        self._fields, self._clips, self._misfits = fields, Counter[Clip](), dict.fromkeys(Cadence, 0.0)
         self._rates = Counter[tuple[Fraction, bool]]()
         """Each run counts for its rate of frames, and for whether they have fields."""
         self.is_opaque = True
@@ -77,11 +77,12 @@ class _Tally:
         has_fields = bool(fields and any(map(fields.may_be_in, run)))
         self._rates[rate, has_fields] += 1
         if fields and has_fields:
-            self._cadences += cadences_in(run, fields)
+            for cadence, misfit in misfits_of(run, fields).items():
+                self._misfits[cadence] += misfit
 
     def survey(self, first: Clip) -> Survey:
         clip = max(self._clips, key=self._clips.__getitem__, default=first)
-        usual = max(self._cadences, key=self._cadences.__getitem__, default=Cadence.VIDEO)
+        usual = min(self._misfits, key=self._misfits.__getitem__)
         rate, has_fields = max(self._rates, key=self._rates.__getitem__, default=(clip.rate, False))
         growth = usual.value if has_fields else Fraction(1)
         return Survey(
