@@ -8,6 +8,7 @@ The targets are for a 720p clip and a Compact-sized 2× model on an H100. Peak m
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,19 +25,21 @@ import d4r
 from d4r.engine.frames import Planes
 from d4r.media import Encoding
 from d4r.media.pictures import Bitmap, write_picture
+from d4r.media.video.clip import new_frame
 from d4r.media.video.encoding import choose_encoder
 from d4r.media.video.formats import planes_of
 from d4r.media.video.source import Source
 from d4r.tools.probes import natural_picture
+from gpu_rate import gpu_seconds
 from reporting import report
 
 TIMES = 10
 
 
-def command(*arguments: object) -> tuple[str, float]:
+def command(*arguments: object, **pipes: object) -> tuple[str, float]:
     """What it says, and its peak memory in MB."""
     words = [sys.executable, "-m", "d4r", "run", *map(str, arguments), "--overwrite"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **pipes) as child:
         said = child.stderr.read()
         _, status, usage = os.wait4(child.pid, 0)
     if status:
@@ -46,9 +49,9 @@ def command(*arguments: object) -> tuple[str, float]:
 
 def repeated(path: Path, result: Path) -> int:
     with Source(path) as source, av.open(str(result), "w") as file:
-        stream = file.add_stream_from_template(source.stream, opaque=True)
-        packets = [each for each in source.packets() if each.stream is source.stream]
-        length = len(packets) * source.clip.frame_ticks
+        stream = file.add_stream_from_template(source.demuxer.film, opaque=True)
+        packets = [each for each in source.packets() if each.stream is source.demuxer.film]
+        length = round(len(packets) / source.clip.rate / source.demuxer.film.time_base)
         for turn in range(TIMES):
             for old in packets:
                 new = av.Packet(bytes(old))
@@ -71,37 +74,62 @@ def stages_alone(path: Path, frames: int, model: d4r.Model, backend: str) -> dic
     with Source(path) as source, d4r.Engine(model, backend) as engine:
         clip, decoded = source.clip, list(islice(source.frames(), frames // TIMES))
         encoder = choose_encoder(Encoding(), "mp4", clip, engine.sizing.of(*clip.size))
-        made = [encoder.new_frame(engine.allocate) for _ in decoded]
-        results = [each._replace(frame=frame) for each, (frame, _) in zip(decoded, made, strict=True)]
+        made = [new_frame(encoder.clip, engine.allocate) for _ in decoded]
+        results = [each._replace(frame=frame) for each, frame in zip(decoded, made, strict=True)]
         given = [Planes(planes_of(each.frame), clip.storage.yuv(clip.tags)) for each in decoded]
-        wanted = [Planes(planes, encoder.clip.storage.yuv(encoder.clip.tags)) for _, planes in made]
-        for _ in range(2):
-            work = ((engine.prepare(a, out=b), None) for a, b in zip(given, wanted, strict=True))
-            device = rate(engine.pipeline(work))
+        wanted = [Planes(planes_of(each), encoder.clip.storage.yuv(encoder.clip.tags)) for each in made]
+        deque(
+            engine.pipeline((engine.prepare(a, out=b), None) for a, b in zip(given, wanted, strict=True)), 0
+        )
     timed = (
         each._replace(time=at * clip.frame_ticks) for at, each in enumerate(islice(cycle(results), frames))
     )
-    return {"decoding": decoding, "the device": device, "encoding": rate(encoder.encode(timed))}
+    return {"decoding": decoding, "x264": rate(encoder.encode(timed))}
 
 
 def video(path: Path, model: str, backend: str, folder: Path) -> None:
-    def run(source: Path, *options: str) -> tuple[float, float]:
-        said, peak = command(source, "-m", model, "-o", folder / "out.mp4", "--backend", backend, *options)
+    def run(source: object, output: object, *options: str, **pipes: object) -> tuple[float, float]:
+        said, peak = command(source, "-m", model, "-o", output, "--backend", backend, *options, **pipes)
         print(said, end="", file=sys.stderr)
         return float(said.partition(" frames a second")[0].split()[-1]), peak
 
-    long = folder / "long.mp4"
+    def through_pipes(times: int) -> tuple[float, float]:
+        with (
+            subprocess.Popen(["cat", header, *[body] * times], stdout=subprocess.PIPE) as writer,
+            subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as reader,
+        ):
+            return run("-", "-", "--format", "y4m", stdin=writer.stdout, stdout=reader.stdin)
+
+    long, result, header, body = (folder / each for each in ("long.mp4", "out.mp4", "header", "body"))
     frames = repeated(path, long)
-    (_, short_peak), (whole, long_peak), (unencoded, _) = run(path), run(long), run(long, "--codec", "none")
+    # The first run leaves the kernels in the cache, so that no compiler counts towards the memory.
+    run(path, result, "--codec", "none")
+    run(path, folder / "plain.y4m", "--scale", "1")
+    with (folder / "plain.y4m").open("rb") as plain, body.open("wb") as rest:
+        header.write_bytes(plain.readline())
+        shutil.copyfileobj(plain, rest)
+    runs = {
+        "d4r run --codec none": [run(each, result, "--codec", "none") for each in (path, long)],
+        "Y4M in and out through pipes": [through_pipes(each) for each in (1, TIMES)],
+        "d4r run with x264": [run(each, result) for each in (path, long)],
+    }
+    # A child's peak memory starts from its parent's, so the device is opened here only now.
     alone = stages_alone(long, frames, d4r.load(model), backend)
+    with Source(path) as source:
+        alone["the GPU"] = 1 / gpu_seconds(model, backend, planes_of(source.first_frames[0].frame), 100)
     for name, figure in alone.items():
         report(f"{name} alone", figure, "fps")
-    report(
-        "d4r run", whole, "fps", note=f"{whole / min(alone.values()):.0%} of the slowest stage; target 85%"
-    )
-    report("d4r run --codec none", unencoded, "fps", note="target 150")
-    report("peak memory", short_peak, "MB")
-    report(f"peak memory at {TIMES} times the length", long_peak, "MB", round(1.1 * short_peak))
+    for (name, ((_, short_peak), (figure, peak))), bound in zip(
+        runs.items(), ("the GPU", "the GPU", "x264"), strict=True
+    ):
+        report(name, figure, "fps", note=f"{figure / alone[bound]:.0%} of {bound} alone; target 90%")
+        report(
+            f"  peak memory at {TIMES} times the length",
+            peak,
+            "MB",
+            round(1.1 * short_peak),
+            f"{short_peak:.0f} at first",
+        )
 
 
 def large(model: str, backend: str, folder: Path) -> None:

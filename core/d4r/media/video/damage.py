@@ -126,7 +126,7 @@ class Inspection:
         self._interval = float((packet.duration or 0) * packet.time_base) or self._interval
 
     def finish(self, length: int | None, tail: bytes, *, has_read_all: bool) -> None:
-        """Call it at the file's end. `length` is its size in bytes, and `tail` its last ones, if they are known."""
+        """Call it at the file's end, with its `length` in bytes and its last ones, as far as known."""
         container, film, rest = self._container, self._film, (length or 0) - self._position
         form, promised = container.format.name, (container.duration or math.inf) / av.time_base
         if self._is_transport:
