@@ -24,17 +24,21 @@ def is_pipe(path: Path) -> bool:
     return path == PIPE or path.is_fifo() or path.is_char_device()
 
 
+def widen_pipe(descriptor: int) -> None:
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # It may be a file, or the user may have too many such pipes.
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
 @contextmanager
 def opened_pipe(path: Path, *, to_write: bool) -> Iterator[BinaryIO]:
     standard = (sys.stdout if to_write else sys.stdin).fileno() if path == PIPE else None
     with open(
         path if standard is None else standard, "wb" if to_write else "rb", closefd=standard is None
     ) as pipe:
-        if sys.platform == "linux":
-            import fcntl
-
-            with suppress(OSError):  # It may be a file, or the user may have too many such pipes.
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        widen_pipe(pipe.fileno())
         yield pipe
 
 

@@ -16,6 +16,7 @@ from d4r.engine.engine import Engine
 from d4r.engine.feeder import Feeder
 from d4r.engine.frames import Planes
 from d4r.errors import AccuracyWarning, InputError, error_context
+from d4r.files import widen_pipe
 from d4r.graph.conversions import COSITED, SHARES, Layout, Yuv
 from d4r.graph.shapes import Size
 from d4r.loading import load
@@ -31,6 +32,7 @@ _GREY_CHROMA = Layout((2, 2))
 _LARGEST_UNPOOLED = 1 << 20
 """VapourSynth takes planes of up to so many bytes straight from the C heap. Between Python's own blocks,
 glibc can seldom use their room again, and loses a gigabyte in a few thousand frames."""
+_STANDARD_OUTPUT = 1
 
 
 def apply(
@@ -57,6 +59,7 @@ def apply(
     except BaseException:
         engine.close()
         raise
+    widen_pipe(_STANDARD_OUTPUT)  # That is where vspipe writes the frames.
     # Beyond the frames that the engine holds, as many again are being copied in and out.
     return _in_lanes(clip, converter.size, converter.convert, 2 * engine.executor.depth)
 
