@@ -13,6 +13,7 @@ from d4r.graph.ops import Channels, Concat, Elementwise, Input, Op, Previous, Re
 from d4r.graph.shapes import Shape, Sizes
 from d4r.graph.temporal import Downsample, Exposure, Heads, InputFeatures, Reconstruct
 from d4r.graph.tokens import TokenExpand, TokenMerge, WindowLayer
+from d4r.graph.wide_layer import WideLayer
 from d4r.graph.windows import Conv, Pool
 
 OPS: dict[str, type[Op]] = {
@@ -22,7 +23,7 @@ OPS: dict[str, type[Op]] = {
         *(Conv, Pool, Reduce, Elementwise, Concat, Channels),
         *(PixelShuffle, PixelUnshuffle, Resize, Canvas),
         *(Effects, Cnn2Inputs, Cnn2Layer),
-        *(TokenMerge, TokenExpand, WindowLayer),
+        *(TokenMerge, TokenExpand, WindowLayer, WideLayer),
         *(Exposure, InputFeatures, Heads, Reconstruct, Downsample),
     )
 }

@@ -56,6 +56,7 @@ GRIDS = {
         "reconstruction": Length(Fraction(3, 2), of_output=True),
         "reconstruction/2": Length(Fraction(3, 4), of_output=True),
         "output": Length(of_output=True),
+        "tokens": Length(Fraction(1, 4), multiple=128, minimum=1024, of_output=True),
         "point": Length.fixed(1),
     }.items()
 }

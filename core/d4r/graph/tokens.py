@@ -20,7 +20,7 @@ WINDOW_TOKENS = 16
 _WIDTHS = (32, 64, 96, 128)
 
 
-def _check_exact(name: str, array: Any, form: str, *shape: int) -> None:
+def check_exact(name: str, array: Any, form: str, *shape: int) -> None:
     import ml_dtypes
 
     element = ml_dtypes.float8_e4m3fn if form == "FP8" else np.float16
@@ -31,8 +31,8 @@ def _check_exact(name: str, array: Any, form: str, *shape: int) -> None:
 
 
 def _check_product(name: str, weight: Any, bias: Any, inputs: int, outputs: int) -> None:
-    _check_exact(name, weight, "FP8", inputs, outputs)
-    _check_exact(f"{name} bias", bias, "f16", outputs)
+    check_exact(name, weight, "FP8", inputs, outputs)
+    check_exact(f"{name} bias", bias, "f16", outputs)
 
 
 def _columns(name: str, weight: Any) -> int:
@@ -153,8 +153,8 @@ class WindowLayer(Op):
                 raise InputError("a decoder takes tokens, and a skip on a grid twice as fine")
             _check_product("expand", self.expand, self.expand_bias, inputs[0].channels, 4 * channels)
         if self.embed is not None:
-            _check_exact("embed", self.embed, "FP8", 2, channels, channels)
-            _check_exact("embed_bias", self.embed_bias, "f16", 2, channels)
+            check_exact("embed", self.embed, "FP8", 2, channels, channels)
+            check_exact("embed_bias", self.embed_bias, "f16", 2, channels)
         check_choice("storage", self.storage, ("fp8", "f16") if self.merge is None else ("fp8",))
         results = {"": replace(_tokens(channels, grid), storage="f16" if self.storage == "f16" else "fp8")}
         if self.merge is not None:
@@ -166,11 +166,11 @@ class WindowLayer(Op):
             check_choice(name, getattr(self, name), (0, 2))
         check_array("score_bias", self.score_bias, 3)
         check_count("heads", self.heads, 4)
-        _check_exact("score_bias", self.score_bias, "f16", self.heads, WINDOW_TOKENS, WINDOW_TOKENS)
+        check_exact("score_bias", self.score_bias, "f16", self.heads, WINDOW_TOKENS, WINDOW_TOKENS)
         for name in ("query", "value"):
-            _check_exact(name, getattr(self, name), "FP8", channels, HEAD_WIDTH * self.heads)
+            check_exact(name, getattr(self, name), "FP8", channels, HEAD_WIDTH * self.heads)
         for name in ("attention_gain", "mlp_gain"):
-            _check_exact(name, getattr(self, name), "f16", channels)
+            check_exact(name, getattr(self, name), "f16", channels)
         _check_product("projection", self.projection, self.projection_bias, HEAD_WIDTH * self.heads, channels)
         _check_product("hidden", self.hidden, self.hidden_bias, channels, 4 * channels)
         _check_product("output", self.output, self.output_bias, 4 * channels, channels)

@@ -25,6 +25,7 @@ from d4r.graph import (
     Sizes,
     TokenExpand,
     TokenMerge,
+    WideLayer,
     WindowLayer,
 )
 from d4r.graph.conversions import FromPlanes, Rescale, ToPlane
@@ -42,6 +43,7 @@ from d4r.reference.ops import apply
 from d4r.reference.reconstruction import downsample, reconstruct
 from d4r.reference.samples import to_unit
 from d4r.reference.tokens import token_expand, token_merge, window_layer
+from d4r.reference.wide_layer import wide_layer
 from d4r.reference.windows import convolve, pool
 
 Watch = Callable[[str, Floats], Floats]
@@ -66,6 +68,8 @@ def run_node(
                 return (cnn2_layer(op, list(inputs), frame),)
             case WindowLayer():
                 return window_layer(op, *inputs, frame_number=frame.number, exact=exact)
+            case WideLayer():
+                return wide_layer(op, *inputs, frame_number=frame.number, exact=exact)
             case TokenMerge():
                 return (token_merge(op, *inputs),)
             case TokenExpand():

@@ -4,9 +4,10 @@ import numpy as np
 
 from d4r.reference.rounding import Doubles, of_f16, round_f16
 
-# All five are exact in f16.
+# All these are exact in f16.
 _GELU_SLOPE, _GELU_BEND = 0.412109375, 0.0810546875
 _SCORE_SCALE, _SCORE_LIMIT, _SCORE_SLOPE = 0.017181396484375, 0.55615234375, 0.92724609375
+_WIDE_LIMIT, _WIDE_BEND, _WIDE_OFFSET = 21.640625, 0.000711917877197265625, 5.05078125
 
 
 @of_f16
@@ -24,6 +25,13 @@ def attention_weight(scores: Doubles) -> Doubles:
     cubic = round_f16(scaled * round_f16(_SCORE_SLOPE - scaled**2) + 1.375)
     octave, step = np.divmod(1024 * (cubic - 1), 32)
     return np.asarray(np.exp2(octave - 15) * (1 + step / 32))
+
+
+@of_f16
+def wide_attention_weight(scores: Doubles) -> Doubles:
+    """Preset K's stand-in for an exponential. It is in base 2, and levels off at its clamp."""
+    t = scores.clip(-_WIDE_LIMIT, _WIDE_LIMIT)
+    return round_f16(np.exp2(round_f16(t * round_f16(1 - _WIDE_BEND * round_f16(t**2)) - _WIDE_OFFSET)))
 
 
 @of_f16
