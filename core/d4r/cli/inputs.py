@@ -12,7 +12,7 @@ from d4r.cli.common import say
 from d4r.errors import InputError
 from d4r.files import PIPE, is_pipe, opened_pipe, remove_unfinished
 from d4r.media import CONTAINERS, PICTURE_SUFFIXES, SIGNATURE_BYTES, starts_a_picture
-from d4r.media.numbering import is_pattern, matching, natural_key
+from d4r.media.numbering import before_gaps, is_pattern, matching, natural_key
 from d4r.pipelines import Settings
 
 if TYPE_CHECKING:
@@ -62,8 +62,15 @@ def lists_frames(source: Path) -> bool:
     return source.suffix.lower() == ".json" and not source.is_dir()
 
 
-def _is_animation(head: bytes) -> bool:
-    return head.startswith(b"GIF") or head[8:12] == b"avis" or head[37:41] == b"acTL"
+def _is_animation(path: Path) -> bool:
+    """An animated PNG says so in a chunk before its pixels. A chunk is a length, a name, data and a CRC."""
+    with path.open("rb") as file:
+        head = file.read(8)
+        while head.startswith(b"\x89PNG") and (chunk := file.read(8))[4:] not in (b"", b"IDAT"):
+            if chunk[4:] == b"acTL":
+                return True
+            file.seek(int.from_bytes(chunk[:4]) + 4, io.SEEK_CUR)
+        return head.startswith(b"GIF") or file.read(4) == b"avis"
 
 
 def _is_one_of_several(head: bytes, file: io.BufferedReader) -> tuple[bytes, bool]:
@@ -83,6 +90,9 @@ def _frames_in(source: Path) -> Given:
         pictures = [*matching(source).values()]
     if not pictures:
         raise InputError(f"cannot read {source}: there are no such pictures to make a video of")
+    if gaps := before_gaps(pictures):
+        others = f" and {len(gaps) - 1} more" if gaps[1:] else ""
+        say(f"numbers are missing after {gaps[0]}{others}; the pictures follow one another with no pause")
     return Given("a video", source, source, pictures=tuple(pictures))
 
 
@@ -128,7 +138,7 @@ def recognised(source: Path, output: Path | None, wanted_suffix: str) -> Iterato
             is_picture = is_named_so or starts_a_picture(head)
             if is_picture and (wants_video or not is_named_so):
                 is_picture = (
-                    not (wants_video and _is_animation(head)) and not _is_one_of_several(head, file)[1]
+                    not (wants_video and _is_animation(source)) and not _is_one_of_several(head, file)[1]
                 )
         yield Given("a picture" if is_picture else "a video", source, source)
 

@@ -1,6 +1,8 @@
 """Numbered pictures, which are named as in `frames/%05d.png`."""
 
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from d4r.errors import InputError
@@ -32,3 +34,15 @@ def matching(pattern: Path) -> dict[int, Path]:
 def natural_key(path: Path) -> list[str | int]:
     """This sorts 2.png before 10.png."""
     return [int(each) if at % 2 else each for at, each in enumerate(re.split(r"(\d+)", path.stem.casefold()))]
+
+
+def before_gaps(files: Sequence[Path]) -> list[Path]:
+    """Return those whose last number is followed by a longer step than the shortest."""
+    keys = [natural_key(each) for each in files]
+    steps = [
+        (file, int(later[-2]) - int(earlier[-2]))
+        for file, (earlier, later) in zip(files, pairwise(keys), strict=False)
+        if len(earlier) == len(later) > 1 and earlier[:-2] == later[:-2] and earlier[-2] != later[-2]
+    ]
+    shortest = min((step for _, step in steps), default=1)
+    return [file for file, step in steps if step > shortest]

@@ -20,6 +20,7 @@ from d4r.media.video.clip import Timed
 from d4r.media.video.companions import Companions
 from d4r.media.video.demuxing import is_cover
 from d4r.media.video.encoding import Coded, Encoder
+from d4r.media.video.fields import Fields
 from d4r.media.video.muxing import Others, rehearse, write_video
 from d4r.media.video.pieces import Piece, cut_into_pieces, is_whole, read_piece, write_piece
 from d4r.media.video.source import Source
@@ -155,7 +156,8 @@ class VideoTask:
             )
             survey = survey_of(source, fields, stretch.stop)
         else:
-            fields, survey = None, source.survey()
+            fields = Fields(are_unmarked=True) if settings.deinterlace else None
+            survey = source.survey(fields)
         self._plan = plan = plan_for(context, survey, origin, fields, output, suffix)
         tick, pixels = survey.clip.tick, math.prod(plan.conversion.size)
         start, stop = (

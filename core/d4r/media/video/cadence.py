@@ -192,11 +192,14 @@ class Run:
             return [(usual, self._is_whole[0] or usual is not Cadence.VIDEO)]
         weight = {Cadence.PAIRS: 0, Cadence.PULLDOWN: 1, Cadence.VIDEO: _PLAINLY**2}[usual]
         _, path = self._cheapest(self._costs + weight * self._doubts, usual)
-        return [
-            (self._states[state][0], bool(link))
-            for step, state in enumerate(path)
-            for link in self._links(step, state)[bool(step) :]
-        ]
+        links: list[tuple[Cadence, bool]] = []
+        for step, state in enumerate(path):
+            own = [(self._states[state][0], bool(link)) for link in self._links(step, state)]
+            # Two steps share a frame. Where the cadence changes, the one that fits better speaks for it.
+            if step and self._costs[step - 1, path[step - 1]] <= self._costs[step, state]:
+                own[0] = links[-1]
+            links[-1:] = own
+        return links
 
 
 def _allowing_holds(misfits: dict[Links, NDArray[np.float64]], links: Links) -> NDArray[np.float64]:

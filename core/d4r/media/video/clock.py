@@ -82,7 +82,11 @@ class Clock:
             time, _, duration = _seconds(packet)
             if self._is_in_step(index) or is_after:
                 assert track
-                if not -self._back <= time - track.latest <= self._ahead:
+                # A long pause is no jump if the frames before it were to be shown for that long.
+                reach = (
+                    track.following if is_after else max(track.following, track.shown_until - track.offset)
+                )
+                if not track.latest - self._back <= time <= reach + self._ahead:
                     if is_after:
                         yield from self._release()
                     self._crossed[index], is_after = time, True

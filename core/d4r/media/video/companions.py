@@ -14,7 +14,7 @@ from d4r.media.video.damage import Damage
 from d4r.media.video.demuxing import is_cover
 from d4r.media.video.sound import Converted, Sound, can_be_copied, sound_codec
 from d4r.media.video.source import Source
-from d4r.media.video.subtitles import Text, subtitle_codec
+from d4r.media.video.subtitles import Drawn, Text, subtitle_codec
 from d4r.media.video.survey import SoundForm
 from d4r.media.video.tracks import Attached, Copied, Setting, Stretch, copy_description
 
@@ -37,7 +37,8 @@ class Companions:
             is_made_anew = stream.type == "data" and (
                 (stream.name == "bin_data" and file.chapters()) or "timecode" in stream.metadata
             )
-            if stream is not source.demuxer.film and not is_made_anew:
+            # A DVD's navigation is about places on the disc.
+            if stream is not source.demuxer.film and not is_made_anew and stream.name != "dvd_nav_packet":
                 self._choose(stream)
 
     def _is_steady(self, stream: Any) -> bool:
@@ -54,9 +55,9 @@ class Companions:
         elif stream.type == "audio":
             forms, anywhere = self._sounds.get(stream.index, set()), self._source.demuxer.is_broadcast
             yield from [(partial(Sound, starts_anywhere=anywhere), "")] * self._is_steady(stream)
-            yield partial(Converted, starts_anywhere=anywhere, forms=forms), sound_codec(container)
+            yield partial(Converted, starts_anywhere=anywhere, forms=forms), sound_codec(container, stream)
         elif stream.type != "data" and (container == "mp4" or not is_cover(stream)):
-            yield Copied, ""
+            yield Drawn if stream.name == "dvdsub" else Copied, ""
             yield from [(Text, subtitle_codec(container))] * (stream.type == "subtitle")
 
     def _choose(self, stream: Any) -> None:

@@ -15,6 +15,7 @@ from d4r.errors import InputError
 from d4r.media.video.clock import Clock
 from d4r.media.video.damage import TAIL_BYTES, Damage, Inspection
 from d4r.media.video.filters import log_errors
+from d4r.media.video.strays import without_strays
 
 ANY_TEXT: dict[str, Any] = {"metadata_errors": "surrogateescape"} if av.__version__ < "19" else {}
 """This lets tags through that are not UTF-8, as PyAV does unasked from version 19."""
@@ -165,7 +166,15 @@ class Demuxer:
 
     def _packets(self, is_at_start: bool) -> Iterator[Any]:
         inspection = Inspection(self.container, self.film, self.damage)
-        yield from inspection.inspected(self.clock.mended(self._stored(inspection)))
+
+        def read() -> Iterator[Any]:
+            for packet in without_strays(self._stored()):
+                if packet is None:
+                    inspection.complain()
+                else:
+                    yield packet
+
+        yield from inspection.inspected(self.clock.mended(read()))
         length = self._content.tell() if self._content else self.container.size
         inspection.finish(length, self._tail(), has_read_all=is_at_start)
 
@@ -176,8 +185,8 @@ class Demuxer:
             file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
             return file.read()
 
-    def _stored(self, inspection: Inspection) -> Iterator[Any]:
-        """Yield the packets as the file has them, and go on after an error."""
+    def _stored(self) -> Iterator[Any]:
+        """Yield the packets as the file has them, and None for each complaint or error. Go on after those."""
         form, packets, failures = self.container.format.name, self.container.demux(), 0
         while failures < _MOST_FAILURES:
             with av.logging.Capture() as lines:
@@ -186,11 +195,12 @@ class Demuxer:
                 except av.FFmpegError as error:
                     if isinstance(error, OSError) and error.errno and not self._content and failures:
                         raise InputError(f"cannot read {self.name}: {error.strerror}") from None
-                    inspection.complain()
-                    packets, failures = self.container.demux(), failures + 1
-                    continue
-            if any(name == form for _, name, _ in lines):
-                inspection.complain()
+                    packets = None
+            if packets is None or any(name == form for _, name, _ in lines):
+                yield None
+            if packets is None:
+                packets, failures = self.container.demux(), failures + 1
+                continue
             # PyAV ends with an empty packet for each stream, and trips there over one that came late.
             if packet is None or not (packet.buffer_ptr or packet.pos is not None):
                 return

@@ -195,15 +195,18 @@ def _interpolated(
 
 def evenly_timed(frames: Iterable[Timed]) -> Iterator[Timed]:
     """Film on a DVD may be stored whole, with every other frame marked to be shown for three fields."""
-    marked = ((each, _fields_shown(each)) for each in frames)
-    for (_, before), (each, own) in pairwise(chain([(None, 0)], marked)):
-        if each and {before, own} == {2, 3}:
-            field = each.duration / own
+    shown = ((each, _fields_shown(each, later)) for each, later in pairwise(chain(frames, [None])) if each)
+    before = 0
+    for (each, own), (_, after) in pairwise(chain(shown, [(None, 0)])):
+        if each and {before or after, own} == {2, 3}:
+            field = 1 / (2 * NTSC * each.clip.tick)
             yield each._replace(time=each.time + round(field / 2 * (own == 3)), duration=round(2.5 * field))
         elif each:
             yield each
+        before = own
 
 
-def _fields_shown(each: Timed) -> int:
-    count = each.duration * each.clip.tick * 2 * NTSC
+def _fields_shown(each: Timed, later: Timed | None) -> int:
+    """Matroska gives all frames one duration, so the next frame's time is asked."""
+    count = (later.time - each.time if later else each.duration) * each.clip.tick * 2 * NTSC
     return round(count) if abs(count - round(count)) < 0.1 else 0

@@ -11,6 +11,8 @@ from d4r.media.video.clip import Clip
 TRACK_TAGS = {"stereo_mode": "left_right"}
 OPTIONS = {"write_crc32": "0"}
 _STEREO_MODE, _WIDTH, _HEIGHT = b"\x53\xb8\x81\x01", b"\x54\xb0", b"\x54\xba"
+_ALPHA_MODE = b"\x53\xc0\x81\x01"
+"""A track with alpha has this between the stereo mode and the size."""
 _HEADER_BYTES, _LARGEST_TERM = 1 << 15, 10_000
 
 
@@ -24,16 +26,19 @@ class WithAspect:
 
     def __init__(self, file: BinaryIO, clip: Clip) -> None:
         self._file, self._position, (width, height) = file, 0, clip.size
-        self._stand_in = _STEREO_MODE + _element(_WIDTH, width // 2) + _element(_HEIGHT, height)
+        self._stand_in = _element(_WIDTH, width // 2) + _element(_HEIGHT, height)
         # Players take only the ratio, which must be exact. Some show it as pixels, so it is kept near those.
         shape = clip.shape.limit_denominator(_LARGEST_TERM)
         shown = [max(1, round(height / shape.denominator)) * each for each in shape.as_integer_ratio()]
-        spare = len(self._stand_in) - len(_element(_WIDTH, shown[0]) + _element(_HEIGHT, shown[1]))
+        spare = len(_STEREO_MODE + self._stand_in) - len(
+            _element(_WIDTH, shown[0]) + _element(_HEIGHT, shown[1])
+        )
         self._true = _element(_WIDTH, shown[0], spare) + _element(_HEIGHT, shown[1])
 
     def write(self, content: bytes) -> int:
         if self._position < _HEADER_BYTES:
-            content = content.replace(self._stand_in, self._true, 1)
+            for between in (b"", _ALPHA_MODE):
+                content = content.replace(_STEREO_MODE + between + self._stand_in, between + self._true, 1)
         self._position += len(content)
         return self._file.write(content)
 

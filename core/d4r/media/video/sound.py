@@ -17,7 +17,10 @@ _GAP_SECONDS, _OVERLAP_SECONDS = 0.015, 0.1
 """A longer gap is filled with silence, and sound that overlaps by more is dropped."""
 
 
-def sound_codec(container: str) -> str:
+def sound_codec(container: str, stream: Any) -> str:
+    """A disc's uncompressed sound has a form that no other container holds, and loses nothing as FLAC."""
+    if container == "matroska" and stream.codec_context and stream.codec_context.name.startswith("pcm"):
+        return "flac"
     return "libopus" if container == "webm" else "aac"
 
 
@@ -76,14 +79,15 @@ class Converted(Sound):
         super().__init__(setting, stream, starts_anywhere=starts_anywhere)
 
     def add_stream(self) -> Any:
-        codec, widest = av.Codec(sound_codec(self.output.format.name), "w"), max(self._forms)
-        rate = max(each.rate for each in self._forms)
+        codec: Any = av.Codec(sound_codec(self.output.format.name, self.source), "w")
+        widest, rate = max(self._forms), max(each.rate for each in self._forms)
         if not widest.channels:
             raise ValueError("it has no sound")
         channels = min(widest.channels, max(_LAYOUTS))
         return self.output.add_stream(
             codec.name,
-            rate if rate in (codec.audio_rates or ()) else 48000,
+            rate if rate in (codec.audio_rates or [rate]) else 48000,
+            format="s32" if codec.name == "flac" else codec.audio_formats[0].name,
             layout=_LAYOUTS[channels],
             bit_rate=_BITS_A_CHANNEL * channels,
         )

@@ -27,6 +27,14 @@ _FINEST_SECONDS = Fraction(1, 1000)
 """Matroska tells no closer times apart."""
 
 
+def _earliest(times: Iterable[tuple[int | None, Fraction]], start: float, reach: float) -> float:
+    """Go back from `start` over those times and their ticks, until a pause of `reach` seconds."""
+    for seconds in sorted((float(time * tick) for time, tick in times if time is not None), reverse=True):
+        if start - reach < seconds < start:
+            start = seconds
+    return start
+
+
 class Source:
     """A file, or a pipe's `content`. The arguments are `Demuxer`'s. Times are in `clip`'s ticks."""
 
@@ -101,16 +109,7 @@ class Source:
             return min(first_frame, max(0, (container.start_time or 0) / av.time_base))
         heard = [(each.pts, each.time_base) for each in self._replayed if each.stream.type == "audio"]
         stated = [(each.start_time, each.time_base) for each in container.streams.audio]
-        return min(
-            first_frame,
-            *(
-                float(time * tick)
-                for starts, reach in ((heard, _FAR_SECONDS), (stated, _NEAR_SECONDS))
-                for time, tick in starts
-                if time is not None and time * tick > first_frame - reach
-            ),
-            math.inf,
-        )
+        return min(_earliest(heard, first_frame, _FAR_SECONDS), _earliest(stated, first_frame, _NEAR_SECONDS))
 
     def packets(self) -> Iterator[Any]:
         """Yield the packets of all streams, from the current position."""

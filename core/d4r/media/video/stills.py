@@ -20,11 +20,14 @@ from d4r.media.pictures.metadata import Density, Metadata
 from d4r.media.threads import overlapped
 from d4r.media.video.clip import Clip, Timed, tick_of
 from d4r.media.video.damage import Damage
+from d4r.media.video.fields import Fields
 from d4r.media.video.formats import FULL, RGB, UNKNOWN, Storage, Tags, is_opaque, planes_of
-from d4r.media.video.survey import SAMPLES, Survey
+from d4r.media.video.survey import SAMPLES, Survey, with_fields
 from d4r.reference import to_unit
 
 _TAGS = Tags(RGB, FULL, UNKNOWN, UNKNOWN, "left")
+_RUN, _BETWEEN_RUNS = 30, 150
+"""Fields are looked at in runs of so many pictures, which start at least so many apart."""
 
 
 def _srgb_of(light: NDArray[Any]) -> NDArray[Any]:
@@ -116,9 +119,12 @@ class Stills:
     def frames(
         self, key: int | None = None, *, may_seek: bool = False, other: Callable[[Any], object] | None = None
     ) -> Iterator[Timed]:
-        return (each for each in self._all(range(key or 0, len(self.files))) if isinstance(each, Timed))
+        return self._readable(range(key or 0, len(self.files)))
 
-    def survey(self) -> Survey:
+    def _readable(self, numbers: range) -> Iterator[Timed]:
+        return (each for each in self._all(numbers) if isinstance(each, Timed))
+
+    def survey(self, fields: Fields | None) -> Survey:
         count, clips, is_clear, failure = len(self.files), Counter[Clip](), False, None
         for each in self._all(range(0, count, -(-count // SAMPLES))):
             if isinstance(each, InputError):
@@ -132,9 +138,12 @@ class Stills:
             is_clear = not all(is_opaque(each.frame) for each in self.frames())
         storage = Storage(max(each.storage.bits for each in clips), (1, 1), True, is_clear)
         times = range(0, count * self._ticks, self._ticks)
-        return Survey(
+        survey = Survey(
             replace(clips.most_common(1)[0][0], storage=storage),
             is_uniform=len({each.size for each in clips}) == 1,
             times=times,
             keys={time: number for number, time in enumerate(times)},
         )
+        starts = range(0, count, max(count // SAMPLES, _BETWEEN_RUNS))
+        runs = (self._readable(range(count)[start : start + _RUN]) for start in starts)
+        return with_fields(survey, fields, runs) if fields else survey

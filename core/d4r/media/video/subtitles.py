@@ -1,6 +1,7 @@
-"""Subtitles in another notation."""
+"""Subtitles that cannot be copied just as they are."""
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import av
@@ -14,6 +15,16 @@ _FIELDS_BEFORE_TEXT = 8
 
 def subtitle_codec(container: str) -> str:
     return {"webm": "webvtt", "mp4": "mov_text", "mov": "mov_text"}.get(container, "ass")
+
+
+class Drawn(Copied):
+    """A DVD's subtitle tells its length only within itself, and without that MP4 cuts off the last one."""
+
+    def take(self, packet: Any) -> None:
+        with suppress(av.FFmpegError):
+            if not packet.duration and (cue := self.source.codec_context.decode2(packet)):
+                packet.duration = round(cue.end_display_time / 1000 / packet.time_base)
+        super().take(packet)
 
 
 class _Cue(NamedTuple):

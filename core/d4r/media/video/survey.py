@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -15,7 +15,7 @@ import av
 from d4r.media.video.cadence import Cadence
 from d4r.media.video.clip import Clip, Timed
 from d4r.media.video.clock import Rising
-from d4r.media.video.fields import NTSC, Fields, misfits_of, usual_duration
+from d4r.media.video.fields import Fields, misfits_of, usual_duration
 from d4r.media.video.formats import is_opaque
 from d4r.media.video.source import Source
 
@@ -23,7 +23,7 @@ SAMPLES, _SAMPLE_SECONDS, _SAMPLE_PACKETS = 24, 5, 30
 """At most so many runs of the film are decoded, at least so far apart, and each so long."""
 _LISTENING_SECONDS = 0.25
 _LOOKAHEAD_SECONDS = 5
-_DVD_ROWS, _FILM = 480, Fraction(24000, 1001)
+_DVD_ROWS, _PAL, _FILM = 480, 25, Fraction(24000, 1001)
 
 
 class SoundForm(NamedTuple):
@@ -68,7 +68,7 @@ class _Tally:
         clip, fields, rate = first.clip, self._fields, first.clip.rate
         self._clips[clip] += 1
         self.is_opaque &= is_opaque(first.frame)
-        may_be_a_dvd = clip.size[1] <= _DVD_ROWS and rate >= NTSC
+        may_be_a_dvd = clip.size[1] <= _DVD_ROWS and rate > _PAL
         is_long = may_be_a_dvd or (fields and fields.may_be_in(first))
         run = [first, *takewhile(lambda each: each.clip == clip, frames if is_long else ())]
         # A header may give the rate of the fields, also for film that is stored whole.
@@ -145,6 +145,16 @@ def survey_of(source: Source, fields: Fields | None, stop: float) -> Survey:
     return replace(
         survey, times=times, keys=keys if is_regular else {}, is_steady=is_steady, sounds=dict(sounds)
     )
+
+
+def with_fields(survey: Survey, fields: Fields, runs: Iterable[Iterator[Timed]]) -> Survey:
+    """Add what those runs of frames show of their cadence."""
+    tally = _Tally(fields)
+    for run in runs:
+        tally.add(run)
+    found = tally.survey(survey.clip)
+    clip = replace(survey.clip, rate=found.clip.rate)
+    return replace(survey, clip=clip, cadence=found.cadence, growth=found.growth)
 
 
 def _forms_in(packet: Any) -> set[SoundForm]:
