@@ -1,6 +1,7 @@
 """Small videos, made and read with PyAV alone."""
 
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -30,14 +31,33 @@ def moving(number, size=(32, 24), pixel_format="yuv420p"):
     )
 
 
+def counting(numbers, size=(32, 24)):
+    """Flat frames, whose numbers `counted` reads back."""
+    return [frame_of((20 + 2 * number, 128, 128), size) for number in numbers]
+
+
+def counted(frames):
+    return [round((np.median(planes(each)[0]) - 20) / 2) for each in frames]
+
+
 def write_clip(
-    path, frames, *, codec="libx264", times=None, tick=Fraction(1, 25), options=(), extras=None, **settings
+    path,
+    frames,
+    *,
+    codec="libx264",
+    times=None,
+    tick=Fraction(1, 25),
+    rate=25,
+    options=(),
+    muxing=(),
+    extras=None,
+    **settings,
 ):
     """`extras` may add streams to the file, and returns their packets."""
     frames = [moving(number) for number in range(frames)] if isinstance(frames, int) else frames
-    with av.open(str(path), "w") as file:
+    with av.open(str(path), "w", container_options=dict(muxing)) as file:
         stream = file.add_stream(
-            codec, 25, dict(options), time_base=tick, width=frames[0].width, height=frames[0].height
+            codec, rate, dict(options), time_base=tick, width=frames[0].width, height=frames[0].height
         )
         stream.codec_context.pix_fmt = frames[0].format.name
         for name, value in settings.items():
@@ -49,8 +69,29 @@ def write_clip(
         file.mux(sorted(packets + stream.encode(), key=lambda each: each.dts * each.time_base))
 
 
-def sound(file, codec):
-    return tone(file.add_stream(codec, 48000, layout="mono"))
+def splice(path, *parts):
+    """Write clips end to end, as a recorder does. Each part is a dict of `write_clip`'s arguments."""
+    content = b""
+    for part in parts:
+        write_clip(path, **part)
+        content += Path(path).read_bytes()
+    Path(path).write_bytes(content)
+
+
+def sound(file, codec, start=0.0, seconds=1.0, rate=48000, layout="mono"):
+    return tone(file.add_stream(codec, rate, layout=layout), start, seconds)
+
+
+def subtitles(file, *cues):
+    """Each cue is a start and an end in milliseconds, and a text."""
+    Path("cues.srt").write_text("1\n00:00:00,000 --> 00:00:01,000\nx\n")
+    with av.open("cues.srt") as template:
+        stream = file.add_stream_from_template(template.streams[0])
+    for start, end, text in cues:
+        packet = av.Packet(text.encode())
+        packet.pts, packet.dts, packet.duration = start, start, end - start
+        packet.stream, packet.time_base = stream, Fraction(1, 1000)
+        yield packet
 
 
 def tone(stream, start=0.0, seconds=1.0):
@@ -66,6 +107,14 @@ def tone(stream, start=0.0, seconds=1.0):
 def read_clip(path):
     with av.open(str(path)) as file:
         return list(file.decode(video=0))
+
+
+def times(frames):
+    return [each.time for each in frames]
+
+
+def pixels(frames):
+    return [b"".join(plane.tobytes() for plane in planes(each)) for each in frames]
 
 
 def packets_of(path, kind):

@@ -72,3 +72,8 @@ def silent_validation(capfd):
 def no_pauses(monkeypatch):
     """Before a failed device is reopened."""
     monkeypatch.setattr("d4r.engine.scheduler.PAUSES", (0, 0))
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -102,7 +102,7 @@ class DiesOnce(WorkerPlugin):
                     os.kill(os.getpid(), signal.SIGKILL)
                 yield each
 
-        video.write_piece = lambda path, packets: write_piece(path, halfway(path, packets))
+        video.write_piece = lambda path, packets, damage: write_piece(path, halfway(path, packets), damage)
 
     def teardown(self, worker):
         video.write_piece = self.write_piece
@@ -251,7 +251,7 @@ def test_a_scheduler_lost_between_two_videos_is_the_same_error(client, tmp_path)
     with Client(client.scheduler.address, security=client.security, set_as_default=False) as second:
         spread = cluster.Cluster(second, None, None)
     with pytest.raises(d4r.DeviceError, match="the scheduler is gone"):
-        spread.pieces(tmp_path / "in.mp4", tmp_path / "out.mp4", "mp4", {None: tmp_path / "piece"}, None)
+        spread.pieces(None, tmp_path / "out.mp4", {None: tmp_path / "piece"}, None)
 
 
 def test_a_local_cluster_listens_only_on_this_machine(tmp_path, monkeypatch):
@@ -333,7 +333,7 @@ def test_what_a_cluster_cannot_do_is_refused(on_cluster, monkeypatch):
     make_folder(1)
     clips.write_clip("in.mp4", 3)
     assert "does not apply to a picture" in on_cluster("in/0.png").stderr
-    assert "reads and writes files" in on_cluster("in.mp4", "--codec", "none").stderr
+    assert "a cluster encodes files" in on_cluster("in.mp4", "--codec", "none").stderr
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.3)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

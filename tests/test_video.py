@@ -10,30 +10,14 @@ import av
 import numpy as np
 import pytest
 from av.stream import Disposition
-from PIL import Image
+from PIL import Image, ImageCms
 
-from clips import frame_of, moving, packets_of, planes, read_clip, same_frames, sound, tone, write_clip
+from clips import frame_of, moving, packets_of, planes, read_clip, same_frames, sound, times, tone, write_clip
 from d4r.media.video.source import Source
 from helpers import d4r_command, d4r_process
+from video_runs import EXACT, SAME, pieces_left_by, run
 
-SAME = ("--fx", "(brightness :factor 1)")
-EXACT = ("--codec", "ffv1")
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def run(source, output, *options, says=""):
-    done = d4r_command("run", source, "-o", output, "--backend", "cpu", "--overwrite", *options)
-    assert done.returncode == 0 and says in done.stderr, done.stderr
-    assert not list(Path().glob(".d4r*"))
-    return read_clip(output)
-
-
-def times(frames):
-    return [each.time for each in frames]
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 @pytest.mark.parametrize(
@@ -98,13 +82,14 @@ def test_every_timestamp_survives_across_pieces(source, output):
     write_clip(
         f"in.{source}", len(uneven), times=uneven, tick=Fraction(1, 1000), options={"g": "40"}, extras=tracks
     )
+    zero = packets_of("in.ts", "audio")[0][0][0] if source == "ts" else 0
     assert times(run(f"in.{source}", f"out.{output}")) == pytest.approx(
-        times(read_clip(f"in.{source}")), abs=1e-6
+        [each - zero for each in times(read_clip(f"in.{source}"))], abs=1e-6
     )
     for old, new in zip(
         packets_of(f"in.{source}", "audio"), packets_of(f"out.{output}", "audio"), strict=True
     ):
-        assert [each[0] for each in new[1:]] == pytest.approx([each[0] for each in old[1:]], abs=1e-3)
+        assert [each[0] for each in new[1:]] == pytest.approx([each[0] - zero for each in old[1:]], abs=1e-3)
         assert source == "ts" or [each[1] for each in new] == [each[1] for each in old]
 
 
@@ -239,6 +224,95 @@ def test_stretching_to_a_size_keeps_the_shape_on_screen():
         assert (file.streams[0].codec_context.width, file.streams[0].sample_aspect_ratio) == (64, 1)
 
 
+@pytest.mark.parametrize("pixel_format", ["yuv420p", "yuva420p"])
+@pytest.mark.parametrize(("output", "codec"), [("out.webm", "vp9"), ("out.mkv", "ffv1")])
+def test_matroska_and_webm_hold_the_pixel_aspect(output, codec, pixel_format):
+    write_clip("in.mp4", 2, sample_aspect_ratio=Fraction(32, 27))
+    run("in.mp4", output, *SAME, "--codec", codec, "--pixel-format", pixel_format)
+    with av.open(output) as file:
+        assert file.streams[0].sample_aspect_ratio == Fraction(32, 27)
+        assert "stereo_mode" not in file.streams[0].metadata
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "output"),
+    [("yuv422p", "out.mp4"), ("yuv422p10le", "out.mov"), ("yuv444p12le", "out.mkv"), ("yuv444p", "out.webm")],
+)
+def test_chroma_and_depth_are_kept_by_default(pixel_format, output):
+    write_clip("in.mkv", [moving(0, (64, 64), pixel_format)], codec="ffv1")
+    assert run("in.mkv", output, *SAME)[0].format.name == pixel_format
+
+
+def write_with_alpha(path, alphas, codec="ffv1", pixel_format="yuva420p", size=(32, 24)):
+    """In each frame the left half has one of `alphas`, and the right half is opaque."""
+    rgba = np.full((len(alphas), *size[::-1], 4), (200, 120, 40, 255), np.uint8)
+    rgba[:, :, :16, 3] = np.reshape(alphas, (-1, 1, 1))
+    frames = [av.VideoFrame.from_ndarray(each, "rgba").reformat(format=pixel_format) for each in rgba]
+    write_clip(path, frames, codec=codec)
+
+
+@pytest.mark.parametrize(
+    ("source", "codec", "pixel_format", "output"),
+    [
+        ("in.mov", "prores_ks", "yuva444p10le", "out.mov"),
+        ("in.webm", "libvpx-vp9", "yuva420p", "out.webm"),
+        ("in.mkv", "ffv1", "yuva444p", "out.mkv"),
+        ("in.mov", "png", "rgba", "out.mov"),
+        ("in.mov", "png", "rgba", "out.webm"),
+    ],
+)
+def test_alpha_is_kept_by_default(source, codec, pixel_format, output):
+    write_with_alpha(source, [255, 0, 100], codec, pixel_format)
+    run(source, output, "-m", "bicubic", "--scale", 2)
+    with av.open(output) as file:
+        stream = file.streams[0]
+        decoder = av.CodecContext.create("libvpx-vp9", "r") if "webm" in output else stream.codec_context
+        seen = np.array(
+            [each.to_ndarray(format="rgba") for one in file.demux() for each in decoder.decode(one)]
+        )
+    np.testing.assert_allclose(seen[:, 20, 8, 3], [255, 0, 100], atol=2)
+    np.testing.assert_allclose(seen[:, 20, 56], [(200, 120, 40, 255)] * 3, atol=4)
+
+
+def test_alpha_that_is_not_used_does_not_choose_the_codec_and_lost_alpha_is_announced():
+    write_with_alpha("in.mkv", [255, 255])
+    assert run("in.mkv", "out.mov", *SAME)[0].format.name == "yuv420p"
+    write_with_alpha("in.mkv", [255, 0])
+    run("in.mkv", "out.mp4", *SAME, says="its transparency is left out")
+
+
+@pytest.mark.parametrize("output", ["out.mov", "out.mp4"])
+def test_a_phone_s_tags_are_kept(output):
+    tags = {"com.apple.quicktime.make": "Maker", "com.apple.quicktime.location.ISO6709": "+48.85+002.29/"}
+    write_clip(
+        "in.mov",
+        2,
+        muxing={"movflags": "use_metadata_tags"},
+        extras=lambda file: file.metadata.update(tags) or (),
+    )
+    run("in.mov", output, *SAME)
+    with av.open(output) as file:
+        assert tags.items() <= file.metadata.items()
+
+
+def test_png_coded_quicktime_may_have_a_colour_profile():
+    """It has its own process, since the fault would be a crash."""
+    picture, profile = io.BytesIO(), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.new("RGB", (32, 24), (200, 120, 40)).save(picture, "png", icc_profile=profile)
+    with av.open("in.mov", "w") as file:
+        stream = file.add_stream("png", 25, width=32, height=24, pix_fmt="rgb24")
+        for number in range(3):
+            packet = av.Packet(picture.getvalue())
+            packet.pts, packet.dts, packet.duration, packet.is_keyframe = number, number, 1, True
+            packet.stream, packet.time_base = stream, Fraction(1, 25)
+            file.mux(packet)
+    process = d4r_process("run", "in.mov", "-o", "out.mkv", "--backend", "cpu", *SAME, *EXACT)
+    assert process.communicate() and process.returncode == 0
+    assert [each.to_ndarray(format="rgb24")[9, 9].tolist() for each in read_clip("out.mkv")] == [
+        [200, 120, 40]
+    ] * 3
+
+
 def test_odd_sizes_are_padded_and_announced():
     write_clip("in.mkv", [frame_of((100, 90, 140), (33, 21))], codec="ffv1")
     (result,) = run("in.mkv", "out.mp4", *SAME, "--crf", 0, says="33×21 is padded to 34×22")
@@ -256,9 +330,10 @@ def test_interlaced_video_is_deinterlaced_and_announced():
         return np.abs(np.diff(planes(frame)[0].astype(int), axis=0)).mean()
 
     results = run("in.mp4", "out.mkv", *SAME, *EXACT, says="so it is deinterlaced")
-    assert times(results) == times(read_clip("in.mp4")) and combing(results[3]) < combing(fields[3]) / 4
+    assert times(results) == pytest.approx(np.arange(120) / 50)
+    assert max(map(combing, results[6:8])) < combing(fields[3]) / 4
     later = run("in.mp4", "out.mkv", *SAME, *EXACT, "--start", 1)
-    np.testing.assert_array_equal(later[0].to_ndarray(), results[25].to_ndarray())
+    np.testing.assert_array_equal(later[0].to_ndarray(), results[50].to_ndarray())
     assert combing(run("in.mp4", "out.mkv", *SAME, *EXACT, "--no-deinterlace")[3]) > combing(fields[3]) * 0.9
 
 
@@ -269,13 +344,12 @@ def test_t_is_the_frames_own_time_and_frames_are_numbered():
         assert [planes(each)[0][0, 0] for each in results] == expected
 
 
-def test_the_default_plays_everywhere_and_options_reach_the_encoder():
+def test_the_default_is_h264_with_its_index_first_and_options_reach_the_encoder():
     write_clip("in.avi", [moving(number, pixel_format="yuv444p") for number in range(9)], codec="ffv1")
     done = d4r_command("run", "in.avi", "--backend", "cpu")
-    assert all(
-        word in done.stderr
-        for word in ("becomes yuv420p", "decoding", "device", "encoding", "frames a second")
-    )
+    assert all(word in done.stderr for word in ("decoding", "device", "encoding", "frames a second"))
+    assert read_clip("in_picture.mp4")[0].format.name == "yuv444p"
+    run("in.avi", "out.mp4", "--pixel-format", "yuv420p", says="yuv444p becomes yuv420p")
     content = Path("in_picture.mp4").read_bytes()
     assert content.index(b"moov") < content.index(b"mdat") and b"crf=18.0" in content
     results = run("in.avi", "out.mp4", "--crf", 30, "--encoder-option", "g=1")
@@ -304,18 +378,17 @@ def test_encoding_can_be_turned_off():
         (("in.mp4", "--start", 2, "--end", 1), "must come after"),
         (("in.mp4", "--start", 90), "no frames between"),
         (("in.mp4", "--quality", 90), "--crf"),
-        (("cut.mp4",), "cut off after"),
+        (("cut.mp4",), "cut off before its index"),
         (("sound.mka",), "no picture or video"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_run(arguments, message):
-    write_clip("plain.mp4", 40)
-    run("plain.mp4", "in.mp4", *SAME)
-    Path("cut.mp4").write_bytes(Path("in.mp4").read_bytes()[:-300])
+    write_clip("in.mp4", 40)
+    Path("cut.mp4").write_bytes(Path("in.mp4").read_bytes().partition(b"moov")[0][:-300])
     with av.open("sound.mka", "w") as file:
         file.mux(sound(file, "aac"))
     done = d4r_command("run", *arguments, "--backend", "cpu")
-    assert done.returncode == 2 and message in done.stderr and len(list(Path().iterdir())) == 4
+    assert done.returncode == 2 and message in done.stderr and len(list(Path().iterdir())) == 3
 
 
 @pytest.mark.parametrize("form", ["mkv", "mp4"])
@@ -347,15 +420,9 @@ def test_after_a_kill_the_same_command_resumes_and_gives_the_same_frames(source,
     assert len(run(source, "unbroken.mp4", *fx)) == 500 and same_frames("out.mp4", "unbroken.mp4")
 
 
-def test_work_for_another_command_is_not_resumed(monkeypatch):
+def test_work_for_another_command_is_not_resumed():
     write_clip("in.mp4", 5)
-    with monkeypatch.context() as patch:
-        patch.setattr("d4r.pipelines.video.write_video", lambda *_: Path("no/where").touch())
-        assert (
-            d4r_command("run", "in.mp4", "-o", "out.mp4", "--fx", "(invert)", "--backend", "cpu").returncode
-            == 1
-        )
-    assert list(Path().glob(".d4r-*/*/0*"))
+    assert pieces_left_by("in.mp4", "out.mp4", "--fx", "(invert)")
     run("in.mp4", "out.mp4", *SAME)
     run("in.mp4", "fresh.mp4", *SAME)
     assert same_frames("out.mp4", "fresh.mp4")
@@ -367,6 +434,6 @@ def test_real_clips(shared, name):
     results = run(source, "out.mp4", *SAME, "--size", "128x", "--end", 0.2)
     with av.open(str(source)) as file:
         for result, frame in zip(results, file.decode(video=0), strict=False):
-            small = frame.reformat(128, 72, "yuv420p", interpolation="BICUBIC").to_ndarray()
+            small = frame.reformat(128, 72, interpolation="BICUBIC").to_ndarray()
             assert result.time == frame.time and np.abs(result.to_ndarray() - small.astype(int)).mean() < 3
     assert len(results) >= 4 and packets_of("out.mp4", "audio")[0]
