@@ -16,6 +16,11 @@ CONTENT = (DATA / "compact_zip.pth").read_bytes()
 PAIR = {
     "pair.param": b"7767517\n2 2\nInput in 0 1 x\nConvolution c 1 1 x y 0=3 1=1 6=9\n",
     "pair.bin": bytes(4 + 4 * 9),
+    # The same two layers as words: type, inputs, outputs, blobs, and settings that end with -233.
+    "words.param.bin": np.array(
+        [7767517, 2, 2, 16, 0, 1, 0, -233, 6, 1, 1, 0, 1, 0, 3, 1, 1, 6, 9, -233], "<i4"
+    ).tobytes(),
+    "words.bin": bytes(4 + 4 * 9),
 }
 
 
@@ -87,6 +92,7 @@ def test_a_model_is_fetched_and_then_cached(tmp_path):
             ("someone/models/small/x2.pth", 0, "Compact"),
             ("someone/models@v1/x2.pth", 0, "Compact"),
             ("someone/models/small/pair.param", 0, "ncnn"),
+            ("someone/models/small/words.param.bin", 0, "ncnn"),
             ("someone/models/small/net.onnx", 0, "ONNX"),
             ("someone/models/small/once.pth", 0, "Compact"),
             ("someone/models/small/always.pth", 2, "broke off"),
