@@ -16,7 +16,7 @@ from d4r.errors import InputError
 from d4r.files import replacing
 from d4r.formats import safetensors
 from d4r.formats.archive import Archive
-from d4r.graph import OPS, Canvas, Graph, Length, Node, Resize
+from d4r.graph import OPS, Canvas, Graph, Length, Node, Resize, WideLayer
 from d4r.graph.fitting import size_rules
 from d4r.graph.ops import Floats, PictureOp
 from d4r.model import KERNELS, Model
@@ -164,7 +164,7 @@ def _read_node(entry: Any, weights: dict[str, Floats]) -> Node:
     if kind not in OPS:
         raise InputError(f"layer {name!r:.80} uses the unknown operation {kind!r:.40}; upgrade d4r")
     settings = dict(_member(entry, "settings", dict, {}))
-    if issubclass(OPS[kind], PictureOp):
+    if issubclass(OPS[kind], PictureOp | WideLayer):
         if issubclass(OPS[kind], Canvas | Resize) and "size" in settings:
             settings["size"] = [_read_length(each) for each in _member(settings, "size", list)]
         settings = {

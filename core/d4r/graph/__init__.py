@@ -10,6 +10,7 @@ from d4r.graph.frame import FrameValues
 from d4r.graph.geometry import Canvas, PixelShuffle, PixelUnshuffle, Resize
 from d4r.graph.graph import Graph, Node
 from d4r.graph.ops import Channels, Concat, Elementwise, Input, Op, Previous, Reduce
+from d4r.graph.preset_k import KExposure, KInput, KOutput
 from d4r.graph.shapes import Shape, Sizes
 from d4r.graph.temporal import Downsample, Exposure, Heads, InputFeatures, Reconstruct
 from d4r.graph.tokens import TokenExpand, TokenMerge, WindowLayer
@@ -25,5 +26,6 @@ OPS: dict[str, type[Op]] = {
         *(Effects, Cnn2Inputs, Cnn2Layer),
         *(TokenMerge, TokenExpand, WindowLayer, WideLayer),
         *(Exposure, InputFeatures, Heads, Reconstruct, Downsample),
+        *(KExposure, KInput, KOutput),
     )
 }

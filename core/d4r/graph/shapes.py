@@ -57,6 +57,9 @@ GRIDS = {
         "reconstruction/2": Length(Fraction(3, 4), of_output=True),
         "output": Length(of_output=True),
         "tokens": Length(Fraction(1, 4), multiple=128, minimum=1024, of_output=True),
+        # Preset K's stages also work on a grid that is too small for its layers.
+        "few tokens": Length(Fraction(1, 4), multiple=64, of_output=True),
+        "blocks": Length(multiple=16, of_output=True),
         "point": Length.fixed(1),
     }.items()
 }
