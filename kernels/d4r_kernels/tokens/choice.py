@@ -1,10 +1,13 @@
 """Which token schedules suit a layer on a target."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from d4r_kernels.tokens.layer import TokenLayer
 from d4r_kernels.tokens.schedule import TokenSchedule
 from d4r_kernels.tokens.tile_math import SubgroupTiles, ThreadTiles, TileMath
+from d4r_kernels.tokens.wide_layer import WideTokenLayer
+from d4r_kernels.tokens.wide_schedule import WideSchedule
 from d4r_shaders import Target
 
 # Windows, threads, heads and hidden channels, for each width of token. The fastest on an H100 comes first;
@@ -46,6 +49,37 @@ def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
         for windows, threads, heads, hidden in sizes:
             schedule = TokenSchedule(
                 target, layer=layer, math=math, windows=windows, threads=threads, heads=heads, hidden=hidden
+            )
+            if schedule.fits:
+                yield schedule
+
+
+# Threads, hidden channels and whether products chain, for each width of token.
+_WIDE_ON_MATRIX_UNITS = {
+    32: [(64, 32, 1), (128, 64, 0)],
+    64: [(128, 32, 1), (128, 64, 0)],
+    96: [(256, 64, 0)],
+    128: [(256, 64, 0)],
+    160: [(256, 64, 0)],
+}
+_WIDE_OTHERWISE = [(256, 64, 0), (256, 32, 0), (128, 32, 0)]
+
+
+def wide_candidates(layer: WideTokenLayer, target: Target) -> Iterator[WideSchedule]:
+    options: list[tuple[TileMath, list[tuple[int, int, int]]]] = [(ThreadTiles(), _WIDE_OTHERWISE)]
+    if target.matrix:
+        sizes = [] if target.software else _WIDE_ON_MATRIX_UNITS[layer.channels]
+        options.insert(0, (SubgroupTiles.of(target.matrix), sizes + _WIDE_OTHERWISE))
+    for (math, sizes), is_tight in product(options, (False, True)):
+        for threads, hidden, chains in sizes:
+            schedule = WideSchedule(
+                target,
+                layer=layer,
+                math=math,
+                threads=threads,
+                hidden=hidden,
+                chains=chains,
+                is_tight=is_tight,
             )
             if schedule.fits:
                 yield schedule

@@ -1,6 +1,6 @@
 """The network's stand-ins for an exponential and for GELU. True ones give different tokens."""
 
-from d4r_shaders import Value, clamp, f16, f32, fma, u32
+from d4r_shaders import Value, clamp, exp2, f16, f32, fma, u32
 
 MERGE_LIMIT = 6.28125
 """This is 2π as f16."""
@@ -14,6 +14,12 @@ def attention_weight(score: Value) -> Value:
     if cubic.type.element == f16:
         return ((cubic.bits_as(u32) << 5) & 0x7FE07FE0).bits_as(f16)
     return (cubic.bits_as(u32) * 32 + ((112 << 23) - (127 << 28)) % (1 << 32)).bits_as(f32)
+
+
+def wide_attention_weight(score: Value) -> Value:
+    """Give about 2⁻²⁰ to 2⁹, from f32. The exponent levels off where it is clamped."""
+    t = clamp(score, -21.640625, 21.640625)
+    return exp2(fma(t, fma(t * t, -0.000711917877197265625, 1.0), -5.05078125))
 
 
 def activation(z: Value) -> Value:

@@ -7,15 +7,15 @@ from typing import ClassVar
 from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index, ceil_div
-from d4r_kernels.lane_order import IntoLaneOrder
 from d4r_kernels.rounding import LARGEST_FP8, near_f16, nearest_fp8, to_fp8
-from d4r_kernels.schedule import Grid, Preparation, Schedule
+from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.functions import MERGE_LIMIT, NORM_EPSILON, activation, attention_weight
-from d4r_kernels.tokens.layer import HEAD, WINDOW, TokenLayer, side_of
-from d4r_kernels.tokens.products import Operand, SharedSums, Staged, Sums, Teams, pitch_for
-from d4r_kernels.tokens.tile_math import WEIGHTS, Parts, SubgroupTiles, TileMath, unpack_group
+from d4r_kernels.tokens.layer import HEAD, WINDOW, TokenLayer
+from d4r_kernels.tokens.products import SharedSums, Staged, Sums, pitch_for
+from d4r_kernels.tokens.tile_math import WEIGHTS, Parts, unpack_group
 from d4r_kernels.tokens.windows import Windows
+from d4r_kernels.tokens.workgroup import TeamSchedule, Workgroup
 from d4r_shaders import (
     Kernel,
     Shared,
@@ -28,7 +28,6 @@ from d4r_shaders import (
     i32,
     kernel,
     local_index,
-    loop,
     minimum,
     narrow,
     narrow_pair,
@@ -44,13 +43,11 @@ from d4r_shaders import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenSchedule(Schedule):
+class TokenSchedule(TeamSchedule):
     """A workgroup takes a row of windows, so that each weight tile that it reads serves them all."""
 
     layer: TokenLayer
-    math: TileMath
     windows: int
-    threads: int
     heads: int
     """The number of heads between barriers."""
     hidden: int
@@ -66,11 +63,6 @@ class TokenSchedule(Schedule):
     @property
     def tokens(self) -> int:
         return self.windows * WINDOW
-
-    @property
-    def teams(self) -> Teams:
-        unroll = isinstance(self.math, SubgroupTiles) and not self.target.software
-        return Teams(self.math, self.threads // self.math.team_size, unroll)
 
     @property
     def attention_starts(self) -> tuple[int, int, int]:
@@ -109,17 +101,6 @@ class TokenSchedule(Schedule):
             and self.workgroup_memory <= self.target.workgroup_memory
         )
 
-    @property
-    def preparations(self) -> list[Preparation]:
-        if not (isinstance(self.math, SubgroupTiles) and self.math.in_lane_order):
-            return []
-        return [
-            Preparation(
-                IntoLaneOrder(self.target, side_of(name)), each.start, each.lines * each.depth // GROUP
-            )
-            for name, each in self.layer.weights.items()
-        ]
-
     def grid(self, width: int, height: int) -> Grid:
         shift = 2 if self.layer.heads else 0
         return ceil_div(width + shift, 4 * self.windows), ceil_div(height + shift, 4), 1
@@ -127,18 +108,17 @@ class TokenSchedule(Schedule):
     def trace(self) -> Kernel:
         @kernel(self.target, workgroup_size=self.threads)
         def transform_tokens() -> None:
-            _Workgroup(self).run()
+            _Row(self).run()
 
         return transform_tokens
 
 
-class _Workgroup:
+class _Row(Workgroup):
     """Each step starts with its input visible to all, and ends with a barrier."""
 
     def __init__(self, schedule: TokenSchedule) -> None:
+        super().__init__(schedule)
         self.schedule, self.layer = schedule, schedule.layer
-        self.math, self.teams = schedule.math, schedule.teams
-        self.weights, self.constants = self.layer.weights, self.layer.constants
         width = self.layer.width
         self.lines = Staged(Shared("tokens", u32x4, schedule.tokens * pitch_for(width)), width)
         self.scratch = Shared("scratch", u32x4, schedule.scratch_vectors)
@@ -174,18 +154,6 @@ class _Workgroup:
             if layer.merged:
                 windows.scatter(self._merge(layer.merged.channels), layer.merged, coarse=True)
 
-    def _steps(self, count: int) -> Iterator[Index]:
-        return map(Index, loop(count)) if count > 1 else iter([Index()])
-
-    def _dense(self, source: Operand, rows: int, name: str, first: Index | int = 0, columns: int = 0) -> Sums:
-        """Compute source · weights + bias, for all the columns or some."""
-        weights = self.weights[name]
-        sums = SharedSums(self.teams, rows, columns or weights.lines)
-        if (bias := self.constants.get(f"{name}_bias")) is not None:
-            sums.update(lambda _, row, column: self.teams.bias(bias, column + first))
-        sums.add(source, weights.offset(first), weights.depth)
-        return sums
-
     def _store(self, sums: Sums, place: Staged, to_fp8: Callable[[Value], Value] | None = None) -> None:
         """Store sums through a function that ends in FP8, or else rounded to f16."""
 
@@ -196,7 +164,7 @@ class _Workgroup:
         sums.for_each(store)
 
     def _expand(self, coarse: Staged) -> None:
-        sums, cells = self._dense(coarse, self.schedule.tokens // 4, "expand"), self.lines.in_fours()
+        sums, cells = self.dense(coarse, self.schedule.tokens // 4, "expand"), self.lines.in_fours()
         math = self.math
 
         def store_with_skip(tile: Parts, row: Index, column: Index) -> None:
@@ -213,15 +181,15 @@ class _Workgroup:
 
     def _embed(self) -> None:
         between = Staged(self.scratch, self.layer.width)
-        sums = self._dense(self.lines, self.schedule.tokens, "embed")
+        sums = self.dense(self.lines, self.schedule.tokens, "embed")
         self._store(sums, between, lambda z: nearest_fp8(clamp(z, 0.0, LARGEST_FP8)))
         barrier()
-        self._store(self._dense(between, self.schedule.tokens, "embedded"), self.lines)
+        self._store(self.dense(between, self.schedule.tokens, "embedded"), self.lines)
         barrier()
 
     def _merge(self, channels: int) -> Staged:
         merged = Staged(self.scratch, channels)
-        sums = self._dense(self.lines.in_fours(), self.schedule.tokens // 4, "merge")
+        sums = self.dense(self.lines.in_fours(), self.schedule.tokens // 4, "merge")
         self._store(sums, merged, lambda z: nearest_fp8(clamp(z, -MERGE_LIMIT, MERGE_LIMIT)))
         barrier()
         return merged
@@ -229,29 +197,22 @@ class _Workgroup:
     def _block(self) -> None:
         schedule, layer, math = self.schedule, self.layer, self.math
         residual = SharedSums(self.teams, schedule.tokens, layer.width)
-
-        def add_bias(name: str) -> None:
-            start = self.constants[name]
-            residual.update(
-                lambda tile, _, column: math.map(Value.__add__, tile, self.teams.bias(start, column))
-            )
-
         residual.update(lambda _, row, column: self.lines.sums(math, row, column))
-        add_bias("projection_bias")
+        self.add_bias(residual, "projection_bias")
         self._normalise("attention_gain")
-        for step in self._steps(layer.heads // schedule.heads):
+        for step in self.steps(layer.heads // schedule.heads):
             projection = self.weights["projection"].offset(depth=step * (schedule.heads * HEAD))
             attended = self._attend(step * schedule.heads)
             residual.add(attended, projection, attended.width)
             barrier()
 
         self._store(residual, self.lines)
-        add_bias("output_bias")
+        self.add_bias(residual, "output_bias")
         barrier()
         self._normalise("mlp_gain")
         hidden = Staged(self.scratch, schedule.hidden)
-        for step in self._steps(4 * layer.width // hidden.width):
-            sums = self._dense(self.lines, schedule.tokens, "hidden", step * hidden.width, hidden.width)
+        for step in self.steps(4 * layer.width // hidden.width):
+            sums = self.dense(self.lines, schedule.tokens, "hidden", step * hidden.width, hidden.width)
             output = self.weights["output"].offset(depth=step * hidden.width)
             self._store(sums, hidden, lambda z: nearest_fp8(minimum(activation(z), LARGEST_FP8)))
             barrier()
@@ -299,7 +260,7 @@ class _Workgroup:
         weights = Staged(self.scratch, heads * WINDOW, weights_start)
 
         self._store(
-            self._dense(self.lines, tokens, "query", first_head * HEAD, queries.width), queries, to_fp8
+            self.dense(self.lines, tokens, "query", first_head * HEAD, queries.width), queries, to_fp8
         )
         transposed = SharedSums(teams, queries.width, tokens)
         transposed.add(self.weights["value"].offset(first_head * HEAD), self.lines, self.layer.width)

@@ -15,9 +15,15 @@ def _reflected(place: Value, size: Value) -> Value:
 
 
 class Windows:
-    """`count` windows side by side. `corner` is signed, and counts cells of 2×2 tokens: shifts are even."""
+    """`count` windows side by side. `corner` is signed, and counts cells of 2×2 tokens.
 
-    def __init__(self, corner: Value, count: int, threads: int, unroll: bool) -> None:
+    Where a shift is odd, they lie one token further on, and have no coarse tokens.
+    """
+
+    def __init__(
+        self, corner: Value, count: int, threads: int, unroll: bool, side: int = 4, odd: Value | int = 0
+    ) -> None:
+        self._cells, self._odd = side // 2, odd
         self._corner, self._count, self._threads, self._unroll = corner, count, threads, unroll
 
     def _items(self, count: int) -> Iterator[Index]:
@@ -27,13 +33,15 @@ class Windows:
 
     def _pieces(self, tensor: Features, *, coarse: bool) -> Iterator[tuple[Value, Index, Index]]:
         """This thread's vectors: each one's signed place in the tensor, its line, and its first channel."""
-        groups = ceil_div(tensor.channels, GROUP)
-        for item in self._items(self._count * (4 if coarse else 16) * groups):
+        groups, side = ceil_div(tensor.channels, GROUP), self._cells
+        for item in self._items(self._count * side**2 * (1 if coarse else 4) * groups):
             line = item // groups
             cell = line if coarse else line // 4
-            place = self._corner + vector((cell // 4 * 2 + cell % 2).value, (cell // 2 % 2).value).to(i32)
+            place = self._corner + vector(
+                (cell // side**2 * side + cell % side).value, (cell // side % side).value
+            ).to(i32)
             if not coarse:
-                place = place * 2 + vector((line % 2).value, (line // 2 % 2).value).to(i32)
+                place = place * 2 + vector((line % 2).value, (line // 2 % 2).value).to(i32) + self._odd
             yield place, line, item % groups * GROUP
 
     def gather(self, tensor: Features, staged: Staged, *, coarse: bool = False, border: int = 0) -> None:
