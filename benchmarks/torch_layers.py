@@ -9,6 +9,21 @@ from peers import cuda_milliseconds
 Tensor = Any
 
 
+def blocks(x: Tensor, side: int) -> Tensor:
+    """H×W×C → H/side × W/side × side² × C."""
+    height, width, channels = x.shape
+    return x.reshape(height // side, side, width // side, side, channels).transpose(1, 2).flatten(2, 3)
+
+
+def grid(x: Tensor, side: int) -> Tensor:
+    return x.unflatten(2, (side, side)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+
+
+def activation(z: Tensor) -> Tensor:
+    c = z.clamp(-2, 2)
+    return z * (0.5 + c * (0.412109375 - 0.0810546875 * c.abs()))
+
+
 def network(layers: Sequence[WindowLayer], device: str) -> Callable[[Tensor], Tensor]:
     import torch
 
@@ -19,14 +34,6 @@ def network(layers: Sequence[WindowLayer], device: str) -> Callable[[Tensor], Te
 
     def fp8(x: Tensor, limit: float = 448) -> Tensor:
         return x.clamp(-limit, limit).to(torch.float8_e4m3fn).half()
-
-    def blocks(x: Tensor, side: int) -> Tensor:
-        """H×W×C → H/side × W/side × side² × C."""
-        height, width, channels = x.shape
-        return x.view(height // side, side, width // side, side, channels).transpose(1, 2).flatten(2, 3)
-
-    def grid(x: Tensor, side: int) -> Tensor:
-        return x.unflatten(2, (side, side)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
     def norm(x: Tensor, gain: Tensor) -> Tensor:
         return fp8(x * (x.float().square().sum(-1, keepdim=True) + 2**-13).rsqrt() * gain)
@@ -44,10 +51,7 @@ def network(layers: Sequence[WindowLayer], device: str) -> Callable[[Tensor], Te
         attended = fp8((odds / odds.sum(-1, keepdim=True)).half() @ value).transpose(-2, -3).flatten(-2)
         x = x + attended @ w["projection"] + w["projection_bias"]
         z = norm(x, w["mlp_gain"]) @ w["hidden"] + w["hidden_bias"]
-        c = z.clamp(-2, 2)
-        return fp8(
-            x + fp8(z * (0.5 + c * (0.412109375 - 0.0810546875 * c.abs()))) @ w["output"] + w["output_bias"]
-        )
+        return fp8(x + fp8(activation(z)) @ w["output"] + w["output_bias"])
 
     def run(x: Tensor) -> Tensor:
         skips = []

@@ -18,6 +18,7 @@ from d4r.graph import (
     Reconstruct,
     TokenExpand,
     TokenMerge,
+    WideLayer,
     WindowLayer,
 )
 from d4r.graph.shapes import GRIDS, Grid
@@ -55,6 +56,8 @@ def lower(graph: Graph, target: Target, io: IoTypes, pick: Picker) -> tuple[list
             stages.append(whole_kernel_stage(graph, node, stored, results[0], target, pick))
         elif isinstance(node.op, TemporalStage):
             stages.append(_image_stage(node.name, node.op, inputs, results, target, io))
+        elif isinstance(node.op, WideLayer):
+            stages.append(_wide_stage(node.name, node.op, inputs, results, target, pick))
         else:
             stages.append(_token_stage(node, inputs, results, target, pick))
     return stages, stored
@@ -165,3 +168,22 @@ def _token_stage(
             arrays, shift = op.arrays, (op.shift_x, op.shift_y)
     schedule = picked(pick, tokens.candidates(layer, target), node.name, target)
     return slots.stage([node.name], schedule, grid, layer.pack(schedule.math, arrays, shift), layer.flops)
+
+
+def _wide_stage(
+    name: str, op: WideLayer, inputs: list[Stored], results: list[Stored], target: Target, pick: Picker
+) -> Stage:
+    slots = Slots(results)
+    (*coarse, source), (result, *merged) = map(slots.bind, inputs), slots.results
+    layer = tokens.WideTokenLayer(
+        channels=op.channels,
+        heads=op.heads,
+        is_scored=op.is_scored,
+        source=source,
+        coarse=coarse[0] if coarse else None,
+        result=result,
+        merged=merged[0] if merged else None,
+    )
+    schedule = picked(pick, tokens.wide_candidates(layer, target), name, target)
+    data = layer.pack(schedule.math, op.arrays, op.shifts, applies_gains=not op.is_folded)
+    return slots.stage([name], schedule, results[0].grid, data, layer.flops)

@@ -56,10 +56,10 @@ def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
 
 # Threads, hidden channels and whether products chain, for each width of token.
 _WIDE_ON_MATRIX_UNITS = {
-    32: [(64, 32, 1), (128, 64, 0)],
-    64: [(128, 32, 1), (128, 64, 0)],
-    96: [(256, 64, 0)],
-    128: [(256, 64, 0)],
+    32: [(64, 32, 1), (64, 64, 0)],
+    64: [(64, 32, 1), (128, 64, 0)],
+    96: [(128, 128, 1), (256, 64, 0)],
+    128: [(256, 128, 0)],
     160: [(256, 64, 0)],
 }
 _WIDE_OTHERWISE = [(256, 64, 0), (256, 32, 0), (128, 32, 0)]

@@ -1,4 +1,4 @@
-"""Preset K's layers in the reference, against the golden data."""
+"""Preset K's layers against the golden data, and against PyTorch."""
 
 import hashlib
 from dataclasses import replace
@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 
 import golden_k
-from d4r import reference
+import torch_k_layers
+from d4r import Engine, reference
 from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Input, Node, Sizes
+from d4r.metrics import psnr
 from d4r.networks.preset_k_layers import K_LAYERS, layer_nodes
 from d4r.reference.primitives import wide_attention_weight
 from d4r.testing.random_k_layers import lone_k_layer, random_k_layer
+from d4r.tools.stages import step_through
 
 FRAME = FrameValues(Sizes((256, 256), (256, 256)))
 
@@ -49,6 +52,29 @@ def test_the_whole_network_gives_the_golden_digests(shared):
     results = reference.run(graph, inputs, replace(FRAME, number=1), exact=True, wanted=names)
     digests = [hashlib.sha256((results[name] + 0).astype("<f2").tobytes()).hexdigest() for name in names]
     assert digests == np.load(shared / "golden/k/network.npz")["sha256"].tolist()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["vulkan", "wgpu"])
+def test_kernels_pass_the_golden_gate(shared, backend):
+    for op, inputs, expected in golden_k.layer_cases(shared / "golden/k"):
+        size = inputs["tokens"].shape[1::-1]
+        with Engine(lone_k_layer(op), backend) as engine:
+            (step,) = step_through(engine, FrameValues(Sizes(size, size)), inputs)
+        for actual, golden in zip(step.results.values(), map(np.float32, expected), strict=True):
+            assert psnr(actual, golden, np.abs(golden).max()) >= 58 and np.abs(actual - golden).max() <= 0.06
+
+
+@pytest.mark.full
+def test_the_benchmarks_peer_computes_the_same():
+    import torch
+
+    layers = [replace(random_k_layer(each, is_folded=True), shifts=(0,) * 16) for each in K_LAYERS]
+    graph = Graph([Node("tokens", Input(16, "tokens", "f16")), *layer_nodes(layers, "tokens")])
+    tokens = golden_k.noise(1, 1, 256, 256, 16)
+    expected = reference.run(graph, {"tokens": tokens}, FRAME)[graph.output]
+    actual = torch_k_layers.network(layers, "cpu")(torch.tensor(tokens).half()).float().numpy()
+    assert psnr(actual, expected, np.abs(expected).max()) > 55
 
 
 def test_the_shifts_of_each_level():
