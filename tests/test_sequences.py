@@ -185,6 +185,16 @@ def test_overscan_is_cut_and_missing_pixels_are_zero():
     assert_images(read_frame(depth="z.exr"), depth=np.pad(DEPTH[5:, :-1], ((5, 0), (0, 1))))
 
 
+@pytest.mark.parametrize(("name", "depth"), [("large.bin", None), ("large.exr", "depth.bin")])
+def test_motion_at_output_size_is_known_by_its_size(name, depth):
+    motion = RANDOM.normal(0, 1, (*OUTPUT[::-1], 2)).astype(np.float16)
+    motion.tofile("large.bin")
+    write_exr("large.exr", {"": named("R G", motion)})
+    frame = read_frame(motion=name, depth=depth, motion_scale=[3, -2])
+    np.testing.assert_array_equal(frame["motion"], motion)
+    assert frame["motion_scale"] == (3, -2) and "depth" not in frame
+
+
 def test_a_rendered_region_is_the_frame_if_render_is_its_size():
     write_exr("z.exr", {"": named("Z", DEPTH)}, x=100, y=50, full_width=1920, full_height=1080)
     assert_images(read_frame(depth="z.exr"))
@@ -196,9 +206,9 @@ def test_a_rendered_region_is_the_frame_if_render_is_its_size():
         ({"colour": "c"}, "unknown key `colour`; did you mean `color`"),
         ({"zzz": 1}, "the keys are color, motion"),
         ({"output": OUTPUT}, "`output` belongs at the top level"),
-        ({"mvhi": True}, r"output size \(mvhi\)"),
-        ({"motion": "large.bin"}, r"large.bin has 50688 bytes, but raw `motion` needs 16896 .*\(mvhi\)"),
-        ({"motion": "large.exr"}, r"large.exr is 132×96, but `motion` needs 66×64.*\(mvhi\)"),
+        ({"mvhi": True}, "recognised from its file's size"),
+        ({"motion": "color.bin"}, "33792 bytes, but raw `motion` needs 16896 .* or 50688 at output size"),
+        ({"depth": "large.exr"}, "large.exr is 132×96, but `depth` needs 66×64$"),
         ({"color": "depth.bin"}, r"depth.bin has 16896 bytes, .* needs 33792 \(66×64×4 floats of 16 bits\)$"),
         ({"bits": 32}, 'would fit with "bits": 16'),
         ({"bits": 8}, "`bits` must be 16 or 32, not 8"),

@@ -11,9 +11,10 @@ from d4r.formats import package
 from d4r.graph import Graph, Node, Previous, Sizes
 from d4r.graph.temporal import LEAST_RATIOS, least_ratio
 from d4r.reference import to_unit
+from d4r.runtime import arrays
 from d4r.testing.guard import GuardedBackend
 from d4r.testing.random_presets import random_preset
-from d4r.testing.temporal_suite import assert_all_agree, lone_layer, without_layers
+from d4r.testing.temporal_suite import assert_all_agree, lone_layer, with_large_motion, without_layers
 from d4r.tools.probes import rendered_frame
 from d4r.tools.verify_temporal import judge_frames
 from d4r_vulkan import VulkanBackend
@@ -89,6 +90,62 @@ def test_a_change_of_type_keeps_the_history_on_the_device():
     )
 
 
+@pytest.mark.parametrize("letter", "ML")
+def test_one_vector_everywhere_gives_the_same_frame_at_either_size(letter):
+    nodes = [
+        replace(node, op=replace(node.op, preset=letter)) if node.name == "reconstruction" else node
+        for node in MODEL.graph.nodes
+    ]
+    settings = {"motion_scale": (2, -1), "motion_offset": (0.25, 0)}
+    small = FRAMES[1] | settings | {"motion": np.full((64, 64, 2), (0.5, 1.25), np.float16)}
+    large = small | {"motion": np.full((96, 128, 2), (0.5, 1.25), np.float16), "motion_scale": (4, -1.5)}
+    with d4r.Engine(replace(MODEL, graph=Graph(nodes)), "cpu", output_size=(128, 96)) as engine:
+        engine.run(**FRAMES[0])
+        state, expected = engine.save_state(), engine.run(**small)
+        engine.restore_state(state)
+        np.testing.assert_allclose(engine.run(**large | {"depth": None}), expected, rtol=0.01, atol=1e-4)
+
+
+def test_at_equal_sizes_motion_without_a_depth_is_at_output_size():
+    with d4r.Engine(MODEL, "cpu", output_size=(64, 64)) as engine:
+        assert list(engine.prepare(values=FRAMES[0]).inputs) == ["color", "motion", "depth"]
+        assert list(engine.prepare(values=FRAMES[0] | {"depth": None}).inputs) == ["color", "motion"]
+
+
+def test_a_stream_of_changing_sizes_takes_no_more_memory(monkeypatch):
+    blocks, backend = [], GuardedBackend(VulkanBackend())
+    monkeypatch.setattr(arrays, "Block", lambda *each, make=arrays.Block: blocks.append(1) or make(*each))
+    sizes = [(64, 64)] * 2 + [(80, 66)] * 8 + [(64 + 3 * step, 100 - step) for step in range(6)]
+    frames = [rendered_frame(*size, 0) for size in sizes]
+    with d4r.Engine(MODEL, backend) as engine:
+        sums = [each.sum(dtype=float) for each in engine.stream(frames[:10])]
+        before = backend.allocations, len(blocks)
+        sums = [each.sum(dtype=float) for each in engine.stream(frames[10:])]
+        assert (backend.allocations, len(blocks)) == before
+        engine.restore_state(replace(state := engine.save_state(), last=replace(state.last, number=9)))
+        assert sums == [engine.run(**frame).sum(dtype=float) for frame in frames[10:]]
+
+
+def test_the_history_outlasts_other_buffers():
+    """Here the buffers grow for a frame that is only checked, and then motion of the other size comes."""
+    frames = [*FRAMES[:2], with_large_motion(FRAMES[2], (128, 128))]
+    with d4r.Engine(MODEL, "vulkan") as engine:
+        engine.run(**frames[0])
+        engine.check(engine.prepare(values=rendered_frame(70, 64, 0)))
+        result = list(engine.stream(frames[1:]))[1]
+    np.testing.assert_array_equal(result, run_all(frames)[2])
+
+
+def test_the_buffers_grow_only_as_far_as_the_budget_allows():
+    backend, larger = GuardedBackend(VulkanBackend()), rendered_frame(70, 64, 0)
+    with d4r.Engine(MODEL, "vulkan", output_size=(128, 128)) as engine:
+        budget = engine.compile(engine.prepare(values=larger)).device_bytes
+    with d4r.Engine(MODEL, backend, memory=budget) as engine:
+        engine.run(**FRAMES[0])
+        engine.run(**larger)
+    assert backend.peak_bytes == budget
+
+
 def test_a_new_render_size_resets_and_keeps_the_output_size():
     larger = rendered_frame(90, 70, 1)
     changed = run_all([FRAMES[0], larger], "cpu")[1]
@@ -103,7 +160,8 @@ def test_a_new_render_size_resets_and_keeps_the_output_size():
     ("change", "message"),
     [
         ({"motion": None}, "needs `motion`"),
-        ({"motion": np.zeros((128, 128, 2), np.float32)}, r"output's size \(mvhi\)"),
+        ({"motion": np.zeros((128, 64, 2), np.float32)}, "64×64×2, like the colour, or 128×128×2, like"),
+        ({"depth": None}, "only motion at the output's size needs none"),
         ({"motion": np.zeros((64, 64, 2), np.uint8)}, "array of floats, and was given uint8"),
         ({"depth": np.zeros((64, 63), np.float32)}, "`depth` must be 64×64"),
         ({"color": np.zeros((64, 64), np.float32)}, "H×W×3 or H×W×4"),

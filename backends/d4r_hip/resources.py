@@ -32,6 +32,9 @@ class HipStaging(Owner, Staging):
     def mapped(self) -> AbstractContextManager[memoryview]:
         return nullcontext(memoryview((ctypes.c_char * self.size).from_address(self.address)).cast("B"))
 
+    def first(self, size: int) -> Staging:
+        return Part(self, self.address, size, self.is_on_device)
+
 
 class HipMemory(Memory):
     address: int
@@ -48,7 +51,7 @@ class HipMemory(Memory):
 class Part(Staging):
     """A part is a range of some memory, which it keeps alive."""
 
-    memory: Memory
+    memory: Memory | Staging
     address: int
     size: int
     is_on_device: bool

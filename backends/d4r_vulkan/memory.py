@@ -95,9 +95,12 @@ class VulkanStaging(Allocation, Staging):
     def mapped(self) -> AbstractContextManager[memoryview]:
         return nullcontext(self._bytes)
 
+    def first(self, size: int) -> Staging:
+        return Part(self, 0, size)
+
 
 class Part(Staging):
-    """Some bytes of a buffer on others' memory."""
+    """Some bytes of staging memory, or of a buffer on others' memory."""
 
     def __init__(self, whole: Allocation, offset: int, size: int) -> None:
         self.handle, self.offset, self.size, self.is_external = whole.handle, offset, size, whole.is_external

@@ -4,6 +4,7 @@ import mmap
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import cast
 
 from d4r.device.contract import (
@@ -52,9 +53,26 @@ class _Staging(_Remote, Staging):
     def mapped(self) -> AbstractContextManager[memoryview]:
         return nullcontext(memoryview(self._memory))
 
+    def first(self, size: int) -> Staging:
+        return _Start(self.number, size)
+
     def close(self) -> None:
         vars(self).pop("_memory", None)  # It is unmapped when its last view has gone.
         super().close()
+
+
+@dataclass(eq=False)
+class _Start(Staging):
+    """The first bytes of some staging memory."""
+
+    number: int
+    size: int
+
+    def mapped(self) -> AbstractContextManager[memoryview]:
+        raise TypeError("a part of staging memory cannot be mapped")
+
+    def close(self) -> None:
+        """Leave the bytes alone, since they belong to the whole."""
 
 
 class _Recording(_Remote, Recording):
@@ -76,8 +94,11 @@ def _number(resource: Resource) -> int:
 
 
 def _encode(command: Command) -> tuple[object, ...]:
-    if isinstance(command, Upload | Download):
-        return "upload" if isinstance(command, Upload) else "download", *map(_number, command)
+    if isinstance(command, Upload):
+        size = command.staging.size if isinstance(command.staging, _Start) else None
+        return "upload", *map(_number, command), size
+    if isinstance(command, Download):
+        return "download", *map(_number, command)
     bindings = [(_number(buffer), int(offset), int(size)) for buffer, offset, size in command.bindings]
     return "launch", _number(command.program), bindings, tuple(map(int, command.grid))
 

@@ -74,8 +74,8 @@ class _Recording:
         launches = 0
         for command in commands:
             match command:
-                case "upload", staging, buffer:
-                    self._steps.append(("upload", objects[staging], objects[buffer]))
+                case "upload", staging, buffer, size:
+                    self._steps.append(("upload", objects[staging], objects[buffer], size))
                 case "download", buffer, staging:
                     readback = _allocate(device, len(objects[staging]), "MAP_READ|COPY_DST")
                     self._readbacks.append((readback, objects[staging]))
@@ -101,7 +101,7 @@ class _Recording:
                 if encoder:  # A write would overtake the commands that are not yet submitted.
                     queue.submit([encoder.finish()])
                     encoder = None
-                queue.write_buffer(step[2], 0, step[1])
+                queue.write_buffer(step[2], 0, step[1], 0, step[3])
                 continue
             encoder = encoder or self._device.create_command_encoder()
             match step:

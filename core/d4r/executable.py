@@ -6,6 +6,7 @@ Buffers and shaders are referred to by their places in the executable's lists. P
 import json
 import math
 import zipfile
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import cached_property
 from pathlib import Path
@@ -141,6 +142,13 @@ class Executable:
     def device_bytes(self) -> int:
         """It takes so much memory with one frame in flight."""
         return sum(each.size for each in self.buffers)
+
+    @cached_property
+    def layout(self) -> Hashable:
+        """Executables of one layout can take turns in the same buffers. Only those with state share one."""
+        if not self.twins:
+            return self
+        return tuple(each[:2] if each.role == "constants" else each for each in self.buffers)
 
     @cached_property
     def roles(self) -> dict[Role, int]:

@@ -17,6 +17,7 @@ _FIELDS = {
     **dict.fromkeys(("jitter", "previous_jitter", "motion_scale", "motion_offset"), "2f"),
     **{"ratio": "2f", "inverse_ratio": "2f", "reconstruction_steps": "2i", "output_steps": "2i"},
     **{"reconstruction_rest": "2f", "depth_inverted": "I4x"},
+    **{"given_motion_scale": "2f", "output_ratio": "2f", "inverse_reconstruction": "2f8x"},
 }
 _LAYOUT = struct.Struct("<" + "".join(_FIELDS.values()))
 
@@ -56,6 +57,7 @@ def pack_frame(
         *(*ratio, 1 / ratio[0], 1 / ratio[1]),
         *map(math.floor, steps),
         *(steps[0] % 1, steps[1] % 1, depth_inverted),
+        *(*motion_scale, output[0] / render[0], output[1] / render[1], 1 / large[0], 1 / large[1]),
     )
     return (fixed + struct.pack(f"<{len(values)}f", *values)).ljust(frame_bytes(len(values)), b"\0")
 
@@ -84,6 +86,9 @@ class _Frame:
     output_steps = property(lambda _: _pair(5, 2).bits_as(i32))
     reconstruction_rest = property(lambda _: _pair(6, 0).bits_as(f32))
     depth_inverted = property(lambda _: _BUFFER[6][2].equals(1))
+    given_motion_scale = property(lambda _: _pair(7, 0).bits_as(f32), doc="It gives the motion's pixels.")
+    output_ratio = property(lambda _: _pair(7, 2).bits_as(f32), doc="It is output over render size.")
+    inverse_reconstruction = property(lambda _: _pair(8, 0).bits_as(f32))
 
     def value(self, place: int) -> Value:
         """Read one of the graph's named values."""

@@ -1,6 +1,6 @@
 """How arrays lie in buffers, and which buffers can be used again once their contents have been read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,6 +93,16 @@ class View(NamedTuple):
         if self.need.role != "input" or (self._is_in_order and self.pitch == self.size[0]):
             return Port(name, self.element, (self.size[1], self.pitch, self.channels), buffer, self.offset)
         return Port(name, self.element, (self.span,), buffer)
+
+
+def assign_like(
+    numbers: Mapping[Need, int], buffers: Sequence[Allocation]
+) -> tuple[dict[Need, int], tuple[Allocation, ...]]:
+    """Put the needs into these buffers of another executable. Only one that is too small grows."""
+    grown = list(buffers)
+    for need, number in numbers.items():
+        grown[number] = Allocation(need.role, max(grown[number].size, need.size), need.content)
+    return dict(numbers), tuple(grown)
 
 
 def assign(uses: Sequence[Sequence[Need]]) -> tuple[dict[Need, int], tuple[Allocation, ...]]:

@@ -41,11 +41,15 @@ class Compiler:
         limits: Limits,
         tile: int | None = None,
         host_bytes: float = math.inf,
+        like: Executable | None = None,
     ) -> Executable:
-        """Cut the frame as little as the limits allow, and into tiles of at most `tile` pixels a side."""
+        """Cut the frame as little as the limits allow, and into tiles of at most `tile` pixels a side.
+
+        A temporal frame keeps the buffers of `like`, an executable for the same arrays at another size.
+        """
 
         def build(tiling: Tiling) -> tuple[Executable, Limits]:
-            executable = link(plan, signature, tiling, self.target, self.code.shader, limits.flops)
+            executable = link(plan, signature, tiling, self.target, self.code.shader, limits.flops, like)
             dispatches = [
                 each for segment in executable.segments for batch in segment.batches for each in batch
             ]

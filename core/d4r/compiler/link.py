@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4r.compiler.buffers import Need, View, assign
+from d4r.compiler.buffers import Need, View, assign, assign_like
 from d4r.compiler.plan import BINDING_ALIGNMENT, Placed, Plan, Stage, Stored, packed
 from d4r.compiler.signature import ArraySpec, Signature
 from d4r.compiler.tiling import Cut, Part, Tiling
@@ -60,8 +60,10 @@ def link(
     target: Target,
     shader: Callable[[Kernel], Shader],
     batch_flops: float,
+    like: Executable | None = None,
 ) -> Executable:
-    return _Linker(plan, signature, tiling, target).executable(shader, batch_flops)
+    """It has the buffers of `like`, if that does the same at another size."""
+    return _Linker(plan, signature, tiling, target).executable(shader, batch_flops, like)
 
 
 def _block(entries: Iterable[Sequence[int]]) -> bytes:
@@ -238,10 +240,16 @@ class _Linker:
         label = f"copy {'in' if is_read else 'out'} {stored.name}"
         return _Launch(label, schedule.kernel, {"source": source.need, "result": result.need}, grid, sizes)
 
-    def executable(self, shader: Callable[[Kernel], Shader], batch_flops: float) -> Executable:
+    def executable(
+        self, shader: Callable[[Kernel], Shader], batch_flops: float, like: Executable | None
+    ) -> Executable:
         plan, drafts = self._plan, self._drafts
         _bind_sizes(drafts)
-        numbers, buffers = assign(list(self._moments()))
+        moments = list(self._moments())
+        if like and (known := self._numbers_in(like)).keys() == {need for each in moments for need in each}:
+            numbers, buffers = assign_like(known, like.buffers)
+        else:
+            numbers, buffers = assign(moments)
         kernels = plan.kernels | {each.kernel.key: each.kernel for draft in drafts for each in draft.launches}
         shaders = {key: number for number, key in enumerate(kernels)}
 
@@ -280,6 +288,19 @@ class _Linker:
             watched=tuple(each.name for each in self._watched),
             can_resume=all(view.need.role == "input" for view in self._homes.values()),
         )
+
+    def _numbers_in(self, other: Executable) -> dict[Need, int]:
+        """Return the buffer that another executable has for each need, if it has the same launches."""
+        launches = [each for draft in self._drafts for each in draft.launches]
+        theirs = [each for segment in other.segments for batch in segment.batches for each in batch]
+        outline = [(each.label, len(each.kernel.buffers)) for each in launches]
+        if outline != [(each.label, len(each.bindings)) for each in theirs]:
+            return {}
+        return {
+            need: bound.buffer
+            for launch, dispatch in zip(launches, theirs, strict=True)
+            for (need, _, _), bound in zip(launch.ranges, dispatch.bindings, strict=True)
+        }
 
     def _moments(self) -> Iterator[list[Need]]:
         """Yield the needs of each moment in a frame.

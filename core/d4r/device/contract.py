@@ -63,6 +63,10 @@ class Staging(Resource):
     def mapped(self) -> AbstractContextManager[memoryview]:
         """Give its bytes, to fill before an upload is submitted, or to read once a download has ended."""
 
+    def first(self, size: int) -> "Staging":
+        """Return at least its first bytes, for a shorter `Upload`. That part is never mapped or closed."""
+        return self
+
 
 class Memory(Resource):
     """Memory that others use too, and that the device copies from or to where it lies."""

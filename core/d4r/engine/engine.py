@@ -30,7 +30,7 @@ from d4r.graph.output_size import Sizing
 from d4r.model import Model
 from d4r.networks.light import Light
 from d4r.runtime import dlpack
-from d4r.runtime.arrays import Pool, copy
+from d4r.runtime.arrays import Pool
 
 Tag = TypeVar("Tag")
 Result = TypeVar("Result")
@@ -150,8 +150,9 @@ class Engine:
 
         It has the picture's type, and goes into `out` if that is given. A DLPack tensor on the engine's card
         gives a result there. A temporal model also takes `motion`, `depth`, `jitter`, `reset`,
-        `motion_scale`, `motion_offset` and `depth_inverted`. CNN2 takes `depth`. Effects take `t`,
-        `frame_num`, their named values, and `other`, the picture to blend with.
+        `motion_scale`, `motion_offset` and `depth_inverted`. Motion may have the output's size, and then
+        needs no depth. CNN2 takes `depth`. Effects take `t`, `frame_num`,
+        their named values, and `other`, the picture to blend with.
         """
         frame = self.prepare(image, values, out=out)
         frame.is_alone = True
@@ -170,10 +171,7 @@ class Engine:
                 image, values = (None, given) if isinstance(given, Mapping) else (given, {})
                 frame = self.prepare(image, values, count=count)
                 # The user may reuse the arrays, and the frame may have to be run again.
-                for name, array in frame.inputs.items():
-                    if isinstance(array, np.ndarray):
-                        frame.inputs[name] = kept = self._pool.allocate(array.shape, array.dtype)
-                        copy(kept, array)
+                self._framer.keep_inputs(frame)
                 yield frame, frame
 
         return (frame.result() for frame in self.pipeline(prepared()))

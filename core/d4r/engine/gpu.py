@@ -14,19 +14,19 @@ from d4r.device.contract import DeviceInfo, Interop
 from d4r.device.selection import Choice
 from d4r.engine.executor import HOST_BYTES, DeviceExecutor, StageResult
 from d4r.engine.frames import Frame
+from d4r.engine.room import Room
 from d4r.errors import DeviceError, InputError
 from d4r.executable import Executable
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.ops import Floats
 from d4r.runtime.dlpack import DeviceArray
-from d4r.runtime.instance import Instance
+from d4r.runtime.instance import MOST_EXECUTABLES, Instance
 from d4r.runtime.job import Job
 from d4r.runtime.runner import Runner
 from d4r_kernels.frame import pack_frame
 
 _LARGEST_BUFFER = 1 << 31
 """Kernels count bytes in a u32."""
-_MOST_EXECUTABLES = 16
 _SLOTS = 3
 """One frame is uploaded while one is computed and one is downloaded. The host prepares a fourth meanwhile."""
 _SHARED_SLOTS, _LIGHT_FLOPS = 6, 1e11
@@ -61,6 +61,7 @@ class GpuExecutor(DeviceExecutor):
         self._tuned = CacheEntry("tuned, form 1", self.backend, self.name, choice.info.driver)
         self.compiler.code.tuned = self.read_tuned()
         self._executables: dict[tuple[Signature, Precision], tuple[Plan, Executable]] = {}
+        self._room, self._has_grown = Room(self.compiler), False
         self._lock = threading.RLock()
         """With several devices, frames are checked in one thread and run in another."""
         self._budget = self._granted = self._needed = math.inf
@@ -104,8 +105,14 @@ class GpuExecutor(DeviceExecutor):
             return found
         with self._lock:
             plan = self.compiler.plan(signature.graph, frame.precision, signature.io, signature.wide)
-            found = plan, self.compiler.compile(plan, signature, self._limits(), self._tile, HOST_BYTES)
-            self._executables = dict([*self._executables.items(), (key, found)][-_MOST_EXECUTABLES:])
+            if signature.graph.state:
+                before = self._room.size
+                found = plan, self._room.compile(plan, signature, self._limits())
+                if before not in (None, self._room.size):
+                    self._executables, self._has_grown = {}, True
+            else:
+                found = plan, self.compiler.compile(plan, signature, self._limits(), self._tile, HOST_BYTES)
+            self._executables = dict([*self._executables.items(), (key, found)][-MOST_EXECUTABLES:])
             return found
 
     def start(self, frame: Frame, job: Job) -> None:
@@ -119,6 +126,12 @@ class GpuExecutor(DeviceExecutor):
                 self.depth = 1 + (
                     _SHARED_SLOTS if is_light and isinstance(frame.out, DeviceArray) else _SLOTS
                 )
+                if executable.twins and not (frame.values.reset or self.runner.keeps_state_for(executable)):
+                    self.runner.finish()
+                    self._given_state = self.read_state()
+            if self._has_grown:
+                self.runner.unload()
+                self._has_grown = False
             if self._given_state and not frame.values.reset:
                 self.runner.finish()
                 _write(self.runner.load(executable), plan, self._given_state, parity)
@@ -147,6 +160,7 @@ class GpuExecutor(DeviceExecutor):
 
     def shrink(self) -> None:
         self._granted, self._executables = min(self._granted, self._needed / 2), {}
+        self._room = Room(self.compiler, grows_ahead=False)
 
     def forget_shortage(self) -> None:
         self._granted, self._executables = math.inf, {}

@@ -1,7 +1,7 @@
 """Checks the arrays that users hand in, and makes frames of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,19 @@ from d4r.compiler.ends import PLANES_IN, PLANES_OUT, Ends, with_ends
 from d4r.engine.frames import Frame, Planes
 from d4r.engine.history import History
 from d4r.engine.mending import mended
+from d4r.engine.room import room_for
 from d4r.engine.variants import Variants
 from d4r.errors import InputError
 from d4r.graph import Cnn2Layer, FrameValues, Graph, Sizes
+from d4r.graph.motion import with_motion_at_output_size
 from d4r.graph.output_size import Sizing
+from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
 from d4r.model import Model
 from d4r.networks.effects import OTHER
 from d4r.networks.light import Light
 from d4r.reference import to_unit
-from d4r.runtime.arrays import Pool
+from d4r.runtime.arrays import Pool, copy
 from d4r.runtime.dlpack import DeviceArray
 from d4r.runtime.job import Array
 
@@ -43,6 +46,21 @@ class Framer:
         self._with_ends: Callable[[Graph, Ends], Graph] = cache(with_ends)
         self._outline = lru_cache(self._outline_of)
         self._variants = Variants(model)
+        self._room: Size | None = None
+
+    def keep_inputs(self, frame: Frame) -> None:
+        """Give a frame copies of its arrays on the host. All render sizes take turns in the same blocks."""
+        graph, sizes = frame.signature.graph, frame.signature.sizes
+        if graph.is_temporal:
+            self._room = room_for(sizes, self._room)
+        for name, array in frame.inputs.items():
+            if isinstance(array, np.ndarray):
+                width, height = (
+                    graph.shapes[name].grid.size(Sizes(self._room, sizes.output)) if self._room else (0, 0)
+                )
+                room = width * height * array[0, 0].nbytes
+                frame.inputs[name] = kept = self._pool.allocate(array.shape, array.dtype, room)
+                copy(kept, array)
 
     def of_picture(
         self,
@@ -125,6 +143,10 @@ class Framer:
         frame.is_deep = source.yuv.bits > _DEEPEST_FOR_F16 and not source.yuv.is_float
         return frame
 
+    @cached_property
+    def _graph_for_large_motion(self) -> Graph:
+        return with_motion_at_output_size(self._graph)
+
     def of_rendering(
         self, color: object, given: Mapping[str, Any], named: Mapping[str, float], out: object
     ) -> Frame:
@@ -137,9 +159,10 @@ class Framer:
             raise InputError(f"the colour must be H×W×3 or H×W×4, but its shape is {picture.shape}")
         height, width, channels = picture.shape
         values = self._history.values_of((width, height), given, named)
-        inputs = {"color": _known(picture)} | {
-            name: _guide(name, given, values.sizes) for name in _TEMPORAL_IMAGES[1:]
-        }
+        if _has_large_motion(given, values.sizes):
+            graph = self._graph_for_large_motion
+        guides = {name: _guide(name, given, values.sizes) for name in graph.inputs[1:]}
+        inputs = {"color": _known(picture)} | guides
         size = values.sizes.output[::-1]
         shape, dtype = (size, np.dtype(np.uint32)) if self._packs else ((*size, channels), picture.dtype)
         result = self._result(picture, shape, dtype, out)
@@ -238,15 +261,24 @@ def _checked_extra(name: str, given: object, wanted: tuple[int, int, int]) -> Ar
     return _finite(picture)
 
 
+def _has_large_motion(given: Mapping[str, Any], sizes: Sizes) -> bool:
+    """Say whether the motion is at output size. If both sizes are equal, it is so only without a depth."""
+    has_that_size = getattr(given.get("motion"), "shape", ())[:2] == sizes.output[::-1]
+    return has_that_size and (sizes.input != sizes.output or given.get("depth") is None)
+
+
 def _guide(name: str, values: Mapping[str, Any], sizes: Sizes) -> Array:
     given, channels = values.get(name), IMAGES[name].channels
     (width, height), wanted = sizes.input, (*sizes.input[::-1], channels)
     if not isinstance(given, _ARRAYS) or given.dtype.kind not in ("fu" if name == "depth" else "f"):
         found = getattr(given, "dtype", type(given).__name__)
-        raise InputError(f"a temporal model needs `{name}`, an array of floats, and was given {found}")
-    if name == "motion" and given.shape == (*sizes.output[::-1], 2) != wanted:
-        raise InputError("motion at the output's size (mvhi) is not supported; give it at the render size")
-    if given.shape not in (wanted, wanted[:2] if channels == 1 else wanted):
-        shape = f"{height}×{width}" + (f"×{channels}" if channels > 1 else "")
-        raise InputError(f"`{name}` must be {shape}, like the colour, but its shape is {given.shape}")
+        unless = "; only motion at the output's size needs none" * (name == "depth" and given is None)
+        raise InputError(
+            f"a temporal model needs `{name}`, an array of floats, and was given {found}{unless}"
+        )
+    large = (*sizes.output[::-1], channels)
+    if given.shape not in (wanted, large if name == "motion" else wanted[:2]):
+        shape = f"{height}×{width}" + (f"×{channels}" if channels > 1 else "") + ", like the colour"
+        shape += f", or {large[0]}×{large[1]}×{channels}, like the output" * (name == "motion")
+        raise InputError(f"`{name}` must be {shape}, but its shape is {given.shape}")
     return _known(given)

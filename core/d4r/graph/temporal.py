@@ -49,6 +49,9 @@ IMAGES = {
 """The stages pass on these images, by role. The role `previous_NAME` is the last frame's NAME."""
 
 
+MOTION_AT_OUTPUT_SIZE = _image(2, "output", None)
+
+
 def _check_constants(op: Op, *names: str) -> None:
     for name in names:
         value = getattr(op, name)
@@ -93,6 +96,24 @@ class ExposedStage(TemporalStage):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class MotionStage(TemporalStage):
+    """A stage that follows the motion, which a frame may give at either size."""
+
+    motion_at_output_size: bool = False
+    """The choice is a frame's, so a model has False. `with_motion_at_output_size` makes the other graph."""
+
+    def _by_motion(self, at_render_size: tuple[str, ...] = ("motion", "depth")) -> tuple[str, ...]:
+        """Return these roles, unless the motion has the output's size. Then it is read alone."""
+        check_choice("motion_at_output_size", self.motion_at_output_size, (True, False))
+        return ("motion",) if self.motion_at_output_size else at_render_size
+
+    def _accepts(self, role: str, shape: Shape) -> bool:
+        if role == "motion" and self.motion_at_output_size:
+            return shape == MOTION_AT_OUTPUT_SIZE
+        return super()._accepts(role, shape)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Exposure(TemporalStage):
     """The factor that brings the frame's mean luminance to a fixed level."""
 
@@ -107,7 +128,7 @@ class Exposure(TemporalStage):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class InputFeatures(ExposedStage):
+class InputFeatures(ExposedStage, MotionStage):
     """32 dithered FP8 features for each position of the padded grid, and the three motion candidates."""
 
     kind = "input_features"
@@ -121,7 +142,7 @@ class InputFeatures(ExposedStage):
     @property
     def roles(self) -> tuple[str, ...]:
         state = ("previous_far", "previous_half", "previous_feature")
-        return ("color", "motion", "depth", *state, *self._if_hdr("exposure", "previous_exposure"))
+        return ("color", *self._by_motion(), *state, *self._if_hdr("exposure", "previous_exposure"))
 
     def _outputs(self) -> dict[str, Shape]:
         check_shape("dither", self.dither, 8, 16, 16)
@@ -179,7 +200,7 @@ class Heads(TemporalStage):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Reconstruct(ExposedStage):
+class Reconstruct(ExposedStage, MotionStage):
     """Blends the frame with the history, at 1.5 times the output's size."""
 
     kind = "reconstruct"
@@ -188,7 +209,7 @@ class Reconstruct(ExposedStage):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        guides = ("gates", "mix", "shape", "far", "near", "own")
+        guides = ("gates", "mix", "shape", *self._by_motion(("far", "near", "own")))
         return ("color", *guides, "previous_history", *self._if_hdr("exposure", "previous_exposure"))
 
     def _outputs(self) -> dict[str, Shape]:

@@ -32,7 +32,6 @@ _FRAME_KEYS = (
     *("render", "bits", "jitter", "motion_scale", "motion_offset", "depth_inverted", "reset"),
     *(*_UNUSED_FACTORS, "sharpness"),
 )
-_NO_MVHI = "motion at output size (mvhi) is not supported; supply it at render size"
 _EXR_NAME = re.compile(r"(.*?\.exr)(?:#(.*))?", re.IGNORECASE | re.DOTALL)
 
 _Image = RawImage | ExrImage
@@ -40,7 +39,7 @@ _Image = RawImage | ExrImage
 
 @dataclass(frozen=True)
 class _Frame:
-    render: Size
+    sizes: dict[str, Size]
     images: dict[str, _Image]
     settings: dict[str, Any]
 
@@ -61,14 +60,20 @@ class Sequence:
 
     def frames(self) -> Generator[dict[str, Any], None, None]:
         """Yield each frame as the keywords of `Engine.run`. The next few are read in the background."""
-        pixels = max(frame.render[0] * frame.render[1] for frame in self._frames)
+        pixels = max(width * height for frame in self._frames for width, height in frame.sizes.values())
         return overlapped(self._read, range(len(self)), lambda _: pixels * _PIXEL_BYTES)
 
     def _read(self, number: int) -> dict[str, Any]:
         frame = self._frames[number]
         with _reading(f"{self.path}, frame {number}"):
-            arrays = {role: image.read(frame.render) for role, image in frame.images.items()}
-        return arrays | {"depth": arrays["depth"][..., 0]} | frame.settings
+            arrays = {
+                role: image.read(frame.sizes[role])
+                for role, image in frame.images.items()
+                if role in frame.sizes
+            }
+        if "depth" in arrays:
+            arrays["depth"] = arrays["depth"][..., 0]
+        return arrays | frame.settings
 
 
 def read_sequence(path: Path) -> Sequence:
@@ -127,7 +132,9 @@ def _check_keys(entry: Any, known: tuple[str, ...], required: tuple[str, ...]) -
         if key in known:
             continue
         if key == "mvhi":
-            raise InputError(_NO_MVHI)
+            raise InputError(
+                "there is no key `mvhi`: motion at output size is recognised from its file's size"
+            )
         if key in _TOP_KEYS + _FRAME_KEYS:
             raise InputError(f"`{key}` belongs {'at the top level' if key in _TOP_KEYS else 'in each frame'}")
         nearest = difflib.get_close_matches(key[:40].lower(), known, 1, cutoff=0.5)
@@ -173,7 +180,7 @@ def _flag(entry: dict[str, Any], key: str, *, default: bool) -> bool:
 
 
 def _frame(entry: Any, folder: Path, output: Size, *, is_first: bool) -> _Frame:
-    _check_keys(entry, _FRAME_KEYS, required=_ROLES)
+    _check_keys(entry, _FRAME_KEYS, required=_ROLES[:2])
     if entry.get("bits", 16) not in (16, 32):
         raise _wrong(entry, "bits", "16 or 32")
     for key in _UNUSED_FACTORS:
@@ -182,27 +189,34 @@ def _frame(entry: Any, folder: Path, output: Size, *, is_first: bool) -> _Frame:
     if not _is_number(entry.get("sharpness", 0)):
         raise _wrong(entry, "sharpness", "a finite number")
 
-    images = {role: _image(entry, role, folder) for role in _ROLES}
+    images = {role: _image(entry, role, folder) for role in _ROLES if role in entry}
     _check_distinct(images)
     render = _render_size(entry, images, output)
-    for role, image in images.items():
-        if not image.covers(render):
-            raise InputError(_misfit(image, role, render, output))
+    sizes = dict.fromkeys(images, render)
+    if images["motion"].covers(output) and not ("depth" in images and images["motion"].covers(render)):
+        sizes = {"color": render, "motion": output}  # The depth is not read.
+    for role, size in sizes.items():
+        if not images[role].covers(size):
+            raise InputError(_misfit(images[role], role, size, output))
+    if sizes["motion"] != output and "depth" not in images:
+        raise InputError("the key `depth` is missing; only motion at output size needs none")
 
     reset = _flag(entry, "reset", default=is_first)
     if is_first and not reset:
         raise InputError("the first frame has no history, so its `reset` must be true or left out")
-    # The file's scale leads to output pixels, and the engine's to render pixels.
+    # The file's scale leads to output pixels, and the engine's to those of the motion's image.
     scale = _pair(entry, "motion_scale", "[x, y], finite numbers within ±1e9")
-    to_render = (scale[0] * render[0] / output[0], scale[1] * render[1] / output[1])
+    to_own = tuple(
+        each * own / whole for each, own, whole in zip(scale, sizes["motion"], output, strict=True)
+    )
     settings = {
         "jitter": _pair(entry, "jitter", "[x, y] in render pixels, from -0.5 to 0.5", 0.5),
         "reset": reset,
-        "motion_scale": to_render if any(scale) else (1.0, 1.0),
+        "motion_scale": to_own if any(scale) else (1.0, 1.0),
         "motion_offset": _pair(entry, "motion_offset", "[x, y], finite numbers within ±1e9"),
         "depth_inverted": _flag(entry, "depth_inverted", default=True),
     }
-    return _Frame(render, images, settings)
+    return _Frame(sizes, images, settings)
 
 
 def _image(entry: dict[str, Any], role: str, folder: Path) -> _Image:
@@ -234,7 +248,9 @@ def _check_distinct(images: dict[str, _Image]) -> None:
 
 
 def _render_size(entry: dict[str, Any], images: dict[str, _Image], output: Size) -> Size:
-    exr = next((image for image in images.values() if isinstance(image, ExrImage)), None)
+    exrs = {role: image for role, image in images.items() if isinstance(image, ExrImage)}
+    # Motion may have the output's size, so it is the last to be asked.
+    exr = exrs.get("color") or exrs.get("depth") or exrs.get("motion")
     if "render" in entry:
         render, origin = _size(entry, "render"), "`render`"
     elif exr:
@@ -257,10 +273,12 @@ def _misfit(image: _Image, role: str, render: Size, output: Size) -> str:
             f"{image.path} has {image.path.stat().st_size} bytes, but raw `{role}` needs "
             f"{image.length(render)} ({_spelled(render)}×{image.channels} floats of {image.bits} bits)"
         )
-    if role == "motion" and image.covers(output):
-        return f"{message}; {_NO_MVHI}"
+    sizes = [render]
+    if role == "motion" and render != output:
+        large = _spelled(output) if isinstance(image, ExrImage) else image.length(output)
+        message, sizes = f"{message}, or {large} at output size", [render, output]
     if isinstance(image, RawImage) and role != "depth":
         other = replace(image, bits=16 if image.bits == 32 else 32)
-        if other.covers(render):
+        if any(map(other.covers, sizes)):
             return f'{message}; it would fit with "bits": {other.bits}'
     return message

@@ -132,7 +132,10 @@ class Preset:
 
         if hdr:
             add("exposure", Exposure())
-        change = {"change_scale": constants.change_scale, "change_gain": constants.change_gain}
+        change: dict[str, Any] = {
+            "change_scale": constants.change_scale,
+            "change_gain": constants.change_gain,
+        }
         add("features", InputFeatures(hdr=hdr, dither=self.dither, border=2 * (letter == "L"), **change))
         tokens = "features"
         skips: list[str] = []

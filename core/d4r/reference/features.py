@@ -31,7 +31,8 @@ class _Stage:
         self._op, self._frame, self._light = op, frame, Light.of(images, frame)
         self._render, self._large = frame.sizes.input, GRIDS["reconstruction"].size(frame.sizes)
         self._color = Texture(images["color"][..., :3])
-        self._motion, self._depth = Texture(images["motion"]), Texture(images["depth"])
+        self._motion = Texture(images["motion"])
+        self._depth = None if op.motion_at_output_size else Texture(images["depth"])
         self._far, self._half, self._feature = (
             Texture(images[f"previous_{role}"]) for role in ("far", "half", "feature")
         )
@@ -39,7 +40,9 @@ class _Stage:
     def band(self, x: bands.Indices, y: bands.Indices) -> list[Floats]:
         """Compute features and motion candidates at these columns and rows of the padded grid."""
         centre = centres(*map(bands.reflect, (x, y), self._render))
-        far, near, own = (self._motion_at(place) for place in (*self._depth_extremes(centre), centre))
+        far, near, own = (
+            self._motion.motion(at, self._frame, self._large) for at in self._candidates(centre)
+        )
         page = self._op.dither[self._frame.number % 8].astype(np.uint16)
         noise = page[np.abs(y)[:, None] % 16, np.abs(x) % 16] >> 9
         features = np.zeros((len(y), len(x), _WIDTH), np.float32)
@@ -47,8 +50,14 @@ class _Stage:
             features[..., slots] = channels_last(dithered_fp8(values, noise))
         return [features, *(stored(channels_last(motion), "f16") for motion in (far, near, own))]
 
-    def _depth_extremes(self, centre: Doubles) -> tuple[Doubles, Doubles]:
-        """Find the farthest and the nearest of 3×3 pixels. Among equals the first visited stays."""
+    def _candidates(self, centre: Doubles) -> tuple[Reals, ...]:
+        """Find the farthest and the nearest of 3×3 pixels, and the pixel itself, in the motion's image.
+
+        Among equal depths the first visited stays.
+        """
+        if self._depth is None:  # Positions often lie on a texel's edge, so the roundings of f32 matter.
+            ratio = pair(self._motion.size) / pair(self._render)
+            return ((centre - pair(self._frame.jitter)).astype(np.float32) * ratio.astype(np.float32),) * 3
         lowest = highest = self._depth.texel(*centre)
         lowest_at = highest_at = centre
         for row, column in np.ndindex(3, 3):
@@ -57,14 +66,8 @@ class _Stage:
             lower, higher = depth < lowest, depth > highest
             lowest, lowest_at = np.where(lower, depth, lowest), np.where(lower, place, lowest_at)
             highest, highest_at = np.where(higher, depth, highest), np.where(higher, place, highest_at)
-        return (lowest_at, highest_at) if self._frame.depth_inverted else (highest_at, lowest_at)
-
-    def _motion_at(self, place: Doubles) -> Doubles:
-        """Return the motion in reconstruction pixels."""
-        motion = pair(self._frame.motion_scale) * (
-            self._motion.texel(*place) + pair(self._frame.motion_offset)
-        )
-        return rescale(np.where(np.isfinite(motion), motion, 0), self._render, self._large)
+        extremes = (lowest_at, highest_at) if self._frame.depth_inverted else (highest_at, lowest_at)
+        return *extremes, centre
 
     def _quantities(
         self, centre: Doubles, far: Doubles, near: Doubles, own: Doubles

@@ -23,9 +23,9 @@ class _Stage:
         self._op, self._images, self._frame, self._light = op, images, frame, Light.of(images, frame)
         self.size = GRIDS["reconstruction"].size(frame.sizes)
         self._color = Texture(images["color"][..., :3])
-        self._far, self._near, self._own, self._history = (
-            Texture(images[role]) for role in ("far", "near", "own", "previous_history")
-        )
+        self._history = Texture(images["previous_history"])
+        roles = ("motion",) if op.motion_at_output_size else ("far", "own", "near")
+        self._motions = [Texture(images[role]) for role in roles]
 
     def band(self, y: bands.Indices) -> list[Floats]:
         light, (width, _) = self._light, self.size
@@ -66,6 +66,18 @@ class _Stage:
             sums += weight * tap[:9]
         return total, np.split(sums / np.maximum(total, _SMALLEST_TOTAL), 3)
 
+    def _candidates(self, centre: Doubles, place: Doubles) -> list[Doubles]:
+        """Return the three motions, in the order of the mix's weights."""
+        if self._op.motion_at_output_size:
+            # Every third centre lies on a texel's edge, where the roundings of f32 decide.
+            inverse, output = (
+                each.astype(np.float32) for each in (1 / pair(self.size), pair(self._frame.sizes.output))
+            )
+            under = centre.astype(np.float32) * inverse * output
+            return [self._motions[0].motion(under, self._frame, self.size)] * 3
+        far, own, near = self._motions
+        return [far.texel(*place), own.linear(place), near.texel(*place)]
+
     def _old_colour(self, centre: Doubles, place: Doubles, mix: Doubles) -> Doubles:
         """The history along the two likeliest motions, as exposed linear light."""
         light, colour = self._light, self._color.texel(*place)
@@ -77,7 +89,7 @@ class _Stage:
         shares = np.where(shares[1] < 1 / 255, pair((1, 0)), shares)
         samples = [fallback, fallback]
         if not self._frame.reset:
-            far, own, near = self._far.texel(*place), self._own.linear(place), self._near.texel(*place)
+            far, own, near = self._candidates(centre, place)
             for rank, choice in enumerate(ranking):
                 before = centre + np.where(choice == 0, far, np.where(choice == 1, own, near))
                 history = self._history.cubic(before)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from d4r.graph.frame import Pair
+from d4r.graph.frame import FrameValues, Pair
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Size
 from d4r.reference.bands import Indices
@@ -65,6 +65,12 @@ class Texture:
                 colour += weight * self._read(columns[i], rows[k])
                 total += weight
         return colour / total
+
+    def motion(self, positions: Reals, frame: FrameValues, target: Size) -> Doubles:
+        """Take it for the frame's motion, and give the vectors in the pixels of an image of that size."""
+        texels = self.texel(*positions.astype(np.float64))
+        vectors = pair(frame.motion_scale) * (texels + pair(frame.motion_offset))
+        return rescale(np.where(np.isfinite(vectors), vectors, 0), self.size, target)
 
     def _neighbours(
         self, positions: Doubles, steps: tuple[int, ...]

@@ -63,10 +63,15 @@ class Pool:
         self._is_open = True
 
     def lease(
-        self, shape: tuple[int, ...], dtype: DTypeLike, is_usable: Callable[[Block], bool] = bool
+        self,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        is_usable: Callable[[Block], bool] = bool,
+        room: int = 0,
     ) -> Lease:
+        """Its block has at least `room` bytes, so that arrays of changing sizes can take turns in it."""
         element = np.dtype(dtype)
-        size = max(math.prod(shape) * element.itemsize, 1)
+        size = max(math.prod(shape) * element.itemsize, room, 1)
         self._spare[size] = spare = self._spare.pop(size, None) or deque()
         for oldest in list(self._spare)[:-_MOST_SIZES]:
             self._spare.pop(oldest, None)
@@ -77,8 +82,8 @@ class Pool:
             block = self._make(size)
         return Lease(self, block, size, shape, element.str)
 
-    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        return np.asarray(self.lease(shape, dtype))
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike, room: int = 0) -> NDArray[Any]:
+        return np.asarray(self.lease(shape, dtype, room=room))
 
     def give_back(self, block: Block, size: int) -> None:
         held = sum(each * len(blocks) for each, blocks in list(self._spare.items()))

@@ -1,4 +1,4 @@
-"""An executable on a device: its buffers, its recordings, and the frames that it has in flight."""
+"""A layout's buffers on a device, the recordings of its executables, and the frames in flight in them."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -32,6 +32,10 @@ from d4r.runtime.resources import allocated, fill, run_now
 from d4r.runtime.transfers import Transfers
 
 _NOTHING = Segment(((),))
+MOST_EXECUTABLES = 32
+"""So many keep their recordings. It is more than can be in flight."""
+_UPLOAD_STEPS = 16
+"""An upload fills whole sixteenths of its buffer, so that a few recordings serve all sizes."""
 
 
 @dataclass(eq=False)
@@ -61,23 +65,30 @@ class Instance:
         device: Device,
         transfers: Transfers,
         executable: Executable,
-        programs: Sequence[Program],
+        programs: Mapping[str, Program],
         shared: Mapping[int, Buffer],
     ) -> None:
-        self.executable, self._device, self._transfers, self._programs = (
-            executable,
-            device,
-            transfers,
-            programs,
-        )
+        self._device, self._transfers, self._programs = device, transfers, programs
         self.slots: list[FrameSlot] = []
         self.idle: list[FrameSlot] = []
         self.turns = deque([FrameSlot(), FrameSlot()])
         self.held_bytes = 0
         self._buffers, self._owner = dict(shared), ExitStack()
         self._stagings: dict[Hashable, Staging] = {}
-        self._recordings: dict[Hashable, list[Recording]] = {}
+        self._copies: dict[Hashable, Recording] = {}
+        self._recordings: dict[Executable, tuple[ExitStack, dict[Hashable, list[Recording]]]] = {}
+        """The executable that was used last comes last."""
+        self._constants_of = executable
+        """The buffer of constants is this one's, once all that has been submitted has run."""
         self._no_overflow = bytes(sum(each.size for each in executable.buffers if each.role == "overflow"))
+        self.use(executable)
+
+    def use(self, executable: Executable) -> None:
+        """Turn to an executable of the same layout. Frames in flight go on with their own."""
+        self.executable = executable
+        self._recordings[executable] = self._recordings.pop(executable, (ExitStack(), {}))
+        if len(self._recordings) > MOST_EXECUTABLES:
+            self._recordings.pop(next(iter(self._recordings)))[0].close()
         self._twins = {a: b for pair in executable.twins for a, b in (pair, pair[::-1])}
         # What a frame does first and last goes into segments that run only once.
         segments = executable.segments
@@ -88,7 +99,7 @@ class Instance:
     def add_slot(self) -> None:
         """The first brings the buffers that all frames share."""
         slot = FrameSlot()
-        for number, (role, size, content) in enumerate(self.executable.buffers):
+        for number, (role, size, content) in enumerate(self._constants_of.buffers):
             if number not in self._buffers:
                 buffer = self._owner.enter_context(allocated(self._device.allocate, size))
                 (slot.buffers if role in PER_FRAME else self._buffers)[number] = buffer
@@ -100,6 +111,8 @@ class Instance:
 
     def close(self) -> None:
         with self._owner:
+            for owner, _ in self._recordings.values():
+                self._owner.push(owner)
             self._transfers.forget([buffer for slot in self.slots for buffer in slot.buffers.values()])
 
     def start(self, slot: FrameSlot, job: Job, values: bytes, parity: int) -> None:
@@ -110,13 +123,15 @@ class Instance:
         on_card, on_host = [], []
         for port in executable.inputs:
             if isinstance(array := job.inputs[port.name], DeviceArray):
-                on_card.append((port, array))
+                on_card.append((port, array, executable.buffers[port.buffer].size))
             else:
                 on_host.append(port)
         if on_card:
             self._transfers.share(on_card, job.outputs.values())
+        if executable.twins:
+            self._change_constants(slot)
         # Uploads from the host come last, so that waiting for the last upload is waiting for all of them.
-        for port in [port for port, _ in on_card] + on_host:
+        for port in [port for port, _, _ in on_card] + on_host:
             upload = self._transfer(slot, port, job.inputs[port.name], "upload")
             upload.submit()
             slot.running.append(upload)
@@ -141,22 +156,46 @@ class Instance:
             download.submit_after(computed)
             slot.running.append(download)
 
+    def _change_constants(self, slot: FrameSlot) -> None:
+        """Their staging memory is there from the first frame on, so that no change has to allocate it."""
+        number = self.executable.roles["constants"]
+        _, size, content = self.executable.buffers[number]
+        staging = self._staging((slot, "constants"), size, "upload")
+        if self._constants_of is not self.executable:
+            with staging.mapped() as memory:
+                memory[: len(content)] = content
+            upload = self._copy(staging, self._buffers[number], size, "upload", overlaps=False)
+            upload.submit()
+            slot.running.append(upload)
+            self._constants_of = self.executable
+
     def _transfer(self, slot: FrameSlot, port: Port, array: Array, direction: Direction) -> Recording:
         """Copy a whole array in place if the device can reach it, and else through staging memory."""
         assert slot.job
         buffer, overlaps = slot.buffers[port.buffer], not slot.job.is_alone
-        if direct := self._transfers.in_place(array, buffer, port.size, direction, overlaps):
+        size = room = port.size
+        if direction == "upload":
+            room = self.executable.buffers[port.buffer].size
+            step = 16 * -(-room // (16 * _UPLOAD_STEPS))
+            size = min(size + -size % step, room)
+        if direct := self._transfers.in_place(array, buffer, size, direction, overlaps):
             return direct
         assert isinstance(array, np.ndarray)
-        staging = self._staging((slot, port.buffer), port.size, direction)
+        staging = self._staging((slot, port.buffer), room, direction)
         if direction == "upload":
             _write(staging, port, array)
         else:
             slot.afterwards.append(partial(_read, staging, port, array))
-        if (key := (staging, overlaps)) not in self._recordings:
-            recording = self._transfers.record(staging, buffer, direction, overlaps)
-            self._recordings[key] = [self._owner.enter_context(recording)]
-        return self._recordings[key][0]
+        return self._copy(staging, buffer, size, direction, overlaps)
+
+    def _copy(
+        self, staging: Staging, buffer: Buffer, size: int, direction: Direction, overlaps: bool
+    ) -> Recording:
+        if (key := (staging, size, overlaps)) not in self._copies:
+            part = staging.first(size) if direction == "upload" else staging
+            recording = self._transfers.record(part, buffer, direction, overlaps)
+            self._copies[key] = self._owner.enter_context(recording)
+        return self._copies[key]
 
     def _run_tiles(self, slot: FrameSlot, number: int, tiles: Iterable[Tile], parity: int) -> None:
         """While the device runs one tile, the host collects the last and stages the next."""
@@ -213,17 +252,17 @@ class Instance:
         """Submit a segment's work between the `first` and `last` commands, after any `earlier` upload."""
         assert slot.job
         batches, seconds = self._segments[number].batches, slot.job.seconds
-        if (key := (slot, turn, number, parity, seconds is None)) not in self._recordings:
+        owner, recordings = self._recordings[self.executable]
+        if (key := (slot, turn, number, parity, seconds is None)) not in recordings:
             commands: list[list[Command]] = [
                 [self._launch(each, slot, parity) for each in batch] for batch in batches
             ]
             commands[0][:0] = first
             commands[-1] += last
-            self._recordings[key] = [
-                self._owner.enter_context(self._device.record(each, timed=seconds is not None))
-                for each in commands
+            recordings[key] = [
+                owner.enter_context(self._device.record(each, timed=seconds is not None)) for each in commands
             ]
-        for recording, batch in zip(self._recordings[key], batches, strict=True):
+        for recording, batch in zip(recordings[key], batches, strict=True):
             if earlier:
                 recording.submit_after(earlier)
                 earlier = None
@@ -240,7 +279,7 @@ class Instance:
             Binding(self._buffer(each, slot, parity), offset, size)
             for each, offset, size in dispatch.bindings
         ]
-        return Launch(self._programs[dispatch.shader], bindings, dispatch.grid)
+        return Launch(self._programs[self.executable.shaders[dispatch.shader].key], bindings, dispatch.grid)
 
     def _buffer(self, number: int, slot: FrameSlot, parity: int) -> Buffer:
         return (
@@ -295,6 +334,10 @@ class Instance:
             fill(self._device, self._buffer(number, self.slots[0], parity), content)
 
     def set_values(self, values: bytes) -> None:
+        if self._constants_of is not self.executable:
+            number = self.executable.roles["constants"]
+            fill(self._device, self._buffers[number], self.executable.buffers[number].content)
+            self._constants_of = self.executable
         if "values" in self.executable.roles:
             fill(self._device, self._buffers[self.executable.roles["values"]], values)
 

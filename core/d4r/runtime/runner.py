@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Hashable
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 
@@ -30,8 +31,8 @@ class Runner:
         """All its buffers together may take so many bytes."""
         self.progress = 0
         """It has completed so many jobs, and tiles that need not be run again."""
-        self._instances: dict[Executable, Instance] = {}
-        """The one that was loaded last comes last."""
+        self._instances: dict[Hashable, Instance] = {}
+        """They go by layout. The one that was loaded last comes last."""
         self._programs: dict[str, Program] = {}
         self._weights: dict[Allocation, Buffer] = {}
         self._state: list[tuple[int, Buffer]] = []
@@ -124,15 +125,16 @@ class Runner:
 
     def load(self, executable: Executable) -> Instance:
         """Programs and weights outlive a change of size, and state a change of sample types."""
-        if instance := self._instances.get(executable):
+        if instance := self._instances.get(executable.layout):
+            if instance.executable is not executable:
+                self._load_programs(executable)
+                instance.use(executable)
             return instance
         device, buffers = self._device, dict(enumerate(executable.buffers))
         state = {number: each.size for number, each in buffers.items() if each.role == "state"}
-        has_other_state = [*state.values()] != [size for size, _ in self._state]
+        has_other_state = not self.keeps_state_for(executable)
         while self._instances and (has_other_state or self._is_crowded(executable)):
-            self.finish()
-            self.abandon()
-            self._instances.pop(next(iter(self._instances))).close()
+            self._unload_oldest()
         if has_other_state:
             self._state = []
             self._state_owner.close()
@@ -142,18 +144,35 @@ class Runner:
             ]
         shared = {number: buffer for number, (_, buffer) in zip(state, self._state, strict=True)}
 
-        for shader in executable.shaders:
-            if shader.key not in self._programs:
-                self._programs[shader.key] = self._owner.enter_context(device.load(shader, shader.code))
+        self._load_programs(executable)
         programs = [self._programs[each.key] for each in executable.shaders]
         for number, weights in buffers.items():
             if weights.role == "weights":
                 shared[number] = self._weights.get(weights) or self._upload(weights, executable, programs)
-        instance = self._instances[executable] = Instance(
-            device, self._transfers, executable, programs, shared
+        instance = self._instances[executable.layout] = Instance(
+            device, self._transfers, executable, self._programs, shared
         )
         instance.add_slot()
         return instance
+
+    def keeps_state_for(self, executable: Executable) -> bool:
+        sizes = [each.size for each in executable.buffers if each.role == "state"]
+        return sizes == [size for size, _ in self._state]
+
+    def unload(self) -> None:
+        """Finish all jobs, and release all buffers but those of the weights and the state."""
+        while self._instances:
+            self._unload_oldest()
+
+    def _unload_oldest(self) -> None:
+        self.finish()
+        self.abandon()
+        self._instances.pop(next(iter(self._instances))).close()
+
+    def _load_programs(self, executable: Executable) -> None:
+        for shader in executable.shaders:
+            if shader.key not in self._programs:
+                self._programs[shader.key] = self._owner.enter_context(self._device.load(shader, shader.code))
 
     def _is_crowded(self, newcomer: Executable) -> bool:
         idle = sum(each.held_bytes for each in self._instances.values())

@@ -73,7 +73,10 @@ class Transfers:
     def in_place(
         self, array: Array, buffer: Buffer, size: int, direction: Direction, overlaps: bool
     ) -> Recording | None:
-        """Return a copy between an array and a buffer, or None if the device cannot reach the array."""
+        """Return a copy between an array and a buffer, or None if the device cannot reach the array.
+
+        It takes `size` bytes, or as many as the array's block has.
+        """
         if isinstance(array, DeviceArray):
             block, offset, overlaps = array.owner.block, 0, False
         elif found := block_of(array):
@@ -83,6 +86,7 @@ class Transfers:
         held = self._use(block)
         if not held.memory:
             return None
+        size = min(size, block.size - offset)
         if (key := (buffer, offset, size, direction, overlaps)) not in held.recordings:
             held.recordings[key] = self.record(held.memory.part(offset, size), buffer, direction, overlaps)
         return held.recordings[key]
@@ -105,16 +109,16 @@ class Transfers:
         self._held[weakref.ref(block, self._dropped.append)] = _Held(memory, size, memory, None)
         return block
 
-    def share(self, inputs: Iterable[tuple[Port, DeviceArray]], outputs: Iterable[Array]) -> None:
+    def share(self, inputs: Iterable[tuple[Port, DeviceArray, int]], outputs: Iterable[Array]) -> None:
         """Give arrays on the card memory that the device reaches, and have it wait for the inputs.
 
-        An input is copied there, so the user may change it at once.
+        An input is copied there, so the user may change it at once. Each comes with its buffer's size.
         """
         assert self.interop
         streams: dict[int, object] = {}
-        for port, array in inputs:
+        for port, array, room in inputs:
             if not self._reaches(array):
-                lease = self._lease("upload", (port.size,), np.uint8)
+                lease = self._lease("upload", (room,), np.uint8)
                 self.interop.copy(lease.block.owner, array.address, port.size, array.stream)
                 array.source, array.owner, array.address = array.owner, lease, lease.block.address
             streams[array.stream] = None

@@ -8,8 +8,10 @@ import pytest
 
 from d4r.graph import FrameValues, Graph, Input, Node, Sizes
 from d4r.model import Model
+from d4r.networks.preset_k_layers import K_LAYERS, KLayer
 from d4r.networks.temporal import KINDS, LAYERS
 from d4r.testing.engines import Engines
+from d4r.testing.random_k_layers import lone_k_layer, random_k_layer
 from d4r.testing.random_presets import random_fp8, random_layer, random_preset
 from d4r.tools.probes import rendered_frame
 from d4r.tools.verify_temporal import Judged, judge_frame, judge_frames
@@ -44,6 +46,12 @@ def _awkward_frames() -> list[dict[str, Any]]:
     return frames
 
 
+def with_large_motion(frame: dict[str, Any], output: tuple[int, int]) -> dict[str, Any]:
+    """Give it motion of the output's size, with no two neighbours alike, and no depth."""
+    motion = np.random.default_rng(0).normal(0, 2, (*output[::-1], 2)).astype(np.float16)
+    return {name: each for name, each in frame.items() if name != "depth"} | {"motion": motion}
+
+
 class TemporalSuite(Engines):
     @pytest.mark.parametrize("kind", KINDS)
     def test_window_layer(self, kind: str) -> None:
@@ -64,10 +72,52 @@ class TemporalSuite(Engines):
             if KINDS[kind].merged:
                 assert np.abs(results[f"{kind}.merged"]).max() <= 6.5
 
+    @pytest.mark.parametrize("kind", K_LAYERS, ids=lambda kind: kind.name)
+    def test_wide_layer(self, kind: KLayer) -> None:
+        """The grid ends inside a window, and the frames have different shifts where the layer does."""
+        random, sizes = np.random.default_rng(0), Sizes((14, 10), (14, 10))
+        model = lone_k_layer(random_k_layer(kind, is_folded=kind.level % 2 == 1))
+        shapes = {name: model.graph.shapes[name] for name in model.graph.inputs}
+        inputs = {
+            name: random_fp8(random, 1.5, *shape.grid.size(sizes)[::-1], shape.channels)
+            for name, shape in shapes.items()
+        }
+        inputs["tokens"][3, 4] = 0
+        with self.engine(model) as engine:
+            for number in (1, 12):
+                assert_all_agree(judge_frame(engine, FrameValues(sizes, number), inputs)[0])
+
     @pytest.mark.parametrize(("letter", "hdr", "output"), [("M", True, (102, 70)), ("L", False, (136, 200))])
     def test_temporal_stages(self, letter: str, hdr: bool, output: tuple[int, int]) -> None:
         with self.engine(random_preset(letter, hdr=hdr).model(letter), output_size=output) as engine:
             assert_all_agree(list(judge_frames(engine, _awkward_frames())))
+
+    def test_motion_at_output_size(self) -> None:
+        frames = _awkward_frames()[1:]
+        frames[1] = with_large_motion(frames[1], (102, 70))
+        frames[1]["motion"][40, 40:43] = (np.nan, 1), (-np.inf, np.inf), (900, -900)
+        with self.engine(without_layers(), output_size=(102, 70)) as engine:
+            assert_all_agree(list(judge_frames(engine, frames)))
+
+    def test_a_change_of_render_size_allocates_nothing(self) -> None:
+        """The buffers serve any smaller frame, and grow once for a larger one."""
+        model, backend = without_layers(), self.guarded()
+        sizes = [(80, 70), (64, 64), (79, 65), (66, 76), (120, 76), (97, 67)]
+        frames = [rendered_frame(*size, number) for size in sizes for number in (0, 1)]
+        with self.engine(model, backend=backend, output_size=(120, 76)) as engine:
+            results, counts = zip(
+                *((engine.run(**each), backend.allocations) for each in frames), strict=True
+            )
+            assert len(set(counts[:6])) == len(set(counts[6:])) == 1
+            before = backend.recordings
+            for each in frames[-4:]:
+                engine.run(**each, out=results[-1])
+            assert backend.recordings == before
+        with self.engine(model, output_size=(120, 76)) as engine:
+            # The frames' numbers pick the dither, so they must be the same as above.
+            for at in (2, 3, 2, 3):
+                alone = engine.run(**frames[at], reset=at == 2)
+        np.testing.assert_array_equal(results[3], alone)
 
     def test_history_stays_on_the_device_and_can_be_reset_and_restored(self) -> None:
         model, backend = without_layers(), self.guarded()

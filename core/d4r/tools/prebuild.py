@@ -12,6 +12,7 @@ from d4r.compiler.code import CodeSource
 from d4r.device.selection import named
 from d4r.errors import InputError
 from d4r.graph import Graph, Op
+from d4r.graph.motion import with_motion_at_output_size
 from d4r.graph.temporal import LEAST_RATIOS
 from d4r_kernels.copy import Copy
 from d4r_kernels.tensors import Sample
@@ -69,9 +70,12 @@ def prebuild(
     It serves the network with and without the stages of the `wide` operations in f32.
     """
 
+    graphs = [graph, with_motion_at_output_size(graph)] if "motion" in graph.inputs else [graph]
+    paths = [(each, *path) for each in graphs for path in _paths(each)]
+
     def build(source: CodeSource, target: Target) -> dict[str, bytes]:
-        for (precision, samples), widened in product(_paths(graph), {frozenset(), frozenset(wide)}):
-            for kernel in make_plan(graph, target, precision, samples, source.pick, widened).kernels.values():
+        for (each, precision, samples), widened in product(paths, {frozenset(), frozenset(wide)}):
+            for kernel in make_plan(each, target, precision, samples, source.pick, widened).kernels.values():
                 source.shader(kernel)
         for pair in _COPIES:
             source.shader(Copy(target, *pair).kernel)

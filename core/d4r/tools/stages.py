@@ -7,13 +7,18 @@ import numpy as np
 from d4r.engine.engine import Engine
 from d4r.engine.executor import DeviceExecutor, StageResult
 from d4r.errors import InputError
-from d4r.graph import FrameValues
+from d4r.graph import FrameValues, Graph
 from d4r.graph.ops import Floats
 
 
-def step_through(engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats]) -> Iterator[StageResult]:
-    """`inputs` has the graph's inputs and state; missing state is zeros. The engine's next frame resets."""
-    graph, given = engine.model.graph, dict(inputs)
+def step_through(
+    engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats], graph: Graph | None = None
+) -> Iterator[StageResult]:
+    """`inputs` has the graph's inputs and state; missing state is zeros. The engine's next frame resets.
+
+    A `graph` is a variant of the model's own.
+    """
+    graph, given = graph or engine.model.graph, dict(inputs)
     if not isinstance(engine.executor, DeviceExecutor):
         raise InputError("this looks at one device's work; name only one")
     for name in (*graph.inputs, *graph.state):

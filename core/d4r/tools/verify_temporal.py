@@ -12,7 +12,7 @@ import numpy as np
 from d4r import reference
 from d4r.engine.engine import Engine
 from d4r.engine.history import History
-from d4r.graph import FrameValues, WindowLayer
+from d4r.graph import FrameValues, Graph, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors
 from d4r.tools.agreement import Agreement, StageAgreement, stage_agreement
@@ -28,10 +28,11 @@ class Judged(NamedTuple):
 
 
 def judge_frame(
-    engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats]
+    engine: Engine, frame: FrameValues, inputs: Mapping[str, Floats], graph: Graph | None = None
 ) -> tuple[list[Judged], dict[str, Floats]]:
     """Return every tensor's agreement, and the device's output and state."""
-    graph, steps = engine.model.graph, step_through(engine, frame, inputs)
+    graph = graph or engine.model.graph
+    steps = step_through(engine, frame, inputs, graph)
     layers = {node.name for node in graph.steps if isinstance(node.op, WindowLayer)}
     waiting: dict[str, Floats] = {}
     judged = []
@@ -50,17 +51,18 @@ def judge_frame(
 
 def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterator[Judged]:
     """Judge each frame stage by stage, and then all in one go, which must give the same values."""
-    graph, history = engine.model.graph, History(engine.history.output)
+    history = History(engine.history.output)
     state: dict[str, Floats] = {}
     outputs = []
     widened = [_widened(each) for each in frames]
     for given in widened:
-        values = engine.prepare(values=given).values
+        prepared = engine.prepare(values=given)
+        graph, values = prepared.signature.graph, prepared.values
         values = history.advance(
             replace(values, sizes=values.sizes._replace(output=history.output or values.sizes.output))
         )
         inputs = {name: np.atleast_3d(given[name]) for name in graph.inputs}
-        judged, results = judge_frame(engine, values, inputs | ({} if values.reset else state))
+        judged, results = judge_frame(engine, values, inputs | ({} if values.reset else state), graph)
         yield from judged
         state = {previous: results[source] for previous, source in graph.state.items()}
         outputs.append(results[graph.output])
@@ -78,7 +80,7 @@ def _widened(frame: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **frame,
         "color": opaque,
-        **{name: reference.to_unit(frame[name]) for name in ("motion", "depth")},
+        **{name: reference.to_unit(frame[name]) for name in ("motion", "depth") if name in frame},
     }
 
 

@@ -8,7 +8,7 @@ from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index
 from d4r_kernels.rounding import finite_or_zero, nearest_f16, to_fp8
-from d4r_kernels.temporal.stage import THREADS, Light, PixelStage, is_within, rgb
+from d4r_kernels.temporal.stage import THREADS, Light, PixelStage, is_within, motion_under, rgb, scaled_motion
 from d4r_kernels.tensors import GROUP, Features
 from d4r_kernels.texels import Texels
 from d4r_shaders import (
@@ -36,8 +36,6 @@ from d4r_shaders import (
 
 # The slots of the colour, the recurrent feature, the four histories and the motion's change. Others are 0.
 _SLOTS = (0, 1, 4, 2, 3, 6, 7, 5, 8, 9, 12, 13, 16, 17, 20, 21, 24, 25, 28, 29)
-_FARTHEST_MOTION = 1e9
-"""Motion is clamped to this many pixels, so that its square is still finite."""
 
 
 def _dithered(pair: Value, noise: Value) -> Value:
@@ -59,7 +57,8 @@ class GatherFeatures(PixelStage):
     own: Texels
     color: Texels
     motion: Texels
-    depth: Texels
+    depth: Texels | None = None
+    """Without it, the motion has the output's size."""
     previous_far: Texels
     previous_half: Texels
     previous_feature: Texels
@@ -101,6 +100,8 @@ class GatherFeatures(PixelStage):
 
     def _candidates(self, pixel: Value) -> list[Value]:
         """The motion of the farthest and the nearest of 3×3 pixels, and the pixel's own."""
+        if self.depth is None:
+            return [motion_under(self.motion, (pixel.to(f32) + 0.5 - FRAME.jitter) * FRAME.output_ratio)] * 3
         sign = select(FRAME.depth_inverted, 1.0, -1.0)
         farthest = nearest = pixel
         least = most = self.depth.load(*pixel) * sign
@@ -114,11 +115,7 @@ class GatherFeatures(PixelStage):
                 nearest, most = (
                     select(nearness > most, *each) for each in ((other, nearest), (nearness, most))
                 )
-        motions = (
-            (self.motion.load(*at) + FRAME.motion_offset) * FRAME.motion_scale
-            for at in (farthest, nearest, pixel)
-        )
-        return [clamp(finite_or_zero(each), -_FARTHEST_MOTION, _FARTHEST_MOTION) for each in motions]
+        return [scaled_motion(self.motion.load(*at), FRAME.motion_scale) for at in (farthest, nearest, pixel)]
 
     def _values(self, pixel: Value, far: Value, near: Value, own: Value) -> list[Value]:
         light, color = Light(self.exposure, self.previous_exposure), self.color.load(*pixel)

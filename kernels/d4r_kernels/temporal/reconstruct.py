@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import finite_or_zero, is_finite
-from d4r_kernels.temporal.stage import ACROSS, DOWN, THREADS, Light, PixelStage, is_within, quotient, rgb
+from d4r_kernels.temporal.stage import (
+    ACROSS,
+    DOWN,
+    THREADS,
+    Light,
+    PixelStage,
+    is_within,
+    motion_under,
+    quotient,
+    rgb,
+)
 from d4r_kernels.tensors import mix
 from d4r_kernels.texels import Texels
 from d4r_shaders import (
@@ -117,9 +127,11 @@ class ReconstructPixels(PixelStage):
     gates: Texels
     mix: Texels
     shape: Texels
-    far: Texels
-    near: Texels
-    own: Texels
+    far: Texels | None = None
+    near: Texels | None = None
+    own: Texels | None = None
+    motion: Texels | None = None
+    """Motion of the output's size takes the place of those three."""
     previous_history: Texels
     exposure: Texels | None = None
     previous_exposure: Texels | None = None
@@ -162,7 +174,12 @@ class ReconstructPixels(PixelStage):
                     past = vector(
                         select(x < half_x, 0, 1), select(y < half_y, 0, select(y < 3 * half_y, 1, 2))
                     )
-                    motions = _motions(self._staged, at_cell, past, offsets[row])
+                    if self.motion:
+                        # The limit is never reached. It keeps a driver from joining the two products.
+                        share = minimum((pixel.to(f32) + 0.5) * FRAME.inverse_reconstruction, 1.0)
+                        motions = [motion_under(self.motion, share * FRAME.output.to(f32))]
+                    else:
+                        motions = _motions(self._staged, at_cell, past, offsets[row])
                     kept.value += self._blend(light, pixel, cell + past.to(i32), motions, resampled[row])
             self._store_half(light, upper, kept.value)
 
@@ -183,7 +200,7 @@ class ReconstructPixels(PixelStage):
             at = row * staged.width + column
             for plane, values in enumerate(planes):
                 staged.taps[at + plane * staged.plane] = vector(*values, shape[plane])
-            for plane, motion in enumerate((self.far, self.own, self.near)):
+            for plane, motion in enumerate(filter(None, (self.far, self.own, self.near))):
                 staged.motions[at + plane * staged.plane] = pack_exact(*motion.load(x, y))
         return origin
 
@@ -210,6 +227,8 @@ class ReconstructPixels(PixelStage):
 
     def _candidates(self, motions: list[Value], weights: Value) -> tuple[Value, Value, Value]:
         """The two likeliest motions, and the second one's share."""
+        if len(motions) == 1:
+            return motions[0], motions[0], typed(0.0, f32)
         ranked = [vector(*motion, weight) for motion, weight in zip(motions, weights, strict=True)]
         for at in (0, 1, 0):
             a, b = ranked[at : at + 2]

@@ -15,6 +15,7 @@ from d4r_shaders import (
     exp2,
     f32,
     fma,
+    i32,
     local_index,
     log2,
     maximum,
@@ -28,6 +29,8 @@ from d4r_shaders import (
 
 THREADS = 128
 ACROSS, DOWN = 32, 4
+_FARTHEST_MOTION = 1e9
+"""Motion is clamped to this many pixels, so that its square is still finite."""
 _SLOPE = 0.36 * math.log10(2)
 
 
@@ -66,6 +69,15 @@ def quotient(dividend: Value, divisor: Value) -> Value:
 
 def rgb(texel: Value) -> Value:
     return vector(texel[0], texel[1], texel[2])
+
+
+def scaled_motion(texel: Value, scale: Value) -> Value:
+    return clamp(finite_or_zero((texel + FRAME.motion_offset) * scale), -_FARTHEST_MOTION, _FARTHEST_MOTION)
+
+
+def motion_under(motion: Texels, position: Value) -> Value:
+    """Read motion of the output's size at a position in output pixels, in reconstruction pixels."""
+    return scaled_motion(motion.load(*motion.inside(position.to(i32))), FRAME.given_motion_scale * 1.5)
 
 
 class Light:
