@@ -86,11 +86,11 @@ def with_a_wild_time(content, stream_id, count, seconds):
     return content
 
 
-@pytest.mark.parametrize(("stream_id", "count"), [(0xE0, 12), (0xC0, 4)], ids=["picture", "sound"])
-def test_one_wild_time_in_a_broadcast_changes_nothing(stream_id, count):
+@pytest.mark.parametrize(("stream_id", "middle"), [(0xE0, 12), (0xC0, 4)], ids=["picture", "sound"])
+def test_one_wild_time_in_a_broadcast_changes_nothing(stream_id, middle):
     write_clip("in.ts", **recording(range(25), 100))
     run("in.ts", "clean.mkv", *SAME, *EXACT)
-    for seconds in (5, -50):
+    for count, seconds in ((middle, 5), (middle, -50), (1, 3000)):
         Path("wild.ts").write_bytes(with_a_wild_time(Path("in.ts").read_bytes(), stream_id, count, seconds))
         run("wild.ts", "out.mkv", *SAME, *EXACT)
         assert same_frames("out.mkv", "clean.mkv")

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -118,6 +119,13 @@ def test_a_damaged_video_in_a_folder_is_named_and_written():
         and "good" not in done.stderr
     )
     assert [len(read_clip(f"out/{each}.mp4")) for each in ("bad", "good")] == [59, 3]
+
+
+def test_an_avi_that_was_written_to_a_pipe_is_whole():
+    with Path("in.avi").open("wb") as file, av.open(SimpleNamespace(write=file.write), "w", "avi") as output:
+        stream = output.add_stream("ffv1", 25, width=32, height=24)
+        output.mux([packet for each in [*map(moving, range(3)), None] for packet in stream.encode(each)])
+    assert len(run("in.avi", "out.mkv", *SAME)) == 3
 
 
 def test_a_pipe_that_is_cut_off_gives_its_whole_frames():

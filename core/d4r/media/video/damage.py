@@ -14,6 +14,8 @@ _GAP = 1.5
 _SUSPECT_PACKETS = 3
 """A parser may put its mark on a neighbour of the packet that is incomplete."""
 _UNFILLED_BYTES = 1024
+_UNCOUNTED = 1 << 30
+"""An AVI that was written to a pipe states so many frames."""
 _TRANSPORT_PACKETS = (188, 192, 204)
 _OGG_HEADER, TAIL_BYTES = 27, 1 << 16
 """An Ogg page has a header, whose last byte counts the lengths that follow, and is never longer than this."""
@@ -140,7 +142,8 @@ class Inspection:
         elif "mp4" in form and has_read_all:
             is_cut = self._count < len(film.index_entries)
         elif form == "avi":
-            is_cut = film.frames * film.time_base > self._film_end + _GAP * self._interval
+            is_short = film.frames * film.time_base > self._film_end + _GAP * self._interval
+            is_cut = is_short and film.frames < _UNCOUNTED
         else:
             is_cut = bool(self._doubt) and self._reached < promised - self._interval / 2
         # A download may be given its full size in advance.

@@ -168,7 +168,7 @@ class Demuxer:
         inspection = Inspection(self.container, self.film, self.damage)
 
         def read() -> Iterator[Any]:
-            for packet in without_strays(self._stored()):
+            for packet in without_strays(self._stored(), is_broadcast=self.is_broadcast):
                 if packet is None:
                     inspection.complain()
                 else:

@@ -10,10 +10,11 @@ _LEAP, _CLOSE = 0.5, 0.2
 _OWN_PACKETS, _ALL_PACKETS = 48, 2000
 """So many are read ahead. A broadcast gives one time to a run of sound packets, so they stray together."""
 _MOST_REORDERED = 16
+_LONGEST_FIRST_PAUSE = 3600
 
 
-def without_strays(packets: Iterable[Any]) -> Iterator[Any]:
-    """A None among the packets keeps its place."""
+def without_strays(packets: Iterable[Any], *, is_broadcast: bool) -> Iterator[Any]:
+    """A None among the packets keeps its place. Only in a broadcast is a track's first time doubted."""
     source, ahead, due = iter(packets), deque[Any](), dict[int, int]()
     shown = defaultdict[int, deque[int | None]](lambda: deque(maxlen=_MOST_REORDERED))
 
@@ -29,7 +30,8 @@ def without_strays(packets: Iterable[Any]) -> Iterator[Any]:
     while (packet := ahead.popleft() if ahead else next(source, ...)) is not ...:
         if _is_timed(packet):
             stream, tick = packet.stream, float(packet.time_base)
-            if abs(leap := packet.dts - due.get(stream.index, packet.dts)) * tick > _LEAP:
+            leap = packet.dts - due[stream.index] if stream.index in due else None
+            if is_broadcast if leap is None else abs(leap) * tick > _LEAP:
                 _bring_back([packet, *following(stream)], leap, tick)
             is_early = packet.pts is not None and (packet.pts - packet.dts) * tick > _LEAP
             if is_early and _is_never_reached(packet, later := following(stream), tick):
@@ -47,14 +49,23 @@ def _end(packet: Any) -> int:
     return int(packet.dts + (packet.duration or 0))
 
 
-def _bring_back(run: Sequence[Any], leap: int, tick: float) -> None:
-    """The first of the run has leapt by so many ticks. It strays if the next leap undoes that."""
-    for count, (earlier, later) in enumerate(pairwise(run), 1):
-        if abs(back := later.dts - _end(earlier)) * tick > _LEAP:
-            for each in run[:count] if abs(leap + back) * tick < _CLOSE else ():
-                each.dts -= (leap - back) // 2
-                each.pts = None if each.pts is None else max(each.dts, each.pts - (leap - back) // 2)
-            return
+def _bring_back(run: Sequence[Any], leap: int | None, tick: float) -> None:
+    """The first of the run has leapt by so many ticks, and strays if the next leap undoes that.
+
+    A track's first has no leap. It strays if a lone one comes at once, and cannot be a pause.
+    """
+    steps = enumerate((later.dts - _end(earlier) for earlier, later in pairwise(run)), 1)
+    if not (leaps := [(count, step) for count, step in steps if abs(step) * tick > _LEAP]):
+        return
+    count, back = leaps[0]
+    if leap is None:
+        is_brief = (run[count - 1].dts - run[0].dts) * tick < _CLOSE
+        strays, shift = is_brief and not leaps[1:] and not 0 < back * tick < _LONGEST_FIRST_PAUSE, back
+    else:
+        strays, shift = abs(leap + back) * tick < _CLOSE, (back - leap) // 2
+    for each in run[:count] if strays else ():
+        each.dts += shift
+        each.pts = None if each.pts is None else max(each.dts, each.pts + shift)
 
 
 def _is_never_reached(packet: Any, later: Sequence[Any], tick: float) -> bool:
