@@ -56,7 +56,7 @@ class TestVulkan(Thorough):
     # A software driver takes a second to compile a kernel. Each path runs those that are most its own.
     in_quick_runs = (
         r"^(?!.*(f32\]|random_graph\[[^12]|integer_pictures\[(?!compact-x3)|window_layer\[(?!enc1)|stages\[L"
-        r"|wide_layer\[(?!enc0|dec2)"
+        r"|preset_k_stages\[ldr|wide_layer\[(?!enc0|dec2)"
         r"|fused-f16|bicubic-4|compact-x[148]|many-branches|to(1-1x1|8-3x3|6-5x5|150-1x3)|equals_untiled\[[bc]))"
     )
 

@@ -18,6 +18,8 @@ _FIELDS = {
     **{"ratio": "2f", "inverse_ratio": "2f", "reconstruction_steps": "2i", "output_steps": "2i"},
     **{"reconstruction_rest": "2f", "depth_inverted": "I4x"},
     **{"given_motion_scale": "2f", "output_ratio": "2f", "inverse_reconstruction": "2f8x"},
+    **{"render_step": "2f", "inverse_output": "2f", "given_exposure": "3f", "own_exposure": "f"},
+    **{"pre_exposure": "f", "exposure_factor": "f", "sharpness": "f", "table": "I"},
 }
 _LAYOUT = struct.Struct("<" + "".join(_FIELDS.values()))
 
@@ -45,7 +47,15 @@ def pack_frame(
     motion_scale: Pair,
     motion_offset: Pair,
     values: Sequence[float],
+    sharpness: float = 0.0,
+    table: int = 0,
+    given_exposure: Sequence[float] | None = None,
+    own_exposure: float | None = None,
+    pre_exposure: float = 1.0,
+    exposure_factor: float = 1.0,
 ) -> bytes:
+    """The keywords that have defaults are preset K's."""
+    inverse = struct.unpack("2f", struct.pack("2f", 1 / output[0], 1 / output[1]))
     large = [3 * length // 2 for length in output]
     ratio = [each / length for each, length in zip(large, render, strict=True)]
     steps = [2 * length * each for size in (large, output) for length, each in zip(size, jitter, strict=True)]
@@ -58,6 +68,9 @@ def pack_frame(
         *map(math.floor, steps),
         *(steps[0] % 1, steps[1] % 1, depth_inverted),
         *(*motion_scale, output[0] / render[0], output[1] / render[1], 1 / large[0], 1 / large[1]),
+        *(render[0] * inverse[0], render[1] * inverse[1], *inverse),
+        *(*(given_exposure or (0, 0, 0)), 0 if own_exposure is None else own_exposure or 1),
+        *(pre_exposure, exposure_factor, sharpness, table),
     )
     return (fixed + struct.pack(f"<{len(values)}f", *values)).ljust(frame_bytes(len(values)), b"\0")
 
@@ -89,6 +102,15 @@ class _Frame:
     given_motion_scale = property(lambda _: _pair(7, 0).bits_as(f32), doc="It gives the motion's pixels.")
     output_ratio = property(lambda _: _pair(7, 2).bits_as(f32), doc="It is output over render size.")
     inverse_reconstruction = property(lambda _: _pair(8, 0).bits_as(f32))
+    render_step = property(lambda _: _pair(9, 0).bits_as(f32), doc="It is render over output size.")
+    inverse_output = property(lambda _: _pair(9, 2).bits_as(f32))
+    # Preset K measures its exposure if the first two of these are 0.
+    given_exposure = property(lambda _: vector(*_pair(10, 0), _BUFFER[10][2]).bits_as(f32))
+    own_exposure = property(lambda _: _BUFFER[10][3].bits_as(f32))
+    pre_exposure = property(lambda _: _BUFFER[11][0].bits_as(f32))
+    exposure_factor = property(lambda _: _BUFFER[11][1].bits_as(f32))
+    sharpness = property(lambda _: _BUFFER[11][2].bits_as(f32))
+    table = property(lambda _: _BUFFER[11][3])
 
     def value(self, place: int) -> Value:
         """Read one of the graph's named values."""

@@ -39,6 +39,11 @@ def near_f16(value: Value) -> Value:
     return ((value.bits_as(u32) + 0x1000) & 0xFFFFE000).bits_as(f32)
 
 
+def cut_f16(value: Value) -> Value:
+    """Round f32 toward zero to f16's precision, with no regard for its range."""
+    return (value.bits_as(u32) & 0xFFFFE000).bits_as(f32)
+
+
 def is_finite(value: Value) -> Value:
     """Tell whether all of a value's lanes are finite."""
     largest, *others = ((lane.bits_as(u32) & 0x7FFFFFFF) for lane in lanes(value))

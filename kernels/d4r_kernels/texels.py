@@ -102,10 +102,20 @@ class Texels(Tensor):
         first = SIZES[self.slot][3] + pixel * words
         return Buffer(self.pool, u32, writable=self.writable), [first + step for step in range(words)]
 
+    def load_words(self, x: Value | int, y: Value | int) -> list[Value]:
+        buffer, places = self._locate(x, y)
+        return [word for place in places for word in lanes(buffer[place])]
+
+    def store_words(self, x: Value | int, y: Value | int, words: Sequence[Value]) -> None:
+        buffer, places = self._locate(x, y)
+        for place, content in zip(
+            places, words if len(places) == len(words) else [vector(*words)], strict=True
+        ):
+            buffer[place] = content
+
     def load(self, x: Value | int, y: Value | int) -> Value:
         """A pixel that exists: a vector of its channels, or a scalar if it has one."""
-        buffer, places = self._locate(x, y)
-        words = [word for place in places for word in lanes(buffer[place])]
+        words = self.load_words(x, y)
         if self.storage == "f32":
             values = [word.bits_as(f32) for word in words]
         elif self.storage == "f16":
@@ -123,7 +133,6 @@ class Texels(Tensor):
 
     def store(self, x: Value | int, y: Value | int, texel: Value) -> None:
         """Finite values. They are rounded to the nearest, and saturate."""
-        buffer, places = self._locate(x, y)
         if self.reports_overflow:
             with when(reduce(maximum, map(abs, lanes(texel))) > LARGEST_F16):
                 OVERFLOW[0] = 1
@@ -136,10 +145,7 @@ class Texels(Tensor):
                 words = [pack_half(*values[at : at + 2]) for at in range(0, len(values), 2)]
             else:
                 words = [value.bits_as(u32) for value in values]
-        for place, content in zip(
-            places, words if len(places) == len(words) else [vector(*words)], strict=True
-        ):
-            buffer[place] = content
+        self.store_words(x, y, words)
 
     def write_run(self, x: Index, y: Index, pixels: Sequence[Value]) -> None:
         for step, texel in enumerate(pixels):

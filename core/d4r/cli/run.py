@@ -20,6 +20,7 @@ from d4r.engine.engine import Engine
 from d4r.engine.precision import PrecisionChoice
 from d4r.engine.values import NamedValues
 from d4r.errors import InputError
+from d4r.graph.output_size import frame_rules
 from d4r.loading import DEFAULT_MODEL, DEFAULT_TEMPORAL_MODEL
 from d4r.media import CONTAINERS, FrameFormat
 from d4r.model import Model
@@ -139,7 +140,8 @@ def run(
         if given.kind == "a frames.json":
             folder = output or source.with_name(f"{source.stem}_{label}")
             frames = cast(FrameFormat, (settings.suffix or ".exr")[1:])
-            engine, written = run_sequence(source, folder, frames, open_engine, settings, report)
+            rules = frame_rules(model.graph)
+            engine, written = run_sequence(source, rules, folder, frames, open_engine, settings, report)
             result = Result(f"wrote {written}")
         else:
             from d4r.pipelines.picture import RunContext

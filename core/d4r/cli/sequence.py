@@ -8,7 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from d4r.engine.engine import Engine
-from d4r.graph import Exposure
+from d4r.graph import Exposure, KExposure
+from d4r.graph.output_size import FrameRules
 from d4r.media import FrameFormat
 from d4r.media.threads import overlapped
 from d4r.pipelines import Report, Settings
@@ -19,6 +20,7 @@ _PIXEL_BYTES = 4 * 4 + 2 * 4 * 2
 
 def run_sequence(
     source: Path,
+    rules: FrameRules,
     folder: Path,
     form: FrameFormat,
     open_engine: Callable[..., Engine],
@@ -29,13 +31,13 @@ def run_sequence(
     from d4r.media.results import check_results, result_paths, write_result
     from d4r.media.sequence import read_sequence
 
-    sequence = read_sequence(source)
+    sequence = read_sequence(source, rules)
     width, height = sequence.output_size
     paths = result_paths(folder, len(sequence), form)
     check_results(paths, overwrite=settings.overwrite, sources=(*settings.protected, *sequence.files))
 
     engine = open_engine(output_size=(width, height), output_format=form if form == "rgb10a2" else None)
-    hdr = any(isinstance(node.op, Exposure) for node in engine.model.graph.nodes)
+    hdr = any(isinstance(node.op, Exposure | KExposure) for node in engine.model.graph.nodes)
 
     def write(job: tuple[Path, NDArray[Any]]) -> None:
         folder.mkdir(exist_ok=True)

@@ -15,6 +15,7 @@ from d4r.engine.engine import Engine
 from d4r.errors import Error, InputError
 from d4r.files import check_destination
 from d4r.graph.ops import Floats
+from d4r.graph.output_size import FrameRules, frame_rules
 from d4r.loading import load
 from d4r.model import Model
 from d4r.reference import to_unit
@@ -60,7 +61,7 @@ def verify(
     options: dict[str, Any] = {"matrix_units": matrix_units, "prebuilt": prebuilt}
     judging: Callable[[Engine], Verdict]
     if model.is_temporal:
-        frames, options["output_size"] = _frames(source)
+        frames, options["output_size"] = _frames(source, frame_rules(model.graph))
         named = companions(model.graph, 0, 0)
         judging = partial(judge_temporal, frames=[each | named for each in frames])
     else:
@@ -90,13 +91,14 @@ def verify(
         raise typer.Exit(1)
 
 
-def _frames(source: Path | None) -> tuple[list[dict[str, Any]], tuple[int, int] | None]:
+def _frames(source: Path | None, rules: FrameRules) -> tuple[list[dict[str, Any]], tuple[int, int] | None]:
     """Return a reset and a frame with history, and the output's size."""
     if source is None:
-        return [rendered_frame(96, 64, number) for number in range(2)], None
+        width, height = (max(side, rules.smallest_output // 2) for side in (96, 64))
+        return [rendered_frame(width, height, number) for number in range(2)], None
     from d4r.media.sequence import read_sequence
 
-    sequence = read_sequence(source)
+    sequence = read_sequence(source, rules)
     return list(islice(sequence.frames(), 2)), sequence.output_size
 
 

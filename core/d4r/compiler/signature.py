@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from d4r.compiler.plan import IoTypes
-from d4r.graph import Graph, Op, Sizes
+from d4r.graph import Graph, Op, Reconstruct, Sizes
 from d4r.graph.temporal import least_ratio
 
 
@@ -36,4 +36,7 @@ class Signature(NamedTuple):
     @property
     def io(self) -> IoTypes:
         samples = tuple((name, spec.element) for name, spec in self.arrays)
-        return IoTypes(samples, least_ratio(self.sizes) if self.graph.is_temporal else None)
+        has_ratios = self.graph.is_temporal and any(
+            isinstance(each.op, Reconstruct) for each in self.graph.nodes
+        )
+        return IoTypes(samples, least_ratio(self.sizes) if has_ratios else None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from d4r.compiler.lowering import Picker, Slots, picked
 from d4r.compiler.plan import IoTypes, Stage, Stored
+from d4r.compiler.preset_k import has_own_buffer, k_stages
 from d4r.compiler.whole_kernels import whole_kernel_stage
 from d4r.graph import (
     Downsample,
@@ -21,6 +22,7 @@ from d4r.graph import (
     WideLayer,
     WindowLayer,
 )
+from d4r.graph.preset_k import KStage, is_preset_k
 from d4r.graph.shapes import GRIDS, Grid
 from d4r.graph.temporal import LEAST_RATIOS, TemporalStage
 from d4r_kernels import tokens
@@ -41,7 +43,7 @@ _STORAGES = {"float16": "f16", "uint32": "unorm10"}
 
 def lower(graph: Graph, target: Target, io: IoTypes, pick: Picker) -> tuple[list[Stage], dict[str, Stored]]:
     stored = {
-        name: Stored(name, _tensor(graph, name, dict(io.samples)), graph.shapes[name].grid)
+        name: Stored(name, _tensor(graph, name, dict(io.samples), target), graph.shapes[name].grid)
         for node in graph.nodes
         for name in graph.results[node.name]
     }
@@ -54,6 +56,8 @@ def lower(graph: Graph, target: Target, io: IoTypes, pick: Picker) -> tuple[list
             stages += _exposure(node, *inputs, *results, target=target)
         elif isinstance(node.op, Effects):
             stages.append(whole_kernel_stage(graph, node, stored, results[0], target, pick))
+        elif isinstance(node.op, KStage):
+            stages += k_stages(node.name, node.op, inputs, results, target, pick)
         elif isinstance(node.op, TemporalStage):
             stages.append(_image_stage(node.name, node.op, inputs, results, target, io))
         elif isinstance(node.op, WideLayer):
@@ -63,7 +67,7 @@ def lower(graph: Graph, target: Target, io: IoTypes, pick: Picker) -> tuple[list
     return stages, stored
 
 
-def _tensor(graph: Graph, name: str, samples: Mapping[str, str]) -> Tensor:
+def _tensor(graph: Graph, name: str, samples: Mapping[str, str], target: Target) -> Tensor:
     shape = graph.shapes[name]
     if shape.channels > 4 or shape.storage == "fp8":  # FP8 values are kept as f16, which holds them all.
         return Features(channels=shape.channels, depth=round_up(shape.channels, GROUP), half=True)
@@ -71,7 +75,8 @@ def _tensor(graph: Graph, name: str, samples: Mapping[str, str]) -> Tensor:
     storage: str = given if name == graph.output and shape.grid == GRIDS["output"] else shape.storage or given
     # Images with the same life share a buffer, except the largest, which gain from loads of a whole pixel.
     pool: str | None = "scratch"
-    if name == graph.output or (shape.grid.across.of_output and storage == "f16"):
+    is_large = shape.grid.across.of_output and storage == "f16"
+    if name == graph.output or (has_own_buffer(graph, name, target) if is_preset_k(graph) else is_large):
         pool = None
     elif name in graph.inputs:
         pool = "inputs"
@@ -114,9 +119,10 @@ def _image_stage(
             schedule = GatherFeatures(
                 target,
                 border=op.border,
+                swaps_near_and_far=op.swaps_near_and_far,
                 change_scale=float(op.change_scale),
                 change_gain=float(op.change_gain),
-                **writing("features", "far", "near", "own"),
+                **writing("features", "near", "far", "own"),
             )
             data["constants"] = op.dither.tobytes()
         case Heads():

@@ -19,14 +19,14 @@ from d4r.engine.cpu import CpuExecutor
 from d4r.engine.executor import DeviceExecutor, Executor
 from d4r.engine.frames import Frame, Planes
 from d4r.engine.gpu import GpuExecutor
-from d4r.engine.history import KEYWORDS, History, State, checked_temporal_size
+from d4r.engine.history import History, State
 from d4r.engine.inputs import Framer
 from d4r.engine.precision import PrecisionChoice, PrecisionPolicy
 from d4r.engine.scheduler import Scheduler
 from d4r.engine.values import NamedValues
 from d4r.errors import Error, InputError
 from d4r.executable import Executable
-from d4r.graph.output_size import Sizing
+from d4r.graph.output_size import Sizing, frame_rules
 from d4r.model import Model
 from d4r.networks.light import Light
 from d4r.runtime import dlpack
@@ -94,11 +94,13 @@ class Engine:
             raise InputError("output_format and exact are for temporal models")
         if exact and backend not in ("auto", "cpu"):
             raise InputError("exact arithmetic runs only on the cpu backend")
-        is_sized = model.is_temporal and output_size is not None
         self.model = model
-        self.history = History(checked_temporal_size(output_size) if is_sized else None)
+        self.history = History(frame_rules(model.graph), output_size if model.is_temporal else None)
+        keywords = self.history.keywords if model.is_temporal else model.graph.inputs[1:]
+        if model.is_temporal and (taken := set(keywords).intersection(model.graph.value_names)):
+            raise InputError(f"the effects use `{min(taken)}`, which is a setting of this model; rename it")
         self.sizing = Sizing(model.scale, scale, output_size)
-        self.named_values = NamedValues(model, KEYWORDS if model.is_temporal else model.graph.inputs[1:])
+        self.named_values = NamedValues(model, keywords)
         self.recipe = (precision, matrix_units, wrap, scale, output_size)
         """These options bear on the result."""
         self._pool = Pool()
@@ -151,8 +153,9 @@ class Engine:
         It has the picture's type, and goes into `out` if that is given. A DLPack tensor on the engine's card
         gives a result there. A temporal model also takes `motion`, `depth`, `jitter`, `reset`,
         `motion_scale`, `motion_offset` and `depth_inverted`. Motion may have the output's size, and then
-        needs no depth. CNN2 takes `depth`. Effects take `t`, `frame_num`,
-        their named values, and `other`, the picture to blend with.
+        needs no depth. Preset K also takes `sharpness`, and the keywords of exposure in docs/preset-k.md.
+        CNN2 takes `depth`. Effects take `t`, `frame_num`, their named values, and `other`, the picture
+        to blend with.
         """
         frame = self.prepare(image, values, out=out)
         frame.is_alone = True

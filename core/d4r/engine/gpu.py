@@ -19,6 +19,7 @@ from d4r.errors import DeviceError, InputError
 from d4r.executable import Executable
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.ops import Floats
+from d4r.graph.preset_k import table_number
 from d4r.runtime.dlpack import DeviceArray
 from d4r.runtime.instance import MOST_EXECUTABLES, Instance
 from d4r.runtime.job import Job
@@ -227,6 +228,12 @@ def _packed(plan: Plan, frame: FrameValues) -> bytes:
         motion_scale=frame.motion_scale,
         motion_offset=frame.motion_offset,
         values=[frame.values[name] for name in plan.graph.value_names],
+        sharpness=frame.sharpness,
+        table=table_number(frame.sizes),
+        given_exposure=frame.exposing.given,
+        own_exposure=frame.exposing.own,
+        pre_exposure=frame.exposing.pre_exposure,
+        exposure_factor=frame.exposing.factor,
     )
 
 

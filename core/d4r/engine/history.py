@@ -7,23 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from d4r.engine.k_settings import K_KEYWORDS, with_k_settings
 from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Sizes
 from d4r.graph.frame import Pair
 from d4r.graph.ops import Floats
-from d4r.graph.output_size import LARGEST_OUTPUT, SMALLEST_RENDER
+from d4r.graph.output_size import FrameRules
 from d4r.graph.shapes import Size
 
-KEYWORDS = ("motion", "depth", "jitter", "reset", "motion_scale", "motion_offset", "depth_inverted")
+_KEYWORDS = ("motion", "depth", "jitter", "reset", "motion_scale", "motion_offset", "depth_inverted")
 
 
-def checked_temporal_size(size: Any) -> Size:
+def _checked_size(size: Any, rules: FrameRules) -> Size:
     lengths = list(size) if isinstance(size, tuple | list) else []
     if len(lengths) != 2 or not all(isinstance(each, int | np.integer) for each in lengths):
         raise InputError(f"output_size must be (width, height) in whole pixels, not {size!r:.60}")
     width, height = map(int, lengths)
-    if width % 2 or height % 2 or not SMALLEST_RENDER <= min(lengths) <= max(lengths) <= LARGEST_OUTPUT:
-        limits = f"even, from {SMALLEST_RENDER} to {LARGEST_OUTPUT}"
+    _, least, most, is_k = rules
+    if (not is_k and (width % 2 or height % 2)) or not least <= min(lengths) <= max(lengths) <= most:
+        limits = f"from {least} to {most} for preset K" if is_k else f"even, from {least} to {most}"
         raise InputError(f"the output's width and height must be {limits}, not {width}×{height}")
     return width, height
 
@@ -57,8 +59,10 @@ class State:
 
 
 class History:
-    def __init__(self, output: Size | None) -> None:
-        self.output = output
+    def __init__(self, rules: FrameRules, output: object = None) -> None:
+        self.rules, self.output = rules, None if output is None else _checked_size(output, rules)
+        self.keywords = _KEYWORDS + K_KEYWORDS * rules.is_k
+        """A frame takes these besides its colour."""
         self.last: FrameValues | None = None
         self.has_history = False
         self.is_lost = False
@@ -73,13 +77,14 @@ class History:
 
     def values_of(self, render: Size, given: Mapping[str, Any], named: Mapping[str, float]) -> FrameValues:
         """Check a frame's values. It counts only once they are passed to `advance`."""
-        output = self.output or checked_temporal_size((2 * render[0], 2 * render[1]))
-        if min(render) < SMALLEST_RENDER or render[0] > output[0] or render[1] > output[1]:
+        output = self.output or _checked_size((2 * render[0], 2 * render[1]), self.rules)
+        least = self.rules.smallest_render
+        if min(render) < least or render[0] > output[0] or render[1] > output[1]:
             raise InputError(
-                f"the render size must be from {SMALLEST_RENDER}×{SMALLEST_RENDER} up to the output's "
+                f"the render size must be from {least}×{least} up to the output's "
                 f"{output[0]}×{output[1]}, not {render[0]}×{render[1]}"
             )
-        return FrameValues(
+        frame = FrameValues(
             Sizes(render, output),
             reset=_flag(given, "reset", False),
             jitter=_pair(given, "jitter", 0.0, 0.5),
@@ -88,14 +93,20 @@ class History:
             depth_inverted=_flag(given, "depth_inverted", True),
             values=named,
         )
+        return with_k_settings(frame, given) if self.rules.is_k else frame
 
     def advance(self, frame: FrameValues) -> FrameValues:
         """Count a frame, and return its values with all that follows from the last one's."""
         last = self.last
+        fits = (
+            last
+            and last.sizes.output == frame.sizes.output
+            and (self.rules.is_k or last.sizes == frame.sizes)
+        )
         frame = replace(
             frame,
             number=last.number + 1 if last else 0,
-            reset=frame.reset or not (self.has_history and last and last.sizes == frame.sizes),
+            reset=frame.reset or not (self.has_history and fits),
             previous_jitter=last.jitter if last else (0.0, 0.0),
         )
         self.last, self.output, self.has_history = frame, frame.sizes.output, True

@@ -43,6 +43,28 @@ class TilePlace(NamedTuple):
         return Region((x, y), (width, height))
 
 
+GIVEN_EXPOSURE = ("color_exposure", "history_exposure_ratio", "network_exposure_scale")
+"""The engine's keywords and frames.json call the three numbers of a given exposure so."""
+LARGEST_FACTOR = 1e9
+"""The factors of an exposure lie between this and its inverse, so that f32 holds their products."""
+
+
+class Exposing(NamedTuple):
+    """How preset K finds a frame's exposure. With neither `given` nor `own`, it is measured."""
+
+    given: tuple[float, float, float] | None = None
+    """These are the colour's factor, the history's ratio and the network's gain."""
+    own: float | None = None
+    """This is the application's own value. 0 stands for 1."""
+    pre_exposure: float = 1.0
+    scale: float = 1.0
+
+    @property
+    def factor(self) -> float:
+        """This turns a measured or an own value into the colour's factor."""
+        return self.scale / self.pre_exposure
+
+
 @dataclass(frozen=True)
 class FrameValues:
     sizes: Sizes
@@ -54,10 +76,13 @@ class FrameValues:
     """Texel p shows the scene at p + ½ − jitter. It is in render pixels, within ±½."""
     previous_jitter: Pair = (0.0, 0.0)
     motion_scale: Pair = (1.0, 1.0)
-    """A point's previous position is its present one + scale · (texel + offset), in render pixels."""
+    """A point's previous position is its present one + scale · (texel + offset), in the motion's pixels."""
     motion_offset: Pair = (0.0, 0.0)
     depth_inverted: bool = True
     """If depth is inverted, larger is nearer."""
+    sharpness: float = 1.37
+    """Preset K resamples its luma history with this."""
+    exposing: Exposing = field(default_factory=Exposing)
     values: Mapping[str, float] = field(default_factory=dict)
     """These are the graph's named values, `t` and `frame_num` among them."""
     tile: TilePlace | None = None

@@ -3,14 +3,33 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from d4r.errors import InputError
+from d4r.graph.graph import Graph
+from d4r.graph.preset_k import is_preset_k
 from d4r.graph.shapes import Size
 
 MAX_OUTPUT_PIXELS = 1 << 30
 SMALLEST_RENDER, LARGEST_OUTPUT = 64, 16384
-"""The limits on each side of a temporal model's frames, in pixels."""
+"""The limits on each side of M's and L's frames, in pixels."""
+
+
+class FrameRules(NamedTuple):
+    """The sizes that a temporal model takes, for each side in pixels."""
+
+    smallest_render: int = SMALLEST_RENDER
+    smallest_output: int = SMALLEST_RENDER
+    largest_output: int = LARGEST_OUTPUT
+    is_k: bool = False
+    """K's output may be odd, its history outlives a change of render size, and it has more settings."""
+
+
+M_RULES, K_RULES = FrameRules(), FrameRules(1, 256, 8192, is_k=True)
+
+
+def frame_rules(graph: Graph) -> FrameRules:
+    return K_RULES if is_preset_k(graph) else M_RULES
 
 
 def check_output_size(width: int, height: int, scale: int = 1) -> None:

@@ -1,14 +1,16 @@
 """The stages round preset K's layers. docs/preset-k.md gives the maths."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from d4r.errors import InputError
 from d4r.graph.checks import check_array
+from d4r.graph.graph import Graph
 from d4r.graph.ops import Floats
-from d4r.graph.shapes import GRIDS, Grid, Shape
-from d4r.graph.temporal import IMAGES, ExposedStage, TemporalStage
+from d4r.graph.shapes import GRIDS, Grid, Shape, Sizes
+from d4r.graph.temporal import IMAGES, ExposedStage, MotionStage, TemporalStage
 from d4r.graph.wide_layer import HEAD_RESULTS
 
 TABLES, TABLE_ENTRIES, ENTRY_WORDS = 16, 2048, 8
@@ -31,6 +33,12 @@ K_IMAGES = {
 _TOKEN_GRIDS = (GRIDS["tokens"], GRIDS["few tokens"])
 
 
+def table_number(sizes: Sizes) -> int:
+    """A frame uses this one of sixteen filter tables."""
+    ratio = math.sqrt(math.prod(sizes.output) / math.prod(sizes.input))
+    return min(max(2 * math.floor((ratio - 0.5) * 14 / 3 + 0.5), 0), TABLES - 2)
+
+
 def k_image(role: str, tokens: Grid = GRIDS["tokens"]) -> Shape:
     """Return a role's shape, for stages that work on this token grid."""
     shape = K_IMAGES[role.removeprefix("previous_")]
@@ -42,8 +50,6 @@ class KStage(TemporalStage):
     """Its results on the token grid take that grid from its inputs."""
 
     def _accepts(self, role: str, shape: Shape) -> bool:
-        if role == "motion":
-            return super()._accepts(role, shape)
         return any(shape == k_image(role, grid) for grid in _TOKEN_GRIDS)
 
     def results(self, *inputs: Shape) -> dict[str, Shape]:
@@ -70,7 +76,7 @@ class KExposure(KStage):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class KInput(KStage, ExposedStage):
+class KInput(ExposedStage, MotionStage, KStage):
     """Sixteen features for each token of 4×4 output pixels."""
 
     kind = "k_input"
@@ -78,14 +84,14 @@ class KInput(KStage, ExposedStage):
     @property
     def roles(self) -> tuple[str, ...]:
         state = ("previous_history", "previous_feature")
-        return ("color", "motion", "depth", *state, *self._if_hdr("exposure"))
+        return ("color", *self._by_motion(), *state, *self._if_hdr("exposure"))
 
     def _outputs(self) -> dict[str, Shape]:
         return {"": Shape.temporal(16, GRIDS["tokens"], "f16")}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class KOutput(KStage, ExposedStage):
+class KOutput(ExposedStage, MotionStage, KStage):
     """Filters the frame as the network's values say, and blends it with the history."""
 
     kind = "k_output"
@@ -95,7 +101,7 @@ class KOutput(KStage, ExposedStage):
     @property
     def roles(self) -> tuple[str, ...]:
         state = ("previous_history", "previous_lumas")
-        return ("color", "motion", "depth", "values", *state, *self._if_hdr("exposure"))
+        return ("color", *self._by_motion(), "values", *state, *self._if_hdr("exposure"))
 
     @property
     def filters(self) -> Floats:
@@ -116,3 +122,8 @@ class KOutput(KStage, ExposedStage):
         if (tables != np.floor(tables.clip(0, 65535))).any():
             raise InputError("preset K's filter tables must hold whole numbers from 0 to 65535")
         return {"": K_IMAGES["output"]} | {name: K_IMAGES[name] for name in ("history", "lumas", "feature")}
+
+
+def is_preset_k(graph: Graph) -> bool:
+    """Say whether a graph has preset K's stages, whatever else it has."""
+    return graph.is_temporal and any(isinstance(node.op, KStage) for node in graph.nodes)

@@ -12,8 +12,8 @@ from typing import Any
 from unicodedata import normalize
 
 from d4r.errors import InputError, error_context
-from d4r.graph.frame import Pair
-from d4r.graph.output_size import LARGEST_OUTPUT, SMALLEST_RENDER
+from d4r.graph.frame import GIVEN_EXPOSURE, LARGEST_FACTOR, Pair
+from d4r.graph.output_size import LARGEST_OUTPUT, M_RULES, FrameRules
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
 from d4r.media.exr import ExrImage, find_image
@@ -26,11 +26,10 @@ _PIXEL_BYTES = 7 * 4
 
 _ROLES = ("color", "motion", "depth")
 _TOP_KEYS = ("output", "frames")
-_UNUSED_FACTORS = ("color_exposure", "history_exposure_ratio", "network_exposure_scale")
 _FRAME_KEYS = (
     *_ROLES,
     *("render", "bits", "jitter", "motion_scale", "motion_offset", "depth_inverted", "reset"),
-    *(*_UNUSED_FACTORS, "sharpness"),
+    *(*GIVEN_EXPOSURE, "sharpness"),
 )
 _EXR_NAME = re.compile(r"(.*?\.exr)(?:#(.*))?", re.IGNORECASE | re.DOTALL)
 
@@ -76,20 +75,20 @@ class Sequence:
         return arrays | frame.settings
 
 
-def read_sequence(path: Path) -> Sequence:
+def read_sequence(path: Path, rules: FrameRules = M_RULES) -> Sequence:
     """Check every key, and that every image is there and has the right size."""
     with _reading(str(path)):
         top = _parse(path)
         _check_keys(top, _TOP_KEYS, required=_TOP_KEYS)
-        output = _size(top, "output")
-        if any(side % 2 for side in output):
+        output = _size(top, "output", rules.smallest_output, rules.largest_output)
+        if not rules.is_k and any(side % 2 for side in output):
             raise InputError(f"`output` must be even on both axes, not {_spelled(output)}")
         if not isinstance(top["frames"], list) or not top["frames"]:
             raise _wrong(top, "frames", "a list of at least one frame")
     frames = []
     for number, entry in enumerate(top["frames"]):
         with _reading(f"{path}, frame {number}"):
-            frames.append(_frame(entry, path.parent, output, is_first=number == 0))
+            frames.append(_frame(entry, path.parent, output, rules, is_first=number == 0))
     return Sequence(path, output, tuple(frames))
 
 
@@ -164,10 +163,10 @@ def _pair(entry: dict[str, Any], key: str, expected: str, limit: float = _LARGES
     return float(pair[0]), float(pair[1])
 
 
-def _size(entry: dict[str, Any], key: str) -> Size:
-    expected = f"[width, height], whole numbers from {SMALLEST_RENDER} to {LARGEST_OUTPUT}"
-    width, height = _pair(entry, key, expected, LARGEST_OUTPUT)
-    if min(width, height) < SMALLEST_RENDER or width % 1 or height % 1:
+def _size(entry: dict[str, Any], key: str, least: int, most: int) -> Size:
+    expected = f"[width, height], whole numbers from {least} to {most}"
+    width, height = _pair(entry, key, expected, most)
+    if min(width, height) < least or width % 1 or height % 1:
         raise _wrong(entry, key, expected)
     return int(width), int(height)
 
@@ -179,19 +178,21 @@ def _flag(entry: dict[str, Any], key: str, *, default: bool) -> bool:
     return flag
 
 
-def _frame(entry: Any, folder: Path, output: Size, *, is_first: bool) -> _Frame:
+def _frame(entry: Any, folder: Path, output: Size, rules: FrameRules, *, is_first: bool) -> _Frame:
     _check_keys(entry, _FRAME_KEYS, required=_ROLES[:2])
     if entry.get("bits", 16) not in (16, 32):
         raise _wrong(entry, "bits", "16 or 32")
-    for key in _UNUSED_FACTORS:
+    for key in GIVEN_EXPOSURE:
         if key in entry and not (_is_number(entry[key]) and entry[key] > 0):
             raise _wrong(entry, key, "a positive number")
+        if rules.is_k and entry.get(key, 1) < 1 / LARGEST_FACTOR:
+            raise _wrong(entry, key, f"at least {1 / LARGEST_FACTOR:g}")
     if not _is_number(entry.get("sharpness", 0)):
         raise _wrong(entry, "sharpness", "a finite number")
 
     images = {role: _image(entry, role, folder) for role in _ROLES if role in entry}
     _check_distinct(images)
-    render = _render_size(entry, images, output)
+    render = _render_size(entry, images, output, rules)
     sizes = dict.fromkeys(images, render)
     if images["motion"].covers(output) and not ("depth" in images and images["motion"].covers(render)):
         sizes = {"color": render, "motion": output}  # The depth is not read.
@@ -216,6 +217,8 @@ def _frame(entry: Any, folder: Path, output: Size, *, is_first: bool) -> _Frame:
         "motion_offset": _pair(entry, "motion_offset", "[x, y], finite numbers within ±1e9"),
         "depth_inverted": _flag(entry, "depth_inverted", default=True),
     }
+    if rules.is_k:  # The file's exposure is always a given one.
+        settings |= {key: entry.get(key, 1) for key in GIVEN_EXPOSURE} | {"sharpness": entry.get("sharpness")}
     return _Frame(sizes, images, settings)
 
 
@@ -247,20 +250,21 @@ def _check_distinct(images: dict[str, _Image]) -> None:
                 )
 
 
-def _render_size(entry: dict[str, Any], images: dict[str, _Image], output: Size) -> Size:
+def _render_size(entry: dict[str, Any], images: dict[str, _Image], output: Size, rules: FrameRules) -> Size:
+    least = rules.smallest_render
     exrs = {role: image for role, image in images.items() if isinstance(image, ExrImage)}
     # Motion may have the output's size, so it is the last to be asked.
     exr = exrs.get("color") or exrs.get("depth") or exrs.get("motion")
     if "render" in entry:
-        render, origin = _size(entry, "render"), "`render`"
+        render, origin = _size(entry, "render", least, rules.largest_output), "`render`"
     elif exr:
         render, origin = exr.size, str(exr.path)
     else:
         raise InputError("the key `render` is missing; raw files do not tell their size")
-    if not all(SMALLEST_RENDER <= side <= limit for side, limit in zip(render, output, strict=True)):
+    if not all(least <= side <= limit for side, limit in zip(render, output, strict=True)):
         raise InputError(
             f"{origin} is {_spelled(render)}, but the render size must be from "
-            f"{SMALLEST_RENDER}×{SMALLEST_RENDER} up to `output`, {_spelled(output)}"
+            f"{least}×{least} up to `output`, {_spelled(output)}"
         )
     return render
 

@@ -74,11 +74,6 @@ class PresetK:
         return frame_nodes(self.hdr, self.tables, layer_nodes(self.layers, "features"))
 
 
-def is_preset_k(graph: Graph) -> bool:
-    """Say whether a graph has preset K's stages, whatever else it has."""
-    return any(isinstance(node.op, KStage) for node in graph.nodes)
-
-
 def preset_k_of(model: Model) -> PresetK:
     """The preset that a model was made from."""
 

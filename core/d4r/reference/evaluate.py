@@ -17,6 +17,9 @@ from d4r.graph import (
     Graph,
     Heads,
     InputFeatures,
+    KExposure,
+    KInput,
+    KOutput,
     Node,
     Op,
     Pool,
@@ -40,6 +43,7 @@ from d4r.reference.geometry import canvas, resize
 from d4r.reference.heads import heads
 from d4r.reference.light import exposure
 from d4r.reference.ops import apply
+from d4r.reference.preset_k import k_exposure, k_input, k_output
 from d4r.reference.reconstruction import downsample, reconstruct
 from d4r.reference.samples import to_unit
 from d4r.reference.tokens import token_expand, token_merge, window_layer
@@ -84,6 +88,12 @@ def run_node(
                 return reconstruct(op, images, frame)
             case Downsample():
                 return (downsample(images, frame),)
+            case KExposure():
+                return (k_exposure(images["color"], images["previous_exposure"], frame),)
+            case KInput():
+                return (k_input(op, images, frame),)
+            case KOutput():
+                return k_output(op, images, frame, exact)
             case Conv():
                 return (convolve(op, *inputs),)
             case Pool():

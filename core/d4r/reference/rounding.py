@@ -22,6 +22,14 @@ def round_f16(values: Reals) -> Doubles:
     return values.astype(np.float16).astype(np.float64)
 
 
+def cut_f16(values: Reals) -> Floats:
+    """Round to f32, and then toward zero to f16. Large values saturate."""
+    singles = np.asarray(values.clip(-_LARGEST_F16, _LARGEST_F16), np.float32)
+    nearest = singles.astype(np.float16)
+    inward = np.nextafter(nearest, np.float16(0))
+    return np.where(np.abs(nearest) > np.abs(singles), inward, nearest).astype(np.float32)
+
+
 def of_f16(function: Callable[[Doubles], Doubles]) -> Callable[[Reals], Doubles]:
     """Tabulate `function` of a value that is first rounded to f16, for all 65,536 of them."""
 

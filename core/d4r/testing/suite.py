@@ -17,6 +17,7 @@ from d4r.testing.cases import CASES
 from d4r.testing.conversions_suite import ConversionsSuite
 from d4r.testing.effects_suite import EffectsSuite
 from d4r.testing.graphs import Sketch, alone, compact, picture, pooling, random_model, stretching
+from d4r.testing.preset_k_suite import PresetKSuite
 from d4r.testing.temporal_suite import TemporalSuite
 from d4r.tools.agreement import agreement
 from d4r.tools.timing import measure
@@ -37,7 +38,7 @@ def assert_same_picture(engine: Engine, image: NDArray[Any]) -> NDArray[Any]:
     return actual
 
 
-class BackendSuite(TemporalSuite, EffectsSuite, ConversionsSuite):
+class BackendSuite(TemporalSuite, PresetKSuite, EffectsSuite, ConversionsSuite):
     """Subclass this as `TestSomething`, and set `backend`. A backend with no device fails."""
 
     @_PRECISIONS

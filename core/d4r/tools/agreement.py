@@ -87,3 +87,27 @@ def stage_agreement(
     else:
         is_same = decibels >= 60.0
     return StageAgreement(identical, largest, decibels, is_same)
+
+
+def k_stage_agreement(
+    actual: Floats, expected: Floats, result: str = "", *, spared: float = 0
+) -> StageAgreement:
+    """Compare a result of one of preset K's stages, whose role is `result`.
+
+    Highlights in the `lumas` and the `output` magnify one f16 step enormously, so both are compressed first.
+    A `spared` share of the pixels is left out: beside a threshold, the least rounding picks another filter.
+    """
+
+    def compressed(values: Floats) -> Floats:
+        if result == "lumas":
+            return np.minimum(values, 0.99 + (values - 0.99) / 1000)
+        return values / (1 + np.abs(values)) if result == "output" else values
+
+    with np.errstate(all="ignore"):
+        actual, expected = compressed(actual), compressed(expected)
+        if spared and np.isfinite(actual).all():
+            errors = pixel_errors(actual, expected)
+            kept = errors <= np.quantile(errors, 1 - spared, method="higher")
+            actual, expected = actual[kept], expected[kept]
+    found = stage_agreement(actual, expected, "f16")
+    return found._replace(is_same=found.psnr >= 62.0)

@@ -13,6 +13,7 @@ from d4r.device.selection import named
 from d4r.errors import InputError
 from d4r.graph import Graph, Op
 from d4r.graph.motion import with_motion_at_output_size
+from d4r.graph.preset_k import is_preset_k
 from d4r.graph.temporal import LEAST_RATIOS
 from d4r_kernels.copy import Copy
 from d4r_kernels.tensors import Sample
@@ -47,9 +48,10 @@ def _paths(graph: Graph) -> list[tuple[Precision, IoTypes]]:
     """The usual one comes first."""
     if graph.is_temporal:
         floats = ("float16", "float32")
+        ratios = (None,) if is_preset_k(graph) else LEAST_RATIOS
         return [
             ("f16", IoTypes.of(graph, *types)._replace(least_ratio=ratio))
-            for ratio, types in product(LEAST_RATIOS, product(floats, floats, (None, "uint32")))
+            for ratio, types in product(ratios, product(floats, floats, (None, "uint32")))
         ]
     types = [IoTypes.of(graph, sample) for sample in get_args(Sample)]
     if graph.inputs[1:]:  # Second pictures are covered where they have the first one's type.

@@ -12,12 +12,15 @@ import numpy as np
 from d4r import reference
 from d4r.engine.engine import Engine
 from d4r.engine.history import History
-from d4r.graph import FrameValues, Graph, WindowLayer
+from d4r.graph import FrameValues, Graph, KInput, KOutput, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.metrics import pixel_errors
-from d4r.tools.agreement import Agreement, StageAgreement, stage_agreement
+from d4r.tools.agreement import Agreement, StageAgreement, k_stage_agreement, stage_agreement
 from d4r.tools.stages import step_through
 from d4r.tools.verify import StageDifference, Verdict
+
+_THRESHOLD_SHARE = 0.002
+"""At so many of preset K's pixels, a rounding may pick another texel or filter."""
 
 
 class Judged(NamedTuple):
@@ -34,6 +37,7 @@ def judge_frame(
     graph = graph or engine.model.graph
     steps = step_through(engine, frame, inputs, graph)
     layers = {node.name for node in graph.steps if isinstance(node.op, WindowLayer)}
+    makers = {name: node for node in graph.steps for name in graph.results[node.name]}
     waiting: dict[str, Floats] = {}
     judged = []
 
@@ -43,6 +47,11 @@ def judge_frame(
         actual, storage = waiting.pop(name), graph.shapes[name].storage
         is_merged = name not in layers and name.removesuffix(".merged") in layers
         found = stage_agreement(actual, wanted, storage, through_layer=name in layers, merged=is_merged)
+        if isinstance(op := makers[name].op, KInput):
+            found = k_stage_agreement(actual, wanted, spared=_THRESHOLD_SHARE)
+        elif isinstance(op, KOutput):
+            role = name.removeprefix(makers[name].name).lstrip(".") or "output"
+            found = k_stage_agreement(actual, wanted, role, spared=_THRESHOLD_SHARE)
         judged.append(Judged(name, found, pixel_errors(actual, wanted), float(np.abs(wanted).max()) or 1.0))
         return actual
 
@@ -51,7 +60,7 @@ def judge_frame(
 
 def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterator[Judged]:
     """Judge each frame stage by stage, and then all in one go, which must give the same values."""
-    history = History(engine.history.output)
+    history = History(engine.history.rules, engine.history.output)
     state: dict[str, Floats] = {}
     outputs = []
     widened = [_widened(each) for each in frames]
