@@ -45,10 +45,10 @@ STAGES = [
 ]
 """Preset, range, frame number, stage. Frame 0 is a reset."""
 
-_STORED_AS = {"far": "A", "near": "B", "own": "C", "feature": "F", "history": "hist", "values": "v"}
+_STORED_AS = {"near": "A", "far": "B", "own": "C", "feature": "F", "history": "hist", "values": "v"}
 _RESULT_ROLES = {
     "exposure": ("exposure",),
-    "features": ("features", "far", "near", "own"),
+    "features": ("features", "near", "far", "own"),
     "heads": ("feature", "gates", "mix", "shape"),
     "reconstruction": ("packed", "history", "half"),
     "downsample": ("output",),
@@ -183,7 +183,7 @@ def stage_case(shared, preset, light, number, stage):
         jitter=pair(f"f{number}_jitter"),
         motion_scale=pair("motion_scale"),
         motion_offset=pair("motion_offset"),
-        depth_inverted=bool(data["depth_inverted"]),
+        depth_inverted=not data["depth_inverted"],  # These files were made with A and B exchanged.
     )
     if number:
         frame = replace(frame, number=number, reset=False, previous_jitter=pair("f0_jitter"))

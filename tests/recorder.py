@@ -15,8 +15,8 @@ from d4r.networks.temporal import L_INPUT, L_OUTPUT, LAYERS
 from d4r.testing.random_presets import random_preset
 
 _TENSORS = {
-    "far": "features.far",
     "near": "features.near",
+    "far": "features.far",
     "own": "features.own",
     "feature": "heads",
     "gates": "heads.gates",
@@ -152,9 +152,11 @@ class _Stages:
             ],
             raw(preset.first, L_INPUT.kind, preset.dither),
             {offset: (None, planes(tensors[name])) for offset, name in results.items()},
-            self.images(color=80, motion=96, exposure=112, previous_exposure=120, previous_far=128, depth=136)
+            self.images(
+                color=80, motion=96, exposure=112, previous_exposure=120, previous_near=128, depth=136
+            )
             | self.images(previous_half=152, previous_feature=160),
-            self.images(far=280, near=288, own=296),
+            self.images(near=280, far=288, own=296),
         )
 
     def layers(self):
@@ -184,7 +186,7 @@ class _Stages:
             values,
             raw(preset.last, L_OUTPUT.kind),
             {offset: (planes(self.tensors[name]),) * 2 for offset, name in inputs.items()},
-            self.images(far=56, previous_feature=64) if self.folded else {},
+            self.images(near=56, previous_feature=64) if self.folded else {},
             self.images(feature=128, gates=136, mix=144, shape=152),
         )
 
@@ -202,7 +204,7 @@ class _Stages:
             ],
             arena={104: (None, self.packed())},
             textures=self.images(color=0, exposure=16, previous_exposure=24, gates=32, mix=40, shape=48)
-            | self.images(previous_history=56, far=64, near=72, own=80),
+            | self.images(previous_history=56, near=64, far=72, own=80),
             surfaces=self.images(history=96, half=112),
         )
 

@@ -1,6 +1,7 @@
 """The upscalers that ship. benchmarks/quality.py scores them in full."""
 
 import runpy
+from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
@@ -14,6 +15,7 @@ import ray_tracer
 import scenes
 from d4r.media.pictures import read_picture
 from d4r.metrics import psnr
+from d4r.networks.temporal import preset_of
 from helpers import ROOT, d4r_command
 from recorder import assert_same_graph
 
@@ -75,8 +77,10 @@ def test_the_example_runs_with_the_default_model(tmp_path, monkeypatch):
 
 
 def test_the_temporal_upscaler_exports_as_a_preset(tmp_path):
-    assert d4r_command("export", "temporal", "--format", "preset", "-o", tmp_path / "m").returncode == 0
-    assert_same_graph(d4r.load(tmp_path / "m").graph, d4r.load("temporal").graph)
+    done = d4r_command("export", "temporal", "--format", "preset", "-o", tmp_path / "m")
+    assert done.returncode == 0 and "a preset folder cannot record" in done.stderr
+    unswapped = replace(preset_of(d4r.load("temporal")), swaps_near_and_far=False)
+    assert_same_graph(d4r.load(tmp_path / "m").graph, unswapped.model("m").graph)
 
 
 @pytest.mark.parametrize("backend", ["wgpu", pytest.param("vulkan", marks=pytest.mark.full)])

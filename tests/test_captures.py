@@ -218,7 +218,7 @@ def test_inspect_lists_a_capture_and_then_names_a_truncated_texture(tmp_path):
     assert (entry["arguments"]["jitter"], entry["arguments"]["dither_page"]) == ([-0.375, 0.25], 1)
     resources = {each["role"]: each for each in entry["resources"]}
     assert (resources["weights"]["delta"], resources["weights"]["allocation_bytes"]) == (256, 256 + 30464)
-    assert (resources["far"]["kind"], resources["previous_half"]["dump"]["format"]) == ("surface", 80)
+    assert (resources["near"]["kind"], resources["previous_half"]["dump"]["format"]) == ("surface", 80)
 
 
 def test_an_allocation_that_the_recorder_could_not_read_is_a_gap(capture):

@@ -93,7 +93,7 @@ def test_changed_weights_fail_the_hash(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest: manifest.update(version=2), "format version 2.*upgrade d4r"),
+        (lambda manifest: manifest.update(version=3), "format version 3.*upgrade d4r"),
         (lambda manifest: manifest.update(files={}), "lists no hash"),
         (lambda manifest: manifest.update(reach=1), "reach that is not its graph's, which is 3"),
         (lambda manifest: manifest["graph"][1].update(op="fourier"), "unknown operation 'fourier'"),

@@ -138,15 +138,18 @@ def test_a_stored_exposure_of_zero_means_one():
     assert (run_stage(op, TRIPLE, **images, previous_exposure=2)[0] != ones[0]).any()
 
 
+@pytest.mark.parametrize("swaps", [False, True])
 @pytest.mark.parametrize("inverted", [True, False])
-def test_motion_candidates_follow_depth(inverted):
+def test_motion_candidates_follow_depth(inverted, swaps):
     frame = replace(TRIPLE, depth_inverted=inverted, motion_scale=(2, -1), motion_offset=(0.5, 0))
     motion, depth = filled("motion", frame, 0), filled("depth", frame, 0.5)
     motion[9, 9], depth[9, 9] = (1, 2), 0.9
     motion[11, 10], depth[11, 10] = (3, 4), 0.1
     motion[11, 11], depth[11, 11] = (5, 6), 0.1  # As deep, but visited later.
-    _, far, near, own = run_stage(features_op(), frame, motion=motion, depth=depth)
-    lowest, highest = (far, near) if inverted else (near, far)
+    _, near, far, own = run_stage(
+        replace(features_op(), swaps_near_and_far=swaps), frame, motion=motion, depth=depth
+    )
+    lowest, highest = (far, near) if inverted != swaps else (near, far)
     assert [each[10, 10].tolist() for each in (lowest, highest, own)] == [[21, -12], [9, -6], [3, 0]]
 
 
@@ -165,14 +168,14 @@ def test_dither_keeps_the_mean(value):
 
 def test_neutral_values_give_neutral_heads():
     op = Heads(preset="M", sharpness_limit=8, correlation_gain=0.1)
-    inputs = [np.zeros((64, 64, 20), np.float32), filled("far", TRIPLE, 0), filled("feature", TRIPLE, 1)]
+    inputs = [np.zeros((64, 64, 20), np.float32), filled("near", TRIPLE, 0), filled("feature", TRIPLE, 1)]
     results = reference.run_node(op, inputs, TRIPLE)
     for result, expected in zip(results, (64 / 127, 128 / 255, 85 / 255, (16, 16, 0)), strict=True):
         assert_allclose(result, np.broadcast_to(expected, result.shape), rtol=1e-6)
 
 
 @pytest.mark.parametrize("preset", "ML")
-@pytest.mark.parametrize(("role", "mix"), [("far", (1, 0, 0)), ("own", (0, 1, 0)), ("near", (0, 0, 1))])
+@pytest.mark.parametrize(("role", "mix"), [("near", (1, 0, 0)), ("own", (0, 1, 0)), ("far", (0, 0, 1))])
 def test_closed_gates_move_the_history_along_the_chosen_motion(preset, role, mix):
     previous = reference.stored(np.random.default_rng(0).random((192, 192, 3)), "f16")
     images = {"color": 0.5, "mix": mix, "previous_history": previous, role: (5, -2)}

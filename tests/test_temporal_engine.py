@@ -211,12 +211,12 @@ def test_bad_options(model, options, message):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("nowhere", "same channels"), ("heads", "same channels"), ("previous_far", "must be computed")],
+    [("nowhere", "same channels"), ("heads", "same channels"), ("previous_near", "must be computed")],
 )
 def test_state_needs_a_fitting_source(source, message):
     nodes = [
         Node(node.name, replace(node.op, source=source))
-        if isinstance(node.op, Previous) and node.name == "previous_far"
+        if isinstance(node.op, Previous) and node.name == "previous_near"
         else node
         for node in MODEL.graph.nodes
     ]

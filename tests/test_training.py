@@ -66,6 +66,7 @@ def test_the_twin_gives_the_runtimes_frames(output):
             expected = engine.run(**each)
             exposure = engine.save_state().tensors["previous_exposure"].item()
             noise = tensor(np.tile(preset.dither[number] // 512, (6, 4)))
+            each["depth"] = each["depth"] * (-1 if preset.swaps_near_and_far else 1)  # The twin never swaps.
             images = (tensor(each[name]) for name in ("color", "motion", "depth"))
             rest = (pair([exposure]), torch.tensor(number == 0), noise, pair(large), pair([96])[0])
             result, state = twin_frame.run(

@@ -40,7 +40,7 @@ class Frame(NamedTuple):
 class State(NamedTuple):
     history: Tensor
     half: Tensor
-    far: Tensor
+    near: Tensor
     feature: Tensor
     exposure: Tensor
     jitter: Tensor
@@ -138,23 +138,23 @@ def _dithered(values: Tensor, noise: Tensor) -> Tensor:
 def observe(frame: Frame, state: State) -> tuple[Tensor, ...]:
     """The 15 colours, the change, the three motions, and where the last feature lies and whether it does."""
     centre, ratio = _centres(frame.color), frame.large / _size(frame.color)
-    own = far = near = frame.motion * ratio
+    own = near = far = frame.motion * ratio
     lowest = highest = frame.depth
     tap = _steps(9, own)
     around = _texels(torch.cat([frame.depth, own]), centre[0] + tap % 3 - 1, centre[1] + tap // 3 - 1)
     for depth, motion in zip(around[0], around[1:].unbind(1), strict=True):
-        far, near = torch.where(depth < lowest, motion, far), torch.where(depth > highest, motion, near)
+        near, far = torch.where(depth > highest, motion, near), torch.where(depth < lowest, motion, far)
         lowest, highest = torch.minimum(depth, lowest), torch.maximum(depth, highest)
     colours, scene = [_compress(frame.exposure * frame.color)], (centre - frame.jitter) * ratio
-    for place in (scene + far, scene + own, scene + near, centre * ratio + own):
+    for place in (scene + near, scene + own, scene + far, centre * ratio + own):
         half = _linear(state.half, place * (frame.large // 2 / frame.large), frame.large // 2)
         history = _compress(_expand(_RANGE * half) * frame.exposure / state.exposure)
         colours.append(torch.where(_is_usable(place, frame, state), history, colours[0]))
-    before = (scene + far) / ratio + state.jitter
-    difference = torch.hypot(*((far - _linear(state.far, before)) / ratio)) * ~frame.reset
+    before = (scene + near) / ratio + state.jitter
+    difference = torch.hypot(*((near - _linear(state.near, before)) / ratio)) * ~frame.reset
     change = M_CONSTANTS.change_gain * torch.log1p(M_CONSTANTS.change_scale * 540 / frame.height * difference)
     seen = _dithered(torch.cat([*colours, change[None]]), frame.noise)
-    return seen, torch.stack([far, own, near]), before, _is_usable(scene + far, frame, state)
+    return seen, torch.stack([near, own, far]), before, _is_usable(scene + near, frame, state)
 
 
 @loop.compiled
@@ -202,12 +202,12 @@ def blend(
     """What is shown, the history and its half-size copy."""
     centre, (compressed, mix, gates) = _centres(state.history), means.split(3)
     place = centre / (frame.large / _size(frame.color)) + frame.jitter
-    far, own, near = _texels(motions[0], *place), _linear(motions[1], place), _texels(motions[2], *place)
-    drops_near = (mix[2] <= mix[0]) & (mix[2] <= mix[1])
-    drops_far = ~drops_near & (mix[0] < mix[1])
+    near, own, far = _texels(motions[0], *place), _linear(motions[1], place), _texels(motions[2], *place)
+    drops_far = (mix[2] <= mix[0]) & (mix[2] <= mix[1])
+    drops_near = ~drops_far & (mix[0] < mix[1])
     fallback = _compress(state.exposure * _texels(frame.color, *place))
     mixed = claims = 0
-    for takes_own, share, motion in ((drops_far, mix[0], far), (drops_near, mix[2], near)):
+    for takes_own, share, motion in ((drops_near, mix[0], near), (drops_far, mix[2], far)):
         before = centre + torch.where(takes_own, own, motion)
         claim = (1.1 * torch.where(takes_own, mix[1], share) - 0.05).clamp(0, 1)
         sample = torch.where(
@@ -249,5 +249,5 @@ def run(weights: dict, frame: Frame, state: State, parity: int) -> tuple[Tensor,
     given, old = features(seen, state.feature, before, is_usable, frame.noise)
     feature, guides = heads(twin_network.forward(weights, given, parity), old)
     total, means = resample(frame, guides, state.history.detach())
-    shown, history, half = blend(frame, state._replace(feature=state.far), motions, total, means)
+    shown, history, half = blend(frame, state._replace(feature=state.near), motions, total, means)
     return downsample(shown), State(history, half, motions[0].clone(), feature, frame.exposure, frame.jitter)

@@ -26,8 +26,8 @@ _LAYER = _BLOCK | _handles(tokens=24, skip=32, output=40, merged=48)
 _INPUT = {
     **_BLOCK,
     **_handles(output=40, merged=48, color=80, motion=96, exposure=112, previous_exposure=120),
-    **_handles(previous_far=128, depth=136, previous_half=152, previous_feature=160),
-    **_handles(far=280, near=288, own=296),
+    **_handles(previous_near=128, depth=136, previous_half=152, previous_feature=160),
+    **_handles(near=280, far=288, own=296),
     "render_size": (56, "2i"),
     "color_origin": (88, "2i"),
     "depth_origin": (144, "2i"),
@@ -50,7 +50,7 @@ _EXPANSION_L = {
 }
 _EXPANSION_M = {
     **{name: place for name, place in _EXPANSION_L.items() if name not in ("shift", "skip")},
-    **_handles(far=56, previous_feature=64),
+    **_handles(near=56, previous_feature=64),
     "jitter": (72, "2f"),
     "previous_jitter": (80, "2f"),
     "reconstruction_size": (96, "2i"),
@@ -59,7 +59,7 @@ _EXPANSION_M = {
 }
 _RECONSTRUCTION = {
     **_handles(color=0, exposure=16, previous_exposure=24, gates=32, mix=40, shape=48, previous_history=56),
-    **_handles(far=64, near=72, own=80, history=96, packed=104, half=112),
+    **_handles(near=64, far=72, own=80, history=96, packed=104, half=112),
     "color_origin": (8, "2i"),
     "gate_gain": (120, "f"),
     "jitter": (132, "2f"),

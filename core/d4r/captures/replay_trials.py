@@ -174,7 +174,7 @@ def _input(trial: _Builder) -> FrameValues:
     _check_padded(launch, sizes)
     if not 0 <= page < 8:
         raise _unusable(launch, "dither_page", "from 0 to 7")
-    trial.check_images("features", sizes, "far", "near", "own")
+    trial.check_images("features", sizes, "near", "far", "own")
     if isinstance(op, WindowLayer):
         _check_layer(trial, name, op, launch["grid"])
         # The page is the frame's number, and an odd one would flip the shift that was recorded.

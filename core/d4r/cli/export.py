@@ -12,6 +12,7 @@ from d4r.cli.captures import FrameOption, LdrOption
 from d4r.errors import InputError, error_context
 from d4r.files import check_destination, check_folder, replacing, write_folder
 from d4r.formats import cnn2
+from d4r.graph import InputFeatures
 from d4r.loading import load
 from d4r.model import Model
 from d4r.networks.cnn2 import PROFILES, Network, configure, take_apart
@@ -48,6 +49,11 @@ def _export_preset(model: Model, source: str, output: Path, overwrite: bool) -> 
     if presets.LDR not in files:  # One left from an earlier export would make this an LDR model.
         (output / presets.LDR).unlink(missing_ok=True)
     common.say(f"wrote {len(files)} files into {output}: {model.architecture}")
+    if any(isinstance(each.op, InputFeatures) and each.op.swaps_near_and_far for each in model.graph.nodes):
+        common.say(
+            "these weights were trained with near and far motion swapped, which a preset folder cannot "
+            "record; run the folder with the opposite `depth_inverted`, or moving edges will be worse"
+        )
 
 
 def _export_cnn2(model: Model, source: str, output: Path, overwrite: bool) -> None:

@@ -12,7 +12,7 @@ from d4r.compiler.fusion import fuse
 from d4r.device.code_object import read_code_object
 from d4r.errors import InputError
 from d4r.files import check_folder, write_folder
-from d4r.graph import Conv, Elementwise, Graph, Op, Pool, Reduce, Resize, WindowLayer
+from d4r.graph import Conv, Elementwise, Graph, InputFeatures, Op, Pool, Reduce, Resize, WindowLayer
 from d4r.graph.fitting import size_rules
 from d4r.graph.shapes import GRIDS, Grid
 from d4r.loading import load
@@ -56,6 +56,8 @@ def _summary(op: Op) -> str:
             return f"{op.function} over {op.over}"
         case Elementwise(function=name) | Resize(mode=name):
             return name
+        case InputFeatures(swaps_near_and_far=True):
+            return f"{op.kind} (near and far swapped)"
         case WindowLayer():
             extras = "".join(f", {name}" for name in ("embed", "expand", "merge") if name in op.arrays)
             return f"{op.kind} ({op.heads} heads, shift {op.shift_x} {op.shift_y}{extras})"

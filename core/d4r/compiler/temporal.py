@@ -179,17 +179,26 @@ def _token_stage(
 def _wide_stage(
     name: str, op: WideLayer, inputs: list[Stored], results: list[Stored], target: Target, pick: Picker
 ) -> Stage:
-    slots = Slots(results)
-    (*coarse, source), (result, *merged) = map(slots.bind, inputs), slots.results
-    layer = tokens.WideTokenLayer(
-        channels=op.channels,
-        heads=op.heads,
-        is_scored=op.is_scored,
-        source=source,
-        coarse=coarse[0] if coarse else None,
-        result=result,
-        merged=merged[0] if merged else None,
-    )
+    def bound(*spilled: Stored) -> tuple[Slots, tokens.WideTokenLayer]:
+        slots = Slots([*results, *spilled])
+        *coarse, source = map(slots.bind, inputs)
+        return slots, tokens.WideTokenLayer(
+            channels=op.channels,
+            heads=op.heads,
+            is_scored=op.is_scored,
+            source=source,
+            coarse=coarse[0] if coarse else None,
+            result=slots.results[0],
+            merged=slots.results[1] if results[1:] else None,
+            spilled=slots.results[-1] if spilled else None,
+        )
+
+    slots, layer = bound()
+    if not any(tokens.wide_candidates(layer, target)):
+        lines = Features(channels=op.channels, depth=op.channels, half=True)
+        slots, layer = bound(
+            Stored(f"{name}.windows", lines, Grid.square(results[0].grid.across + tokens.SPILL_MARGIN))
+        )
     schedule = picked(pick, tokens.wide_candidates(layer, target), name, target)
     data = layer.pack(schedule.math, op.arrays, op.shifts, applies_gains=not op.is_folded)
     return slots.stage([name], schedule, results[0].grid, data, layer.flops)

@@ -16,6 +16,7 @@ from d4r.errors import InputError
 from d4r.files import replacing
 from d4r.formats import safetensors
 from d4r.formats.archive import Archive
+from d4r.formats.migration import from_format_1
 from d4r.graph import OPS, Canvas, Graph, Length, Node, Resize, WideLayer
 from d4r.graph.fitting import size_rules
 from d4r.graph.ops import Floats, PictureOp
@@ -23,7 +24,7 @@ from d4r.model import KERNELS, Model
 from d4r.networks.temporal import plain_settings
 
 MANIFEST = "model.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _EXTRAS = "extras/"
 _WEIGHTS = "weights.safetensors"
 _LENGTH_TERMS = ("times", "plus", "over", "multiple", "minimum")
@@ -117,10 +118,11 @@ def read(archive: Archive) -> Model:
     f16_psnr = _member(_member(manifest, "precision", dict), "f16_psnr", float | int | None)
     if f16_psnr is not None and not -math.inf < f16_psnr < 1000:
         raise InputError(f"`f16_psnr` in {MANIFEST} is no figure in dB")
+    nodes = [_read_node(entry, weights) for entry in _member(manifest, "graph", list)]
     model = Model(
         name=_member(manifest, "name", str),
         architecture=_member(manifest, "architecture", str),
-        graph=Graph(_read_node(entry, weights) for entry in _member(manifest, "graph", list)),
+        graph=Graph(from_format_1(nodes) if manifest["version"] == 1 else nodes),
         licence=_member(manifest, "licence", str | None),
         f16_psnr=f16_psnr,
         kernels=kernels,
@@ -146,8 +148,10 @@ def _parse(content: bytes) -> Any:
     if not isinstance(manifest, dict) or manifest.get("format") != "d4r":
         raise InputError(f"its {MANIFEST} is not a d4r package's")
     version = _member(manifest, "version", int)
-    if version != FORMAT_VERSION:
-        raise InputError(f"it has format version {version}, and this d4r reads {FORMAT_VERSION}; upgrade d4r")
+    if not 1 <= version <= FORMAT_VERSION:
+        raise InputError(
+            f"it has format version {version}, and this d4r reads 1 to {FORMAT_VERSION}; upgrade d4r"
+        )
     return manifest
 
 

@@ -33,9 +33,9 @@ IMAGES = {
     "motion": _image(2, "render", None),
     "depth": _image(1, "render", "f32"),
     "exposure": _image(1, "point", "f16"),
-    # Motion in reconstruction pixels: of the farthest and the nearest of 3×3 pixels, and the pixel's own.
-    "far": _image(2, "render", "f16"),
+    # Motion in reconstruction pixels: of the nearest and the farthest of 3×3 pixels, and the pixel's own.
     "near": _image(2, "render", "f16"),
+    "far": _image(2, "render", "f16"),
     "own": _image(2, "render", "f16"),
     "feature": _image(4, "render", "snorm8"),
     "gates": _image(3, "render", "unorm8"),
@@ -138,10 +138,12 @@ class InputFeatures(ExposedStage, MotionStage):
     change_gain: float
     border: int = 0
     """The border is 0 or 2. Position (x, y) is at [y + border][x + border]."""
+    swaps_near_and_far: bool = False
+    """If this is set, it reads the depth the wrong way round, for weights that were trained so."""
 
     @property
     def roles(self) -> tuple[str, ...]:
-        state = ("previous_far", "previous_half", "previous_feature")
+        state = ("previous_near", "previous_half", "previous_feature")
         return ("color", *self._by_motion(), *state, *self._if_hdr("exposure", "previous_exposure"))
 
     def _outputs(self) -> dict[str, Shape]:
@@ -150,8 +152,9 @@ class InputFeatures(ExposedStage, MotionStage):
             raise InputError("its dither must hold whole numbers from 0 to 65535")
         _check_constants(self, "change_scale", "change_gain")
         check_choice("border", self.border, (0, 2))
+        check_choice("swaps_near_and_far", self.swaps_near_and_far, (False, True))
         features = _image(32, "padded+2" if self.border else "padded", "fp8")
-        return {"": features} | {name: IMAGES[name] for name in ("far", "near", "own")}
+        return {"": features} | {name: IMAGES[name] for name in ("near", "far", "own")}
 
 
 class HeadChannels(NamedTuple):
@@ -186,7 +189,7 @@ class Heads(TemporalStage):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return ("values", "far", "previous_feature") if self.channels.blend else ("values",)
+        return ("values", "near", "previous_feature") if self.channels.blend else ("values",)
 
     def _accepts(self, role: str, shape: Shape) -> bool:
         if role != "values":
@@ -209,7 +212,7 @@ class Reconstruct(ExposedStage, MotionStage):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        guides = ("gates", "mix", "shape", *self._by_motion(("far", "near", "own")))
+        guides = ("gates", "mix", "shape", *self._by_motion(("near", "far", "own")))
         return ("color", *guides, "previous_history", *self._if_hdr("exposure", "previous_exposure"))
 
     def _outputs(self) -> dict[str, Shape]:

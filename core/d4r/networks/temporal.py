@@ -79,8 +79,8 @@ M_CONSTANTS = Constants(9.045065879821777, 0.22356846928596497, 8.0, 0.078632615
 
 # These tensors of the whole frame supply the roles' images.
 _SOURCES = {
-    "far": "features.far",
     "near": "features.near",
+    "far": "features.far",
     "own": "features.own",
     "values": "dec0",
     "feature": "heads",
@@ -109,6 +109,7 @@ class Preset:
     layers: Sequence[WindowLayer]
     """The layers are in the order of LAYERS."""
     last: TokenExpand | WindowLayer
+    swaps_near_and_far: bool = False
 
     @property
     def letter(self) -> str:
@@ -121,7 +122,7 @@ class Preset:
     def nodes(self) -> list[Node]:
         constants, letter, hdr = self.constants, self.letter, self.hdr
         nodes = [Node(role, input_for(IMAGES[role])) for role in ("color", "motion", "depth")]
-        for role in ("far", "feature", "history", "half", *(["exposure"] if hdr else [])):
+        for role in ("near", "feature", "history", "half", *(["exposure"] if hdr else [])):
             like = input_for(IMAGES[role])
             state = Previous(like.channels, like.grid, like.storage, source=_SOURCES.get(role, role))
             nodes.append(Node(f"previous_{role}", state))
@@ -132,11 +133,12 @@ class Preset:
 
         if hdr:
             add("exposure", Exposure())
-        change: dict[str, Any] = {
+        settings: dict[str, Any] = {
             "change_scale": constants.change_scale,
             "change_gain": constants.change_gain,
+            "swaps_near_and_far": self.swaps_near_and_far,
         }
-        add("features", InputFeatures(hdr=hdr, dither=self.dither, border=2 * (letter == "L"), **change))
+        add("features", InputFeatures(hdr=hdr, dither=self.dither, border=2 * (letter == "L"), **settings))
         tokens = "features"
         skips: list[str] = []
         for layer, op in zip(
@@ -188,6 +190,7 @@ def preset_of(model: Model) -> Preset:
             first=first,
             layers=layers,
             last=last,
+            swaps_near_and_far=features.swaps_near_and_far,
         )
         if outline(preset.nodes()) == outline(model.graph.nodes):
             return preset

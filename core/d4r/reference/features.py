@@ -33,25 +33,25 @@ class _Stage:
         self._color = Texture(images["color"][..., :3])
         self._motion = Texture(images["motion"])
         self._depth = None if op.motion_at_output_size else Texture(images["depth"])
-        self._far, self._half, self._feature = (
-            Texture(images[f"previous_{role}"]) for role in ("far", "half", "feature")
+        self._near, self._half, self._feature = (
+            Texture(images[f"previous_{role}"]) for role in ("near", "half", "feature")
         )
 
     def band(self, x: bands.Indices, y: bands.Indices) -> list[Floats]:
         """Compute features and motion candidates at these columns and rows of the padded grid."""
         centre = centres(*map(bands.reflect, (x, y), self._render))
-        far, near, own = (
+        near, far, own = (
             self._motion.motion(at, self._frame, self._large) for at in self._candidates(centre)
         )
         page = self._op.dither[self._frame.number % 8].astype(np.uint16)
         noise = page[np.abs(y)[:, None] % 16, np.abs(x) % 16] >> 9
         features = np.zeros((len(y), len(x), _WIDTH), np.float32)
-        for slots, values in self._quantities(centre, far, near, own):
+        for slots, values in self._quantities(centre, near, far, own):
             features[..., slots] = channels_last(dithered_fp8(values, noise))
-        return [features, *(stored(channels_last(motion), "f16") for motion in (far, near, own))]
+        return [features, *(stored(channels_last(motion), "f16") for motion in (near, far, own))]
 
     def _candidates(self, centre: Doubles) -> tuple[Reals, ...]:
-        """Find the farthest and the nearest of 3×3 pixels, and the pixel itself, in the motion's image.
+        """Find the nearest and the farthest of 3×3 pixels, and the pixel itself, in the motion's image.
 
         Among equal depths the first visited stays.
         """
@@ -66,11 +66,12 @@ class _Stage:
             lower, higher = depth < lowest, depth > highest
             lowest, lowest_at = np.where(lower, depth, lowest), np.where(lower, place, lowest_at)
             highest, highest_at = np.where(higher, depth, highest), np.where(higher, place, highest_at)
-        extremes = (lowest_at, highest_at) if self._frame.depth_inverted else (highest_at, lowest_at)
+        is_inverted = self._frame.depth_inverted != self._op.swaps_near_and_far
+        extremes = (highest_at, lowest_at) if is_inverted else (lowest_at, highest_at)
         return *extremes, centre
 
     def _quantities(
-        self, centre: Doubles, far: Doubles, near: Doubles, own: Doubles
+        self, centre: Doubles, near: Doubles, far: Doubles, own: Doubles
     ) -> list[tuple[list[int], Doubles]]:
         """List values, and the slots that they go to. Other slots hold 0."""
         frame, light, colour = self._frame, self._light, self._color.texel(*centre)
@@ -82,7 +83,7 @@ class _Stage:
         scene, unjittered = (
             rescale(each, self._render, self._large) for each in (centre - pair(frame.jitter), centre)
         )
-        places = (scene + far, scene + own, scene + near, unjittered + own)
+        places = (scene + near, scene + own, scene + far, unjittered + own)
         for slots, place in zip(_HISTORY_SLOTS, places, strict=True):
             half = self._half.linear(rescale(place, self._large, self._half.size))
             history = light.compress(light.recall(light.stored_range * half))
@@ -90,7 +91,7 @@ class _Stage:
 
         before = rescale(places[0], self._large, self._render) + pair(frame.previous_jitter)
         feature = np.where(inside(places[0], self._large), self._feature.linear(before), 0)
-        difference = np.hypot(*rescale(far - self._far.linear(before), self._large, self._render))
+        difference = np.hypot(*rescale(near - self._near.linear(before), self._large, self._render))
         change = self._op.change_gain * np.log1p(self._op.change_scale * 540 / self._render[1] * difference)
         return [*quantities, (_FEATURE_SLOTS, feature), ([_CHANGE_SLOT], change[None])]
 

@@ -22,11 +22,11 @@ def _shape(op: Heads, values: Doubles) -> Doubles:
     return np.stack([across**2, down**2, across * down * np.tanh(op.correlation_gain * values[2])])
 
 
-def _old_feature(previous: Texture, far: Texture, centre: Doubles, frame: FrameValues) -> Doubles:
+def _old_feature(previous: Texture, near: Texture, centre: Doubles, frame: FrameValues) -> Doubles:
     if frame.reset:
         return np.zeros(1)
     render, large = frame.sizes.input, GRIDS["reconstruction"].size(frame.sizes)
-    place = rescale(centre - pair(frame.jitter), render, large) + far.texel(*centre)
+    place = rescale(centre - pair(frame.jitter), render, large) + near.texel(*centre)
     old = previous.linear(rescale(place, large, render) + pair(frame.previous_jitter))
     return np.where(inside(place, large), round_f16(old), 0)
 
@@ -41,7 +41,7 @@ def heads(op: Heads, images: dict[str, Floats], frame: FrameValues) -> tuple[Flo
         feature = np.tanh(feature)
         if channels.blend:
             centre, share = centres(np.arange(width), y), blend_gate(blend)
-            old = _old_feature(textures["previous_feature"], textures["far"], centre, frame)
+            old = _old_feature(textures["previous_feature"], textures["near"], centre, frame)
             feature = round_f16(round_f16(round_f16(1 - share) * old) + round_f16(share * round_f16(feature)))
         results = {
             "feature": feature,

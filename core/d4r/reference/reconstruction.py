@@ -24,7 +24,7 @@ class _Stage:
         self.size = GRIDS["reconstruction"].size(frame.sizes)
         self._color = Texture(images["color"][..., :3])
         self._history = Texture(images["previous_history"])
-        roles = ("motion",) if op.motion_at_output_size else ("far", "own", "near")
+        roles = ("motion",) if op.motion_at_output_size else ("near", "own", "far")
         self._motions = [Texture(images[role]) for role in roles]
 
     def band(self, y: bands.Indices) -> list[Floats]:
@@ -75,8 +75,8 @@ class _Stage:
             )
             under = centre.astype(np.float32) * inverse * output
             return [self._motions[0].motion(under, self._frame, self.size)] * 3
-        far, own, near = self._motions
-        return [far.texel(*place), own.linear(place), near.texel(*place)]
+        near, own, far = self._motions
+        return [near.texel(*place), own.linear(place), far.texel(*place)]
 
     def _old_colour(self, centre: Doubles, place: Doubles, mix: Doubles) -> Doubles:
         """The history along the two likeliest motions, as exposed linear light."""
@@ -89,9 +89,9 @@ class _Stage:
         shares = np.where(shares[1] < 1 / 255, pair((1, 0)), shares)
         samples = [fallback, fallback]
         if not self._frame.reset:
-            far, own, near = self._candidates(centre, place)
+            near, own, far = self._candidates(centre, place)
             for rank, choice in enumerate(ranking):
-                before = centre + np.where(choice == 0, far, np.where(choice == 1, own, near))
+                before = centre + np.where(choice == 0, near, np.where(choice == 1, own, far))
                 history = self._history.cubic(before)
                 if not mixes_compressed:
                     history = light.expand(history) / light.previous_exposure

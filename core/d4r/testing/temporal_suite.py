@@ -89,7 +89,8 @@ class TemporalSuite(Engines):
 
     @pytest.mark.parametrize(("letter", "hdr", "output"), [("M", True, (102, 70)), ("L", False, (136, 200))])
     def test_temporal_stages(self, letter: str, hdr: bool, output: tuple[int, int]) -> None:
-        with self.engine(random_preset(letter, hdr=hdr).model(letter), output_size=output) as engine:
+        preset = replace(random_preset(letter, hdr=hdr), swaps_near_and_far=letter == "L")
+        with self.engine(preset.model(letter), output_size=output) as engine:
             assert_all_agree(list(judge_frames(engine, _awkward_frames())))
 
     def test_motion_at_output_size(self) -> None:

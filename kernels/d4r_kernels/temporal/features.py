@@ -52,14 +52,14 @@ class GatherFeatures(PixelStage):
     """The constants are the dither numbers, [page][y][x]."""
 
     features: Features
-    far: Texels
     near: Texels
+    far: Texels
     own: Texels
     color: Texels
     motion: Texels
     depth: Texels | None = None
     """Without it, the motion has the output's size."""
-    previous_far: Texels
+    previous_near: Texels
     previous_half: Texels
     previous_feature: Texels
     exposure: Texels | None = None
@@ -67,6 +67,7 @@ class GatherFeatures(PixelStage):
     change_scale: float
     change_gain: float
     border: int
+    swaps_near_and_far: bool
 
     def trace(self) -> Kernel:
         @kernel(self.target, workgroup_size=THREADS)
@@ -77,8 +78,8 @@ class GatherFeatures(PixelStage):
                 place = stored.to(i32) - self.border
                 distance = maximum(place, 0 - place)
                 pixel = self.color.inside(minimum(distance, 2 * FRAME.render.to(i32) - 2 - distance))
-                far, near, own = self._candidates(pixel)
-                slots = dict(zip(_SLOTS, self._values(pixel, far, near, own), strict=True))
+                near, far, own = self._candidates(pixel)
+                slots = dict(zip(_SLOTS, self._values(pixel, near, far, own), strict=True))
 
                 x, y = distance.to(u32) % 16
                 number = (FRAME.number * 16 + y) * 16 + x
@@ -93,16 +94,16 @@ class GatherFeatures(PixelStage):
                         vector(*words)
                     )
                 with when(is_within(place.to(u32), FRAME.render)):
-                    for image, motion in ((self.far, far), (self.near, near), (self.own, own)):
+                    for image, motion in ((self.near, near), (self.far, far), (self.own, own)):
                         image.store(pixel[0], pixel[1], motion)
 
         return gather_features
 
     def _candidates(self, pixel: Value) -> list[Value]:
-        """The motion of the farthest and the nearest of 3×3 pixels, and the pixel's own."""
+        """The motion of the nearest and the farthest of 3×3 pixels, and the pixel's own."""
         if self.depth is None:
             return [motion_under(self.motion, (pixel.to(f32) + 0.5 - FRAME.jitter) * FRAME.output_ratio)] * 3
-        sign = select(FRAME.depth_inverted, 1.0, -1.0)
+        sign = select(FRAME.depth_inverted, *((-1.0, 1.0) if self.swaps_near_and_far else (1.0, -1.0)))
         farthest = nearest = pixel
         least = most = self.depth.load(*pixel) * sign
         for dy, dx in product((-1, 0, 1), repeat=2):
@@ -115,24 +116,24 @@ class GatherFeatures(PixelStage):
                 nearest, most = (
                     select(nearness > most, *each) for each in ((other, nearest), (nearness, most))
                 )
-        return [scaled_motion(self.motion.load(*at), FRAME.motion_scale) for at in (farthest, nearest, pixel)]
+        return [scaled_motion(self.motion.load(*at), FRAME.motion_scale) for at in (nearest, farthest, pixel)]
 
-    def _values(self, pixel: Value, far: Value, near: Value, own: Value) -> list[Value]:
+    def _values(self, pixel: Value, near: Value, far: Value, own: Value) -> list[Value]:
         light, color = Light(self.exposure, self.previous_exposure), self.color.load(*pixel)
         centre = pixel.to(f32) + 0.5
         scene = centre - FRAME.jitter
         start = scene * FRAME.ratio
 
         recurrent = Variable(typed(0.0, f32x4))
-        earlier = scene + FRAME.previous_jitter + far * FRAME.inverse_ratio
-        with when(FRAME.is_usable(start + far)):
+        earlier = scene + FRAME.previous_jitter + near * FRAME.inverse_ratio
+        with when(FRAME.is_usable(start + near)):
             recurrent.value = self.previous_feature.bilinear(earlier)
         values = [*light.present(color), *recurrent.value]
 
         to_half_size = self.previous_half.size() / FRAME.reconstruction.to(f32)
         brightening = light.exposure / light.previous_exposure
         unseen = light.compress(finite_or_zero(rgb(color) * light.exposure))
-        for position in (start + far, start + own, start + near, centre * FRAME.ratio + own):
+        for position in (start + near, start + own, start + far, centre * FRAME.ratio + own):
             history = Variable(unseen)
             with when(FRAME.is_usable(position)):
                 stored = self.previous_half.bilinear(position * to_half_size) * light.range
@@ -142,6 +143,6 @@ class GatherFeatures(PixelStage):
         change = Variable(typed(0.0, f32))
         with when(FRAME.has_history):
             scale = FRAME.inverse_ratio * (self.change_scale * 540 / FRAME.render[1].to(f32))
-            dx, dy = (far - self.previous_far.bilinear(earlier)) * scale
+            dx, dy = (near - self.previous_near.bilinear(earlier)) * scale
             change.value = log2(1.0 + sqrt(dx * dx + dy * dy)) * (self.change_gain * math.log(2))
         return [*values, change.value]

@@ -24,7 +24,7 @@ class ApplyHeads(PixelStage):
     mix: Texels
     shape: Texels
     values: Features
-    far: Texels | None = None
+    near: Texels | None = None
     previous_feature: Texels | None = None
     channels: tuple[tuple[int, ...], ...]
     """The channels of the gates, the new feature, its blend with the old (or none), the mix and the shape."""
@@ -57,8 +57,8 @@ class ApplyHeads(PixelStage):
         return apply_heads
 
     def _old_feature(self, pixel: Value) -> Value:
-        assert self.far and self.previous_feature
-        position = (pixel.to(f32) + 0.5 - FRAME.jitter) * FRAME.ratio + self.far.load(*pixel)
+        assert self.near and self.previous_feature
+        position = (pixel.to(f32) + 0.5 - FRAME.jitter) * FRAME.ratio + self.near.load(*pixel)
         old = Variable(typed(0.0, f32x4))
         with when(FRAME.is_usable(position)):
             old.value = self.previous_feature.bilinear(position * FRAME.inverse_ratio + FRAME.previous_jitter)

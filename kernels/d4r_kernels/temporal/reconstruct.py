@@ -63,7 +63,7 @@ class _Staged(NamedTuple):
 
     @property
     def motions(self) -> Shared:
-        """The planes are the far, own and near motion."""
+        """The planes are the near, own and far motion."""
         return Shared("motions", u32, 3 * self.plane)
 
 
@@ -84,7 +84,7 @@ def _cell(pixel: Value) -> tuple[Value, Value]:
 
 
 def _motions(staged: _Staged, at_cell: Value, nearest: Value, offset: Value) -> list[Value]:
-    """The far, own and near motion. `nearest` and `offset` count texels from the cell; own is bilinear."""
+    """The near, own and far motion. `nearest` and `offset` count texels from the cell; own is bilinear."""
     motions, (width, plane) = staged.motions, staged
     at_nearest = at_cell + nearest[1] * width + nearest[0]
     is_lower = offset[1] >= 1.0
@@ -127,8 +127,8 @@ class ReconstructPixels(PixelStage):
     gates: Texels
     mix: Texels
     shape: Texels
-    far: Texels | None = None
     near: Texels | None = None
+    far: Texels | None = None
     own: Texels | None = None
     motion: Texels | None = None
     """Motion of the output's size takes the place of those three."""
@@ -200,7 +200,7 @@ class ReconstructPixels(PixelStage):
             at = row * staged.width + column
             for plane, values in enumerate(planes):
                 staged.taps[at + plane * staged.plane] = vector(*values, shape[plane])
-            for plane, motion in enumerate(filter(None, (self.far, self.own, self.near))):
+            for plane, motion in enumerate(filter(None, (self.near, self.own, self.far))):
                 staged.motions[at + plane * staged.plane] = pack_exact(*motion.load(x, y))
         return origin
 
