@@ -39,6 +39,11 @@ HELPER void workgroup_barrier() {
   __builtin_amdgcn_s_barrier();
   FENCE(__ATOMIC_ACQUIRE);
 }
+HELPER void buffer_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
 """
 
 _TILES = """\
@@ -134,6 +139,7 @@ class _HipEmitter(TextEmitter):
         "load": "*element({detail.name}, {0})",
         "store": "*element({detail.name}, {0}) = {1}",
         "barrier": "workgroup_barrier()",
+        "buffer_barrier": "buffer_barrier()",
         "loop": "for (u32 {name} = {0}; {name} < {1}; {name} += {2})",
         "tile_zero": "{{}}",
         **dict.fromkeys(("tile_words", "tile_from_words"), "__builtin_bit_cast({type}, {0})"),

@@ -55,6 +55,8 @@ class Memory:
     length: int | None = None
     uniform: bool = False
     """A small buffer that all threads read alike. SPIR-V declares it as a uniform buffer."""
+    coherent: bool = False
+    """A buffer through which a workgroup's threads exchange values. Its kernel's barriers cover it too."""
 
     @property
     def is_shared(self) -> bool:

@@ -34,8 +34,8 @@ class Array:
 class Buffer(Array):
     """A storage buffer, which the launch binds by name."""
 
-    def __init__(self, name: str, element: Type, *, writable: bool = False) -> None:
-        super().__init__(Memory(name, element, writable))
+    def __init__(self, name: str, element: Type, *, writable: bool = False, coherent: bool = False) -> None:
+        super().__init__(Memory(name, element, writable, coherent=coherent))
 
 
 class Uniforms(Array):

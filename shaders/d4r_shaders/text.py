@@ -46,7 +46,8 @@ class TextEmitter(ABC):
     def type_name(self, type: Type | TileType) -> str: ...
 
     def template(self, instruction: Instruction) -> str:
-        return self.templates[instruction.op]
+        covers_buffers = instruction.op == "barrier" and any(each.coherent for each in self.kernel.buffers)
+        return self.templates["buffer_barrier" if covers_buffers else instruction.op]
 
     def lines(self, body: list[Instruction], indent: str = "  ") -> list[str]:
         lines = []

@@ -24,6 +24,7 @@ class _WgslEmitter(TextEmitter):
         "unpack_half": "unpack2x16float({0})",
         "variable": "var {name} = {0}",
         "barrier": "workgroupBarrier()",
+        "buffer_barrier": "storageBarrier(); workgroupBarrier()",
         "loop": "for (var {name} = {0}; {name} < {1}; {name} += {2})",
     }
 

@@ -2,6 +2,6 @@
 
 from d4r_kernels.tokens.choice import candidates, wide_candidates
 from d4r_kernels.tokens.layer import TokenLayer
-from d4r_kernels.tokens.wide_layer import WideTokenLayer
+from d4r_kernels.tokens.wide_layer import SPILL_MARGIN, WideTokenLayer
 
-__all__ = ["TokenLayer", "WideTokenLayer", "candidates", "wide_candidates"]
+__all__ = ["SPILL_MARGIN", "TokenLayer", "WideTokenLayer", "candidates", "wide_candidates"]

@@ -67,7 +67,7 @@ _WIDE_OTHERWISE = [(256, 64, 0), (256, 32, 0), (128, 32, 0)]
 
 def wide_candidates(layer: WideTokenLayer, target: Target) -> Iterator[WideSchedule]:
     options: list[tuple[TileMath, list[tuple[int, int, int]]]] = [(ThreadTiles(), _WIDE_OTHERWISE)]
-    if target.matrix:
+    if target.matrix and not layer.spilled:
         sizes = [] if target.software else _WIDE_ON_MATRIX_UNITS[layer.channels]
         options.insert(0, (SubgroupTiles.of(target.matrix), sizes + _WIDE_OTHERWISE))
     for (math, sizes), is_tight in product(options, (False, True)):

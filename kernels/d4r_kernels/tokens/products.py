@@ -11,7 +11,7 @@ from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.index import Index
 from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.tile_math import Parts, Side, TileMath
-from d4r_shaders import Shared, Value, Variable, loop, tile_from_words, tile_words, when
+from d4r_shaders import Array, Value, Variable, loop, tile_from_words, tile_words, when
 
 
 class Operand(ABC):
@@ -56,11 +56,11 @@ def pitch_for(width: int) -> int:
 
 @dataclass(frozen=True)
 class Staged(Operand):
-    """Lines in workgroup memory. With `joined`, so many of them are seen side by side, as one."""
+    """Lines that a workgroup shares. With `joined`, so many of them are seen side by side, as one."""
 
-    array: Shared
+    array: Array
     width: int
-    start: int = 0
+    start: Index | int = 0
     joined: int = 1
     is_tight: bool = False
 

@@ -15,6 +15,8 @@ from d4r_kernels.tokens.tile_math import TileMath
 
 SIDE = 8
 TOKENS = SIDE**2
+SPILL_MARGIN = 2 * (SIDE - 1)
+"""A grid with so many more tokens each way has room for all the windows that are launched."""
 _ONES = 16
 
 
@@ -31,6 +33,8 @@ class WideTokenLayer(Layout):
     result: Features
     """If it has other channels than the tokens, it is their head's."""
     merged: Features | None = None
+    spilled: Features | None = None
+    """Where workgroup memory is too small for a window's tokens, they lie in this, window after window."""
 
     @property
     def embeds(self) -> bool:

@@ -17,6 +17,7 @@ from d4r_kernels.tokens.wide_layer import SIDE, TOKENS, WideTokenLayer
 from d4r_kernels.tokens.windows import Windows
 from d4r_kernels.tokens.workgroup import TeamSchedule, Workgroup
 from d4r_shaders import (
+    Buffer,
     Kernel,
     Shared,
     Value,
@@ -84,6 +85,10 @@ class WideSchedule(TeamSchedule):
         return max(needs)
 
     @property
+    def token_vectors(self) -> int:
+        return 0 if self.layer.spilled else self.vectors(TOKENS, self.layer.channels)
+
+    @property
     def fits(self) -> bool:
         layer, math, units = self.layer, self.math, self.target.matrix
         parts, rest = divmod(self.threads, TOKENS)
@@ -94,8 +99,7 @@ class WideSchedule(TeamSchedule):
             and 4 * layer.channels % self.hidden == 0
             and (can_chain or not self.chains)
             and self.threads <= self.target.workgroup_size
-            and 16 * (self.vectors(TOKENS, layer.channels) + self.scratch_vectors)
-            <= self.target.workgroup_memory
+            and 16 * (self.token_vectors + self.scratch_vectors) <= self.target.workgroup_memory
         )
 
     def grid(self, width: int, height: int) -> Grid:
@@ -115,8 +119,16 @@ class _Window(Workgroup):
     def __init__(self, schedule: WideSchedule) -> None:
         super().__init__(schedule)
         self.schedule, self.layer, width = schedule, schedule.layer, schedule.layer.channels
-        tokens = Shared("tokens", u32x4, schedule.vectors(TOKENS, width))
-        self.lines = Staged(tokens, width, is_tight=schedule.is_tight)
+        if spilled := self.layer.spilled:
+            (column, row, _), across = workgroup_id(), spilled.extent()[0] // SIDE
+            tokens = Buffer(spilled.binding, u32x4, writable=True, coherent=True)
+            self.lines = Staged(
+                tokens, width, Index(row * across + column) * (TOKENS * width // GROUP), is_tight=True
+            )
+        else:
+            self.lines = Staged(
+                Shared("tokens", u32x4, schedule.token_vectors), width, is_tight=schedule.is_tight
+            )
         self.scratch = Shared("scratch", u32x4, schedule.scratch_vectors)
 
     def _place(self, width: int, start: int = 0) -> Staged:

@@ -126,6 +126,7 @@ class Decoration(IntEnum):
     ArrayStride = 6
     BuiltIn = 11
     Restrict = 19
+    Coherent = 23
     NonWritable = 24
     Binding = 33
     DescriptorSet = 34
@@ -152,6 +153,7 @@ class Scope(IntEnum):
 
 class Semantics(IntEnum):
     AcquireRelease = 0x8
+    UniformMemory = 0x40
     WorkgroupMemory = 0x100
     MakeAvailable = 0x2000
     MakeVisible = 0x4000

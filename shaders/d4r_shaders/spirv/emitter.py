@@ -95,6 +95,8 @@ class _Emitter:
             module.decorate(variable, Decoration.Binding, binding)
             if not buffer.uniform:
                 module.decorate(variable, Decoration.Restrict if buffer.writable else Decoration.NonWritable)
+            if buffer.coherent and not kernel.matrix:  # Vulkan's memory model marks the accesses instead.
+                module.decorate(variable, Decoration.Coherent)
             self._arrays[buffer] = variable
         for shared in kernel.shared:
             length = module.constant(u32, shared.length or 0)
@@ -171,7 +173,11 @@ class _Emitter:
 
     def _access(self, memory: Memory) -> list[int]:
         """Under Vulkan's memory model, barriers order only the accesses that are marked as shared."""
-        return [codes.NON_PRIVATE_POINTER] if memory.is_shared and self.module.matrix else []
+        return (
+            [codes.NON_PRIVATE_POINTER]
+            if (memory.is_shared or memory.coherent) and self.module.matrix
+            else []
+        )
 
     def _load(self, step: Instruction, index: int) -> int:
         return self._result(step, Op.Load, self._element(step.detail, index), *self._access(step.detail))
@@ -183,6 +189,8 @@ class _Emitter:
 
     def _barrier(self, step: Instruction) -> None:
         semantics = Semantics.AcquireRelease | Semantics.WorkgroupMemory
+        if any(each.coherent for each in self._arrays):
+            semantics |= Semantics.UniformMemory
         if self.module.matrix:
             semantics |= Semantics.MakeAvailable | Semantics.MakeVisible
         scope = self.module.constant(u32, Scope.Workgroup)
