@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 
 import av
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from av.stream import Disposition
 
 from clips import counted, counting, frame_of, packets_of, planes, sound, splice, times, tone, write_clip
+from helpers import d4r_process
 from video_runs import EXACT, SAME, command, run
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -96,6 +98,16 @@ def test_a_track_that_starts_late_is_kept(source):
     run(source, "out.mkv", *SAME, *EXACT)
     first, late = packets_of("out.mkv", "audio")
     assert late[0][0] - first[0][0] == pytest.approx(12, abs=1e-3) and len(late) == 32
+
+
+def test_a_pipe_tells_of_a_track_that_came_too_late():
+    def tracks(file):
+        first, late = (file.add_stream("ac3", 48000, layout="mono", bit_rate=64000) for _ in range(2))
+        return tone(first, seconds=14) + tone(late, start=12)
+
+    write_clip("in.vob", 70, times=range(0, 350, 5), codec="mpeg2video", extras=tracks)
+    process = d4r_process("run", "-", "-o", "out.mkv", "--backend", "cpu", *SAME)
+    assert b"a track that starts late is left out" in process.communicate(Path("in.vob").read_bytes())[1]
 
 
 @pytest.mark.parametrize("output", ["out.mkv", "out.mp4"])

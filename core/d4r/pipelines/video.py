@@ -234,6 +234,14 @@ class VideoTask:
             started = time.perf_counter()
             self._write(self._not_empty(each for _, each in self._meter.counted(made, advance)), others)
             clocks.add("encoding", time.perf_counter() - started)
+        source = self._source
+        if (
+            self._companions
+            and isinstance(source, Source)
+            and source.is_pipe
+            and source.demuxer.has_missed_tracks
+        ):
+            context.report.note(f"{source.name}: a track that starts late is left out; a file would keep it")
         if context.settings.encoding.codec == "none":
             del clocks.seconds["encoding"]
 

@@ -14,7 +14,7 @@ from av.stream import Disposition
 from d4r.errors import InputError
 from d4r.media.video.clock import Clock
 from d4r.media.video.damage import TAIL_BYTES, Damage, Inspection
-from d4r.media.video.filters import log_errors
+from d4r.media.video.filters import log_errors, stream_count
 from d4r.media.video.strays import without_strays
 
 ANY_TEXT: dict[str, Any] = {"metadata_errors": "surrogateescape"} if av.__version__ < "19" else {}
@@ -124,6 +124,11 @@ class Demuxer:
     def is_broadcast(self) -> bool:
         """Such a format may start anywhere, and its clock may jump."""
         return bool(self.container.format.flags & av.format.Flags.ts_discont.value)
+
+    @property
+    def has_missed_tracks(self) -> bool:
+        """This is true once a track has come by that was not known at the start."""
+        return stream_count(self.container) > len(self.container.streams)
 
     @property
     def _can_rewind(self) -> bool:

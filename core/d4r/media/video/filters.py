@@ -1,6 +1,7 @@
 """FFmpeg's video filters, and its log, which tell what PyAV has no attribute for."""
 
 import logging
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -61,3 +62,9 @@ def shown(frame: av.VideoFrame) -> str:
     with _verbose() as lines:
         Filters(frame, "showinfo=checksum=0")(frame)
     return "".join(text for *_, text in lines)
+
+
+def stream_count(container: Any) -> int:
+    """Count an open file's streams, with those that were found after PyAV had listed them."""
+    with _verbose():
+        return len({*re.findall(r"Stream #\d+:(\d+)", container.dumps_format())})
