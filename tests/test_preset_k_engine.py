@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import d4r
-from d4r.cli import main
 from d4r.formats import package
 from d4r.graph import KOutput
 from d4r.graph.output_size import K_RULES
@@ -18,6 +17,7 @@ from d4r.networks.preset_k import preset_k_of, tables_of
 from d4r.testing.random_preset_k import random_preset_k, random_tables, short_preset_k
 from d4r.testing.temporal_suite import with_large_motion
 from d4r.tools.probes import rendered_frame
+from helpers import d4r_command
 from hip_stand_in.tensors import HipTensor, read
 
 MODEL, OUTPUT = short_preset_k(), (257, 256)
@@ -92,10 +92,10 @@ def test_packed_results_and_effects(saved):
     (expected,), (packed,) = (run_all(FRAMES[:1], output_format=each) for each in (None, "rgb10a2"))
     codes = np.dstack([packed >> shift & 1023 for shift in (0, 10, 20, 30)])
     np.testing.assert_allclose(codes, np.float32(expected).clip(0, 1) * (1023, 1023, 1023, 3), atol=1.1)
-    (inverted,) = run_all(FRAMES[:1], model=d4r.load(saved, fx="invert"))
+    (inverted,) = run_all(FRAMES[:1], model=d4r.load(saved, fx="(invert)"))
     assert_close(inverted[..., :3], 1 - np.float32(expected[..., :3]))
     with pytest.raises(d4r.InputError, match="`exposure`, which is a setting of this model"):
-        d4r.Engine(d4r.load(saved, fx="brightness(exposure)"), "cpu")
+        d4r.Engine(d4r.load(saved, fx="(brightness :factor exposure)"), "cpu")
 
 
 @pytest.mark.full
@@ -133,7 +133,7 @@ def test_the_outputs_limits(size):
 def test_frames_json_gives_its_exposure(saved):
     settings = {"color_exposure": 2, "history_exposure_ratio": 2, "network_exposure_scale": 3, "sharpness": 0}
     write_frames({}, settings)
-    assert main(["run", "frames.json", "-m", saved, "-o", "out", "--backend", "vulkan"]) == 0
+    assert d4r_command("run", "frames.json", "-m", saved, "-o", "out", "--backend", "vulkan").returncode == 0
     expected = run_all([FRAMES[0] | {"color_exposure": 1}, FRAMES[1] | settings])[1]
     np.testing.assert_array_equal(read_picture(Path("out/frame_0001.exr")).colour, expected[..., :3])
     with pytest.raises(d4r.InputError, match=r"`output` must be .* from 256 to 8192"):
@@ -143,5 +143,6 @@ def test_frames_json_gives_its_exposure(saved):
 @pytest.mark.full
 def test_verify_and_bench_take_the_whole_model(tmp_path):
     package.write(random_preset_k().model("K"), path := tmp_path / "k.d4r")
-    assert main(["verify", str(path), "--backend", "vulkan"]) == 0
-    assert main(["bench", str(path), "--backend", "vulkan", "--size", "128x128", "--frames", "1"]) == 0
+    for command, *options in (["verify"], ["bench", "--size", "128x128", "--frames", "1"]):
+        done = d4r_command(command, path, "--backend", "vulkan", *options)
+        assert done.returncode == 0, done.stdout + done.stderr

@@ -91,7 +91,7 @@ class BlendPixels(Schedule):
             # Side jobs go to different threads, so that no subgroup has them all.
             with when((token := local_index() - (BLOCK - 1) * self.rows) < self.rows):
                 self._store_feature(corner // 4 + vector(token % 4, token // 4))
-            with when(is_within(corner, FRAME.output)):
+            with when(is_within(corner // BLOCK * BLOCK, FRAME.output)):
                 self._block(corner)
 
         return blend_pixels
