@@ -230,14 +230,6 @@ def _matrix_units(handle: Handle, vendor: int, extensions: frozenset[str]) -> Ma
     # wave; RDNA4 does not, and is told apart by its FP8 extension.
     copies = 2 if vendor == _AMD and "VK_EXT_shader_float8" not in extensions else 1
     operand_registers = copies * n * k // (2 * subgroup_size)
-    # Nor does it tell which lane holds what. NVIDIA's instruction set fixes that for this shape.
-    chains = vendor == _NVIDIA and (m, n, k, subgroup_size) == (16, 16, 16, 32)
     return MatrixUnits(
-        m=m,
-        n=n,
-        k=k,
-        subgroup_size=subgroup_size,
-        operand_registers=operand_registers,
-        registers=255,
-        chains=chains,
+        m=m, n=n, k=k, subgroup_size=subgroup_size, operand_registers=operand_registers, registers=255
     )

@@ -5,9 +5,9 @@ from dataclasses import replace
 from d4r_shaders.target import MatrixUnits, Target
 
 
-def _with_tiles(target: Target, operand_registers: int, *, chains: bool = False) -> Target:
+def _with_tiles(target: Target, operand_registers: int) -> Target:
     units = MatrixUnits(
-        m=16, n=16, k=16, subgroup_size=32, operand_registers=operand_registers, registers=255, chains=chains
+        m=16, n=16, k=16, subgroup_size=32, operand_registers=operand_registers, registers=255
     )
     return replace(target, matrix=units)
 
@@ -18,7 +18,7 @@ _RDNA2 = Target(
     workgroup_memory=64 << 10, workgroup_size=1024, binding_size=1 << 31, bindings=16, has_f16=True
 )
 _RDNA3 = _with_tiles(_RDNA2, 8)  # RDNA3 keeps each operand twice, once in each half of a wave.
-_RDNA4 = _with_tiles(_RDNA2, 4, chains=True)  # That holds for the lanes that HIP kernels choose.
+_RDNA4 = _with_tiles(_RDNA2, 4)
 
 AMD = {
     f"gfx{number}": replace(family, architecture=f"gfx{number}")
@@ -36,8 +36,8 @@ AMD_SUMMARY = (
 _NVIDIA = replace(_RDNA2, workgroup_memory=48 << 10)
 
 VULKAN = {
-    "tensor-cores": _with_tiles(_NVIDIA, 4, chains=True),
-    "rdna4": _with_tiles(_RDNA2, 4),
+    "tensor-cores": _with_tiles(_NVIDIA, 4),
+    "rdna4": _RDNA4,
     "rdna3": _RDNA3,
     "f16": _NVIDIA,
     "plain": replace(_NVIDIA, has_f16=False),

@@ -15,8 +15,6 @@ class MatrixUnits:
     """The number of 32-bit registers that each lane spends on one k×n tile."""
     registers: int
     """The number of 32-bit registers that a lane can use before it spills."""
-    chains: bool = False
-    """True if a lane holds the same places of a sum tile as of a left operand, in the same order."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,32 +54,26 @@ def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
                 yield schedule
 
 
-# Threads, hidden channels and whether products chain, for each width of token.
+# Threads and hidden channels, for each width of token.
 _WIDE_ON_MATRIX_UNITS = {
-    32: [(64, 32, 1), (64, 64, 0)],
-    64: [(64, 32, 1), (128, 64, 0)],
-    96: [(128, 128, 1), (256, 64, 0)],
-    128: [(256, 128, 0)],
-    160: [(256, 64, 0)],
+    32: [(64, 64)],
+    64: [(128, 64)],
+    96: [(256, 64)],
+    128: [(256, 128)],
+    160: [(256, 64)],
 }
-_WIDE_OTHERWISE = [(256, 64, 0), (256, 32, 0), (128, 32, 0)]
+_WIDE_OTHERWISE = [(256, 64), (256, 32), (128, 32)]
 
 
 def wide_candidates(layer: WideTokenLayer, target: Target) -> Iterator[WideSchedule]:
-    options: list[tuple[TileMath, list[tuple[int, int, int]]]] = [(ThreadTiles(), _WIDE_OTHERWISE)]
+    options: list[tuple[TileMath, list[tuple[int, int]]]] = [(ThreadTiles(), _WIDE_OTHERWISE)]
     if target.matrix and not layer.spilled:
         sizes = [] if target.software else _WIDE_ON_MATRIX_UNITS[layer.channels]
         options.insert(0, (SubgroupTiles.of(target.matrix), sizes + _WIDE_OTHERWISE))
     for (math, sizes), is_tight in product(options, (False, True)):
-        for threads, hidden, chains in sizes:
+        for threads, hidden in sizes:
             schedule = WideSchedule(
-                target,
-                layer=layer,
-                math=math,
-                threads=threads,
-                hidden=hidden,
-                chains=chains,
-                is_tight=is_tight,
+                target, layer=layer, math=math, threads=threads, hidden=hidden, is_tight=is_tight
             )
             if schedule.fits:
                 yield schedule

@@ -11,7 +11,7 @@ from d4r_kernels.fields import CONSTANTS
 from d4r_kernels.index import Index
 from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.tile_math import Parts, Side, TileMath
-from d4r_shaders import Array, Value, Variable, loop, tile_from_words, tile_words, when
+from d4r_shaders import Array, Value, Variable, loop, when
 
 
 class Operand(ABC):
@@ -99,8 +99,6 @@ class Teams:
     math: TileMath
     count: int
     unroll: bool
-    in_strips: bool = False
-    """If this is set, each team takes whole rows of any result that has enough of them."""
 
     def bias(self, start: int, column: Index) -> Parts:
         """The same constants in every row. `start` counts vectors."""
@@ -115,8 +113,6 @@ class Teams:
     def split(self, rows: int, columns: int) -> tuple[int, int]:
         """Teams down and across a result: as many as divide it evenly, with the fewest tiles to read."""
         row_tiles, column_tiles = rows // self.math.m, columns // self.math.n
-        if self.in_strips and row_tiles % self.count == 0:
-            return self.count, 1
         splits = [
             (down, across)
             for down, across in product(range(1, row_tiles + 1), range(1, column_tiles + 1))
@@ -181,22 +177,6 @@ class Sums:
                 factors = math.map(lambda total: 1.0 / total, totals[row, anywhere])
                 for column in self._columns:
                     self._set(row, column, math.map(Value.__mul__, self[row, column], factors))
-
-
-class Held(Operand):
-    """A team's strip of sums as a left operand, in its registers. It needs matrix units that chain."""
-
-    def __init__(self, math: TileMath, sums: Sums, function: Callable[[Value], Value] | None) -> None:
-        self._tiles: dict[tuple[int, int], Parts] = {}
-
-        def hold(tile: Parts, row: Index, column: Index) -> None:
-            (narrow,) = math.map(function, math.narrow(tile)) if function else math.narrow(tile)
-            self._tiles[row.offset, column.offset] = [tile_from_words("left", tile_words(narrow))]
-
-        sums.for_each(hold)
-
-    def tile(self, math: TileMath, side: Side, line: Index, depth: Index) -> Parts:
-        return self._tiles[line.offset, depth.offset]
 
 
 class SharedSums(Sums):

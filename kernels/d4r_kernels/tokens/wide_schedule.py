@@ -1,7 +1,7 @@
 """A whole layer with windows of 8×8 tokens in one kernel. A workgroup takes one window."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from d4r_kernels.fields import CONSTANTS
@@ -11,7 +11,7 @@ from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP
 from d4r_kernels.tokens.functions import activation, wide_attention_weight
 from d4r_kernels.tokens.layer import HEAD
-from d4r_kernels.tokens.products import Held, Operand, SharedSums, Staged, Sums, Teams
+from d4r_kernels.tokens.products import Operand, SharedSums, Staged, Sums
 from d4r_kernels.tokens.tile_math import Parts, pack_group, unpack_group
 from d4r_kernels.tokens.wide_layer import SIDE, TOKENS, WideTokenLayer
 from d4r_kernels.tokens.windows import Windows
@@ -49,20 +49,13 @@ class WideSchedule(TeamSchedule):
     layer: WideTokenLayer
     hidden: int
     """The number of the MLP's channels that are made at a time."""
-    chains: int = 0
-    """If this is 1, each team keeps its own tokens' products in registers, as the next one's operand."""
     is_tight: bool = False
     """Lines in workgroup memory are not padded. That is slower, and lets the widest layers fit 32 kB."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "threads": (64, 128, 256, 512),
         "hidden": (16, 32, 64, 128),
-        "chains": (0, 1),
     }
-
-    @property
-    def teams(self) -> Teams:
-        return replace(super().teams, in_strips=bool(self.chains))
 
     def vectors(self, lines: int, width: int) -> int:
         return lines * (width // GROUP | (not self.is_tight))
@@ -77,8 +70,8 @@ class WideSchedule(TeamSchedule):
             else head * (not layer.projects_first)
         )
         needs = [
-            self.vectors(HEAD, TOKENS) + (head * layer.is_scored if self.chains else rest),
-            self.vectors(TOKENS, max(self.hidden * (not self.chains), layer.head_columns)),
+            self.vectors(HEAD, TOKENS) + rest,
+            self.vectors(TOKENS, max(self.hidden, layer.head_columns)),
             *(self.vectors(TOKENS // 4, each.channels) for each in (layer.coarse, layer.merged) if each),
             self.threads,
         ]
@@ -90,14 +83,12 @@ class WideSchedule(TeamSchedule):
 
     @property
     def fits(self) -> bool:
-        layer, math, units = self.layer, self.math, self.target.matrix
+        layer, math = self.layer, self.math
         parts, rest = divmod(self.threads, TOKENS)
-        can_chain = bool(units and units.chains and self.teams.unroll and self.teams.count * math.m <= TOKENS)
         return (
             max(math.m, math.n, math.k) <= 16
             and self.threads % math.team_size == rest == layer.channels // GROUP % parts == 0
             and 4 * layer.channels % self.hidden == 0
-            and (can_chain or not self.chains)
             and self.threads <= self.target.workgroup_size
             and 16 * (self.token_vectors + self.scratch_vectors) <= self.target.workgroup_memory
         )
@@ -145,19 +136,15 @@ class _Window(Workgroup):
         # The launch is sized for the largest shift.
         with when((x < width.to(i32)) & (y < height.to(i32))):
             self._gather(window)
-            tokens = self._block()
+            result = self._operand(self._block(), self.lines)
             if layer.head_columns:
-                result = self._place(layer.head_columns)
-                self._store(self.dense(self._operand(tokens, self.lines), TOKENS, "head"), result)
-            else:
-                self._store(tokens, result := self.lines)
-            barrier()
+                result = self._operand(self.dense(result, TOKENS, "head"), self._place(layer.head_columns))
             window.scatter(result, layer.result)
             if layer.merged:
-                merged = self._place(layer.merged.channels)
-                self._store(self.dense(self.lines.in_fours(), TOKENS // 4, "merge"), merged)
-                barrier()
-                window.scatter(merged, layer.merged, coarse=True)
+                sums = self.dense(self.lines.in_fours(), TOKENS // 4, "merge")
+                window.scatter(
+                    self._operand(sums, self._place(layer.merged.channels)), layer.merged, coarse=True
+                )
 
     def _store(self, sums: Sums, place: Staged, function: Function | None = None) -> None:
         def store(tile: Parts, row: Index, column: Index) -> None:
@@ -166,18 +153,11 @@ class _Window(Workgroup):
 
         sums.for_each(store)
 
-    def _operand(self, sums: Sums, place: Staged, function: Function | None = None) -> Operand:
-        """Make sums the left operand of the next product: in registers if they can be, or else in `place`."""
-        if self.schedule.chains:
-            return Held(self.math, sums, function)
+    def _operand(self, sums: Sums, place: Staged, function: Function | None = None) -> Staged:
+        """Store sums where all can read them, for the next product."""
         self._store(sums, place, function)
         barrier()
         return place
-
-    def _free(self) -> None:
-        """Wait until no team reads the places of earlier operands."""
-        if not self.schedule.chains:
-            barrier()
 
     def _gather(self, window: Windows) -> None:
         layer, math = self.layer, self.math
@@ -187,8 +167,7 @@ class _Window(Workgroup):
             window.gather(layer.coarse, coarse := self._place(layer.coarse.channels), coarse=True)
         barrier()
         if layer.embeds:
-            self._store(self.dense(features, TOKENS, "embed"), self.lines, lambda z: maximum(z, 0.0))
-            barrier()
+            self._operand(self.dense(features, TOKENS, "embed"), self.lines, lambda z: maximum(z, 0.0))
         if layer.coarse:
             cells = self.lines.in_fours()
 
@@ -215,7 +194,7 @@ class _Window(Workgroup):
             sums = self.dense(tokens, TOKENS, "hidden", step * hidden.width, hidden.width)
             output = self.weights["output"].offset(depth=step * hidden.width)
             residual.add(self._operand(sums, hidden, activation), output, hidden.width)
-            self._free()
+            barrier()
         return residual
 
     def _normalise(self) -> None:
@@ -255,7 +234,7 @@ class _Window(Workgroup):
             attended.add(weights, values, TOKENS)
             # The division by a row's sum comes last. A product with ones puts that sum in every column.
             attended.divide_by_rows(weights, self.weights["ones"], TOKENS)
-            self._free()
+            barrier()
         else:
             barrier()
             attended.add(self.weights["table"].offset(head * TOKENS), values, TOKENS)
@@ -270,8 +249,6 @@ class _Window(Workgroup):
         queries = self._operand(
             self.dense(self.lines, TOKENS, "query", head * HEAD, HEAD), self._place(HEAD, after_keys)
         )
-        if self.schedule.chains:
-            barrier()
 
         def table(_: Parts, row: Index, column: Index) -> Parts:
             at = ((head * TOKENS + row) * TOKENS + column) // 4 + self.constants["scores"]
@@ -281,5 +258,5 @@ class _Window(Workgroup):
         scores.update(table)
         scores.add(queries, keys, HEAD)
         scores.update(lambda tile, *_: self.math.map(wide_attention_weight, tile))
-        self._free()
+        barrier()
         return self._operand(scores, self._place(TOKENS, start))
