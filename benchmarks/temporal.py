@@ -18,6 +18,15 @@ def print_stages(timing: Timing) -> None:
     print("   ", ", ".join(f"{stage.name} {stage.milliseconds:.3f}" for stage in timing.stages))
 
 
+def report_exact(size: tuple[int, int]) -> None:
+    """A layer in stepped arithmetic is many launches, whose names all begin with its own."""
+    names = {layer.name for layer in LAYERS}
+    for backend, target in (("vulkan", 1000), ("wgpu", None)):
+        stages = time_d4r(random_preset("M").model("M"), size, 2, backend, exact=True).stages
+        layers = sum(stage.milliseconds for stage in stages if stage.name.partition(".")[0] in names)
+        report(f"the ten layers with --exact, {backend}", layers, "ms", target)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -46,6 +55,7 @@ def main() -> None:
         "ms",
         16,
     )
+    report_exact(size)
     report_peer(
         "the ten layers in compiled PyTorch",
         layers,

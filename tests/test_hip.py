@@ -76,7 +76,7 @@ class TestRdna3(OnTheStandIn):
 
 class TestRdna4(OnTheStandIn):
     device = "gfx1201"
-    in_quick_runs = r"(17to33-3x3|dense-block)-f16|window_layer\[enc1|wide_layer\[dec1"
+    in_quick_runs = r"(17to33-3x3|dense-block)-f16|window_layer\[enc1|wide_layer\[dec1|stepped_8x8\[enc2"
 
 
 @pytest.mark.installed_hip

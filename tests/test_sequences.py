@@ -419,7 +419,6 @@ def test_rgb10a2_in_exact_arithmetic_over_an_older_result(command, models):
         ("absent.json -m MODEL", "absent.json: there is no such file"),
         ("frames.json -m MODEL --tile 32", "--tile does not apply"),
         ("frames.json -m MODEL --precision f32", "--precision f32 does not apply"),
-        ("frames.json -m MODEL --exact --backend wgpu", "cpu"),
         ("frames.json -m MODEL -o in.png", "give a folder's name"),
         ("frames.json -m MODEL -o out.exr", "give a folder's name"),
         ("frames.json -m MODEL -o no/where", "does not exist"),

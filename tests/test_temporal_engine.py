@@ -192,7 +192,6 @@ def test_a_bad_frame_is_refused_and_does_not_count(change, message):
         (MODEL, {"output_size": 100}, r"\(width, height\)"),
         (MODEL, {"output_format": "png"}, "rgb10a2"),
         (MODEL, {"tile": 32}, "cannot be tiled"),
-        (MODEL, {"backend": "vulkan", "exact": True}, "only on the cpu"),
         (
             MODEL,
             {"backend": "vulkan", "memory": 100_000},

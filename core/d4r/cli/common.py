@@ -42,7 +42,7 @@ PrebuiltOption = Annotated[
     bool, typer.Option("--prebuilt", help="Use the package's own kernels. They are code: trust their source.")
 ]
 ExactOption = Annotated[
-    bool, typer.Option("--exact", help="Run window layers in stepped arithmetic, on cpu.")
+    bool, typer.Option("--exact", help="Run window layers in stepped arithmetic, bit for bit.")
 ]
 SizeOption = Annotated[str, typer.Option("--size", metavar="WxH", help="The input's size.")]
 FramesOption = Annotated[

@@ -38,6 +38,7 @@ def verify(
     precision: common.PrecisionOption = "f16",
     matrix_units: common.MatrixOption = True,
     prebuilt: common.PrebuiltOption = False,
+    exact: common.ExactOption = False,
     difference: Annotated[
         Path | None,
         typer.Option(metavar="PICTURE", help="On a mismatch, write where the first wrong stage differs."),
@@ -49,6 +50,8 @@ def verify(
     from d4r.media.pictures import writable_format, write_difference
 
     model = load(model_name, fx=fx)
+    if exact and not model.is_temporal:
+        raise InputError("--exact is for temporal models")
     if difference:
         inputs = (Path(model_name), *([source] if source else []))
         check_destination(difference, overwrite=overwrite, sources=inputs)
@@ -58,7 +61,7 @@ def verify(
         raise InputError(
             f"there is no device to hold against the cpu backend, which is the reference; {DRIVER_ADVICE}"
         )
-    options: dict[str, Any] = {"matrix_units": matrix_units, "prebuilt": prebuilt}
+    options: dict[str, Any] = {"matrix_units": matrix_units, "prebuilt": prebuilt, "exact": exact}
     judging: Callable[[Engine], Verdict]
     if model.is_temporal:
         frames, options["output_size"] = _frames(source, frame_rules(model.graph))

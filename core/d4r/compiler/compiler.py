@@ -19,11 +19,11 @@ from d4r_shaders import Target
 class Compiler:
     """The same arguments always give the same executable. Plans are kept, since they serve every size."""
 
-    def __init__(self, target: Target, code: CodeSource) -> None:
-        self.target, self.code = target, code
+    def __init__(self, target: Target, code: CodeSource, exact: bool = False) -> None:
+        self.target, self.code, self.exact = target, code, exact
         self._tiler: Callable[[Plan], Tiler] = cache(lambda plan: Tiler(plan.graph, plan.stages))
         self._plan: Callable[[Graph, Precision, IoTypes, frozenset[Op]], Plan] = cache(
-            lambda graph, precision, io, wide: make_plan(graph, target, precision, io, code.pick, wide)
+            lambda graph, precision, io, wide: make_plan(graph, target, precision, io, code.pick, wide, exact)
         )
 
     def plan(

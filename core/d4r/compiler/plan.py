@@ -108,9 +108,16 @@ class Plan:
     @cached_property
     def weights(self) -> tuple[bytes, dict[tuple[Stage, str], int]]:
         """All stages' data lie in one buffer, at these offsets: drivers allocate slowly, and not often."""
-        keys = [(stage, name) for stage in self.stages for name in stage.data]
-        content, offsets = packed(stage.data[name] for stage, name in keys)
-        return content, dict(zip(keys, offsets, strict=True))
+        # Stages that hold the very same table share it, unless a kernel is to rewrite it.
+        keys = {
+            (stage, name): (id(data), stage if stage.schedule.preparations else None)
+            for stage in self.stages
+            for name, data in stage.data.items()
+        }
+        blocks = {key: stage.data[name] for (stage, name), key in keys.items()}
+        content, offsets = packed(blocks.values())
+        starts = dict(zip(blocks, offsets, strict=True))
+        return content, {each: starts[key] for each, key in keys.items()}
 
 
 def packed(blocks: Iterable[bytes]) -> tuple[bytes, list[int]]:

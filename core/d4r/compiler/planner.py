@@ -17,14 +17,18 @@ def make_plan(
     io: IoTypes,
     pick: Picker = first,
     wide: Set[Op] = frozenset(),
+    exact: bool = False,
 ) -> Plan:
-    """A stage that has one of the `wide` operations reads, computes and stores in f32."""
+    """A stage that has one of the `wide` operations reads, computes and stores in f32.
+
+    With `exact`, a temporal graph's layers have stepped arithmetic.
+    """
     if precision == "f32":
         target = replace(target, matrix=None)
     if graph.is_temporal:
         from d4r.compiler import temporal  # Its kernels are slow to import, and pictures need none of them.
 
-        stages, stored = temporal.lower(graph, target, io, pick)
+        stages, stored = temporal.lower(graph, target, io, pick, exact)
     else:
         stages, stored = pictures.lower(graph, target, precision, dict(io.samples), pick, wide)
     return Plan(graph, tuple(stages), stored)

@@ -6,6 +6,7 @@ from typing import Any
 from d4r.compiler.lowering import Picker, Slots, picked
 from d4r.compiler.plan import IoTypes, Stage, Stored
 from d4r.compiler.preset_k import has_own_buffer, k_stages
+from d4r.compiler.stepped import TOKEN_OPS, stepped_stages
 from d4r.compiler.whole_kernels import whole_kernel_stage
 from d4r.graph import (
     Downsample,
@@ -41,7 +42,9 @@ _STORAGES = {"float16": "f16", "uint32": "unorm10"}
 """Arrays of any other type reach the kernels as f32."""
 
 
-def lower(graph: Graph, target: Target, io: IoTypes, pick: Picker) -> tuple[list[Stage], dict[str, Stored]]:
+def lower(
+    graph: Graph, target: Target, io: IoTypes, pick: Picker, exact: bool
+) -> tuple[list[Stage], dict[str, Stored]]:
     stored = {
         name: Stored(name, _tensor(graph, name, dict(io.samples), target), graph.shapes[name].grid)
         for node in graph.nodes
@@ -54,6 +57,8 @@ def lower(graph: Graph, target: Target, io: IoTypes, pick: Picker) -> tuple[list
         )
         if isinstance(node.op, Exposure):
             stages += _exposure(node, *inputs, *results, target=target)
+        elif exact and isinstance(node.op, TOKEN_OPS):
+            stages += stepped_stages(node, inputs, results, target)
         elif isinstance(node.op, Effects):
             stages.append(whole_kernel_stage(graph, node, stored, results[0], target, pick))
         elif isinstance(node.op, KStage):

@@ -57,7 +57,8 @@ class Engine:
         output_size: the result's width and height. For pictures, one may be None, and follows the other.
         wrap: take the picture to repeat beyond its edges, so that a texture stays seamless.
         output_format: `rgb10a2` packs a temporal model's result into one uint32 a pixel.
-        exact: run a temporal model's layers in stepped arithmetic, which only `cpu` has.
+        exact: run a temporal model's layers in stepped arithmetic. It is slow, and gives the same codes on
+            every backend.
     """
 
     def __init__(
@@ -92,9 +93,7 @@ class Engine:
             raise InputError("scale and wrap are not for temporal models; give the output's size")
         if not model.is_temporal and (output_format or exact):
             raise InputError("output_format and exact are for temporal models")
-        if exact and backend not in ("auto", "cpu"):
-            raise InputError("exact arithmetic runs only on the cpu backend")
-        self.model = model
+        self.model, self.exact = model, exact
         self.history = History(frame_rules(model.graph), output_size if model.is_temporal else None)
         keywords = self.history.keywords if model.is_temporal else model.graph.inputs[1:]
         if model.is_temporal and (taken := set(keywords).intersection(model.graph.value_names)):
@@ -105,7 +104,7 @@ class Engine:
         """These options bear on the result."""
         self._pool = Pool()
         self._framer = Framer(model, self.sizing, wrap, output_format is not None, self.history, self._pool)
-        choices = select_several("cpu" if exact else backend, device)
+        choices = select_several(backend, device)
         if model.is_temporal and choices[1:]:
             raise InputError("each frame of a temporal model needs the last one's history; name one device")
 
@@ -115,7 +114,7 @@ class Engine:
             if not matrix_units:
                 plain = replace(choice.info.target, matrix=None)
                 choice = choice._replace(info=replace(choice.info, target=plain))
-            return GpuExecutor(choice, memory, tile, model.kernels if prebuilt else {})
+            return GpuExecutor(choice, memory, tile, model.kernels if prebuilt else {}, exact)
 
         self._has_gpu = any(choices)
         if not self._has_gpu:

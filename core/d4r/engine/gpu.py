@@ -28,6 +28,8 @@ from d4r_kernels.frame import pack_frame
 
 _LARGEST_BUFFER = 1 << 31
 """Kernels count bytes in a u32."""
+_STEPPED_COST = 50
+"""A multiply-add of stepped arithmetic takes about so many instructions."""
 _SLOTS = 3
 """One frame is uploaded while one is computed and one is downloaded. The host prepares a fourth meanwhile."""
 _SHARED_SLOTS, _LIGHT_FLOPS = 6, 1e11
@@ -42,23 +44,31 @@ def _default_budget(info: DeviceInfo, available: int | None) -> float:
     return 0.8 * available if available else info.memory / 2 if info.memory else 1 << 30
 
 
-def _submission_flops(info: DeviceInfo) -> float:
+def _submission_flops(info: DeviceInfo, exact: bool) -> float:
     """Allow a second's work for the slowest card of a kind: desktops reset a GPU that is busy for two."""
-    if info.kind != "discrete":
-        return 7e10
-    return 2e12 if info.target.matrix else 3e11
+    plain = 3e11 if info.kind == "discrete" else 7e10
+    if exact:
+        return plain / _STEPPED_COST
+    return 2e12 if info.target.matrix and info.kind == "discrete" else plain
 
 
 class GpuExecutor(DeviceExecutor):
     depth = _SLOTS + 1
 
     def __init__(
-        self, choice: Choice, memory: int | None, tile: int | None, prebuilt: Mapping[str, bytes]
+        self,
+        choice: Choice,
+        memory: int | None,
+        tile: int | None,
+        prebuilt: Mapping[str, bytes],
+        exact: bool = False,
     ) -> None:
         self._choice, self._memory, self._tile = choice, memory, tile
         self.backend, self.name = choice.backend.name, choice.info.name
         self._runner: Runner | None = Runner(*choice)
-        self.compiler = Compiler(choice.info.target, CodeSource(choice.backend, choice.info.target, prebuilt))
+        self.compiler = Compiler(
+            choice.info.target, CodeSource(choice.backend, choice.info.target, prebuilt), exact
+        )
         self._tuned = CacheEntry("tuned, form 1", self.backend, self.name, choice.info.driver)
         self.compiler.code.tuned = self.read_tuned()
         self._executables: dict[tuple[Signature, Precision], tuple[Plan, Executable]] = {}
@@ -98,7 +108,9 @@ class GpuExecutor(DeviceExecutor):
             available = None if self._memory else self.runner.available_bytes()
         self._budget = min(self._memory or _default_budget(info, available), self._granted)
         largest = min(info.target.binding_size, _LARGEST_BUFFER)
-        return Limits(self._budget, largest, info.target.grid_size, _submission_flops(info))
+        return Limits(
+            self._budget, largest, info.target.grid_size, _submission_flops(info, self.compiler.exact)
+        )
 
     def check(self, frame: Frame) -> tuple[Plan, Executable]:
         signature = frame.signature
@@ -207,9 +219,11 @@ class GpuExecutor(DeviceExecutor):
                 instance.run(dispatch)
                 continue
             seconds += instance.run(dispatch, timed=True)
-            if stage.name in plan.stored:  # Or else it is the first half of an operation.
+            if stage.nodes and stage.name in plan.stored:  # Or else more of its operation follows.
                 results = {
-                    each.name: _read(instance, plan, each.name, frame.sizes, 0) for each in stage.results
+                    each.name: _read(instance, plan, each.name, frame.sizes, 0)
+                    for each in stage.results
+                    if each.name in plan.stored
                 }
                 yield StageResult(stage.name, results, seconds)
                 seconds = 0.0

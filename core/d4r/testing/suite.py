@@ -18,6 +18,7 @@ from d4r.testing.conversions_suite import ConversionsSuite
 from d4r.testing.effects_suite import EffectsSuite
 from d4r.testing.graphs import Sketch, alone, compact, picture, pooling, random_model, stretching
 from d4r.testing.preset_k_suite import PresetKSuite
+from d4r.testing.stepped_suite import SteppedSuite
 from d4r.testing.temporal_suite import TemporalSuite
 from d4r.tools.agreement import agreement
 from d4r.tools.timing import measure
@@ -38,7 +39,7 @@ def assert_same_picture(engine: Engine, image: NDArray[Any]) -> NDArray[Any]:
     return actual
 
 
-class BackendSuite(TemporalSuite, PresetKSuite, EffectsSuite, ConversionsSuite):
+class BackendSuite(TemporalSuite, SteppedSuite, PresetKSuite, EffectsSuite, ConversionsSuite):
     """Subclass this as `TestSomething`, and set `backend`. A backend with no device fails."""
 
     @_PRECISIONS

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from d4r import reference
+from d4r.compiler.stepped import TOKEN_OPS
 from d4r.engine.engine import Engine
 from d4r.engine.history import History
 from d4r.graph import FrameValues, Graph, KInput, KOutput, WindowLayer
@@ -19,7 +20,7 @@ from d4r.tools.agreement import Agreement, StageAgreement, k_stage_agreement, st
 from d4r.tools.stages import step_through
 from d4r.tools.verify import StageDifference, Verdict
 
-_THRESHOLD_SHARE = 0.002
+_THRESHOLD_SHARE = 0.001
 """At so many of preset K's pixels, a rounding may pick another texel or filter."""
 
 
@@ -52,10 +53,12 @@ def judge_frame(
         elif isinstance(op, KOutput):
             role = name.removeprefix(makers[name].name).lstrip(".") or "output"
             found = k_stage_agreement(actual, wanted, role, spared=_THRESHOLD_SHARE)
+        elif engine.exact and isinstance(op, TOKEN_OPS):
+            found = found._replace(is_same=np.array_equal(actual, wanted, equal_nan=True))
         judged.append(Judged(name, found, pixel_errors(actual, wanted), float(np.abs(wanted).max()) or 1.0))
         return actual
 
-    return judged, reference.run(graph, inputs, frame, watch=compare)
+    return judged, reference.run(graph, inputs, frame, exact=engine.exact, watch=compare)
 
 
 def judge_frames(engine: Engine, frames: Sequence[Mapping[str, Any]]) -> Iterator[Judged]:
