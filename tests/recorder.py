@@ -72,9 +72,10 @@ class Recorder:
         self.path, self.dump, self.number = path, dump, 992
         (path / "replay").mkdir(parents=True)
 
-    def launch(self, kernel, values=(), weights=None, arena=(), textures=(), surfaces=()):
+    def launch(self, kernel, values=(), weights=None, arena=(), textures=(), surfaces=(), pointed=None):
         """`values` has (offset, form, *numbers). The others go by offset: `arena` gives the bytes before
-        and after the launch, and images are as `texture` returns them."""
+        and after the launch, and images are as `texture` returns them. `pointed` is an offset, one more
+        allocation, and where in that the argument points."""
         self.number += 1
         folder = self.path / "replay" / f"replay-{self.number:06}-{kernel}"
         folder.mkdir()
@@ -92,6 +93,13 @@ class Recorder:
             records[first] = f"alloc {number} {base:#x} {len(before)}\n{records[first]}"
             (folder / f"alloc-{number}.bin").write_bytes(before)
             dumps[f"arg{first:03}-buffer-base{base:#x}+0x100-fmt-1"] = after
+        if pointed:
+            (offset, content, delta), number = pointed, len(list(folder.iterdir()))
+            struct.pack_into("<Q", arguments, offset, (0x7D00 << 32) + delta)
+            records[offset] = (
+                f"alloc {number} {0x7D00 << 32:#x} {len(content)}\npointer {offset} {number} {delta}"
+            )
+            (folder / f"alloc-{number}.bin").write_bytes(content)
         for kind, images in (("texture", textures), ("surface", surfaces)):
             for offset, (form, channels, pixels) in dict(images).items():
                 struct.pack_into("<Q", arguments, offset, 0x7E00_0000 + offset)

@@ -70,6 +70,13 @@ def test_ldr_launches_are_preferred_for_an_ldr_model_and_serve_alone(tmp_path):
     assert summary() == (False, 7.0)
 
 
+@pytest.mark.parametrize("letter", "ML")
+def test_kernels_for_motion_at_output_size_give_the_same_model(tmp_path, letter):
+    for folder in list(record(tmp_path, letter, dump=False).glob("replay/*mvlo*")):
+        rename_kernel(folder, "mvlo", "mvhi")
+    assert_same_graph(d4r.load(tmp_path).graph, seeded_preset(letter).model("").graph)
+
+
 def test_pointers_resolve_without_records_and_unknown_records_are_skipped(capture):
     edit_text(first_file(capture, "replay/*enc1*/manifest.txt"), "pointer 0 0 256", "image-bind 3 what ever")
     assert_same_graph(d4r.load(capture).graph, seeded_preset("M").model("").graph)
@@ -118,10 +125,6 @@ def add_preset_l(folder):
         (overwrite_weights, r"alloc-0\.bin: its attention_gain holds values that are not finite"),
         (shorten_weights, r"alloc-0\.bin: its weights take 71872 bytes, and only 744"),
         (add_preset_l, r"both presets, M \(replay-000993.*\) and L \(replay-002993"),
-        (
-            lambda folder: rename_kernel(first_file(folder.parent, "*enc0*"), "mvlo", "mvhi"),
-            r"motion at output size \(mvhi\)",
-        ),
         (lambda folder: [shutil.rmtree(each) for each in folder.parent.glob("*enc0*")], "no input launch"),
         (lambda folder: [shutil.rmtree(each) for each in folder.parent.glob("*")], "holds no launches"),
     ],
@@ -242,7 +245,7 @@ def record_k(path):
     return recorder.launch(K_OUTPUT, values, arena=tables, textures=exposures(at256=3, at264=1.5))
 
 
-def test_preset_k_is_decoded_and_not_run(tmp_path):
+def test_preset_k_is_decoded(tmp_path):
     output = record_k(tmp_path / "game")
     first, layer, last = Survey(Capture(tmp_path / "game")).report["launches"]
     block = bytes.fromhex(first["parameter_block"])
@@ -255,7 +258,7 @@ def test_preset_k_is_decoded_and_not_run(tmp_path):
 
     done = d4r_command("pack", tmp_path / "game", "-o", tmp_path / "k.d4r")
     assert (done.returncode, (tmp_path / "k.d4r").exists()) == (2, False)
-    assert "running K is not supported" in done.stderr
+    assert "preset K" in done.stderr and "no enc1 launch" in done.stderr
     set_argument(output, 90, "B", 1)
     assert "bytes 89 to 91 are not 0" in Survey(Capture(tmp_path / "game")).problems[0]
 

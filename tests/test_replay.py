@@ -53,6 +53,16 @@ def test_the_reference_repeats_every_stage_of_a_frame(tmp_path, letter, hdr, res
     assert [each.launch.stage for each in found if not is_identical(each) or each.notes] == []
 
 
+def test_a_layer_takes_the_image_s_rows_from_another_launch_of_its_frame(tmp_path):
+    path = record(tmp_path / "game", "M", computed=True, only=["layers", "downsample"])
+    set_argument(first_file(path, "replay/*downsample*"), 76, "i", 45)
+    parts = outcomes(path, "enc2", 0)[0].breakdowns
+    assert [(len(each.channels), each.padding.span) for each in parts.values()] == [
+        (96, range(12, 16)),
+        (128, range(6, 8)),
+    ]
+
+
 def test_the_command_reports_and_exits_by_what_it_finds(tmp_path):
     path = record(tmp_path / "game", "M", computed=True, only=["expansion", "downsample"])
     done = d4r_command("replay", path, "--backend", "vulkan", "--json")
@@ -156,9 +166,9 @@ def test_a_truncated_dump_is_named(tmp_path, pattern):
 def test_what_cannot_be_replayed_is_refused_by_name(tmp_path):
     Recorder(tmp_path / "k").launch("dltss_pwin_enc0_layer")
     Recorder(tmp_path / "high").launch("rrlite_post_3_1_mvhi_hdr_folded")
+    assert "(mvhi) are not known" in outcomes(tmp_path / "high")[0].skipped
     for name, stage, message in (
-        ("k", None, "running K is not supported"),
-        ("high", None, r"\(mvhi\)"),
+        ("k", "tube", "preset K has no stage 'tube'; choose from input, enc0"),
         ("high", "tube", "nothing to compare: .* no tube launch"),
         ("high", "tubes", "no stage 'tubes'; choose from input, enc1"),
         ("none", None, "no such folder"),

@@ -2,14 +2,17 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from d4r.captures.dumps import Dump, parse_dump
 from d4r.captures.kernels import recognise
-from d4r.captures.launch import CapturedLaunch
-from d4r.errors import InputError
+from d4r.captures.launch import CapturedLaunch, Finisher
+from d4r.errors import InputError, error_context
 
 _LAUNCH = re.compile(r"replay-([0-9]+)-(.+)")
+_FINISHER = re.compile(r"(.+)_post([0-9]+)")
 
 
 def _launch_folders(replay: Path) -> list[tuple[int, str, Path]]:
@@ -45,8 +48,21 @@ class Capture:
                 CapturedLaunch(folder, number, kernel, turns[role], by_launch[number, kernel])
             )
             turns[role] += 1
+        self._find_finishers(by_launch)
         if not self.launches:
             raise InputError(f"{replay} holds no launches; they are folders named replay-NUMBER-KERNEL")
+
+    def _find_finishers(self, dumps: Mapping[tuple[int, str], list[Dump]]) -> None:
+        """A finisher may be in either folder alone."""
+        recorded = {(each.number, each.kernel): each for each in self.launches}
+        owner, step = None, 0
+        for number, kernel in sorted({*recorded, *dumps}):
+            name = _FINISHER.fullmatch(kernel)
+            if owner and name and name[1] == owner.kernel and int(name[2]) > step:
+                owner.finishers.append(Finisher(number, dumps.get((number, kernel), ())))
+                step = int(name[2])
+            else:
+                owner, step = recorded.get((number, kernel)), 0
 
     @property
     def frames(self) -> int:
@@ -67,14 +83,25 @@ class Capture:
         return None
 
     def runnable(self) -> list[CapturedLaunch]:
-        """The launches of M or L."""
+        """Return the launches of its preset."""
         letter = self.preset()
-        if letter == "K":
-            raise InputError(
-                f"{self.path} is a capture of preset K, and running K is not supported; "
-                "`d4r inspect` decodes it, and presets M and L run"
-            )
-        return [launch for launch in self.launches if launch.role and launch.preset in (letter, None)]
+        presets = ("K",) if letter == "K" else (letter, None)
+        return [launch for launch in self.launches if launch.role and launch.preset in presets]
+
+    def naming_preset(self) -> AbstractContextManager[None]:
+        """Errors in the block say so if this is a capture of K, which its kernels' names do not."""
+        return error_context("preset K") if self.preset() == "K" else nullcontext()
+
+    def pick(self, stage: str, frame: int, *, ldr: bool) -> CapturedLaunch:
+        """Launches of the other range serve where there are none of the one that is asked for."""
+        launches = [launch for launch in self.runnable() if launch.stage == stage]
+        for launch in [launch for launch in launches if launch.hdr != ldr] or launches:
+            if launch.frame == frame:
+                return launch
+        raise InputError(
+            f"{self.path} has no {stage} launch in frame {frame}; "
+            "a model needs every launch of a frame, so record more of them"
+        )
 
     def check_frame(self, frame: int) -> None:
         if not 0 <= frame < self.frames:

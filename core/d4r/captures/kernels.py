@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from d4r.networks.preset_k_layers import K_LAYERS, KLayer
 from d4r.networks.temporal import KINDS, LAYERS
 
 HANDLE = "Q"
@@ -14,13 +15,22 @@ Arguments = Mapping[str, tuple[int, str]]
 
 STAGES = ("input", *(layer.name for layer in LAYERS), "expansion", "reconstruction", "downsample")
 """The launches of one frame of M or L."""
+K_STAGES = ("input", *(kind.name for kind in K_LAYERS), "output")
 
 
 def _handles(**offsets: int) -> dict[str, tuple[int, str]]:
     return {name: (offset, HANDLE) for name, offset in offsets.items()}
 
 
-# Images are named by their roles in d4r.graph.temporal.
+def _areas(**offsets: int) -> dict[str, tuple[int, str]]:
+    """An image's area is its origin and then its extent, which is its size less 1."""
+    parts = (("origin", 0), ("extent", 8))
+    return {
+        f"{name}_{part}": (offset + step, "2i") for name, offset in offsets.items() for part, step in parts
+    }
+
+
+# Images are named by their roles in d4r.graph.temporal and d4r.graph.preset_k.
 _BLOCK = _handles(weights=0) | {"shift": (8, "2i"), "grid": (16, "2i")}
 _LAYER = _BLOCK | _handles(tokens=24, skip=32, output=40, merged=48)
 _INPUT = {
@@ -79,12 +89,30 @@ _DOWNSAMPLE = {
 _K_INPUT = {
     **_handles(color=168, previous_history=176, motion=184, depth=192, exposure=200, previous_exposure=208),
     **_handles(network_exposure=216, previous_feature=224, tokens=240),
+    "motion_scale": (8, "2f"),  # This converts texels to output pixels.
+    "motion_offset": (16, "2f"),
+    "jitter": (24, "2f"),
+    "reset": (32, "?"),
+    "grid_width": (64, "i"),
+    **_areas(color=72, depth=88, motion=104),
+    "inverse_output_size": (136, "2f"),
 }
-_K_LAYER = {"grid": (0, "2i"), "shift": (56, "2i")} | _handles(weights=64)
+_K_LAYER = {"grid": (0, "2i"), "shift": (56, "2i")} | _handles(tokens=8, weights=64)
+_K_ENCODER = _K_LAYER | _handles(merged=24, output=32)
+_K_DECODER = _K_LAYER | _handles(skip=16, output=24)
 _K_OUTPUT = {
-    **_handles(color=200, previous_history=224, previous_luma=232, motion=240, depth=248, exposure=256),
+    **_handles(color=200, previous_history=224, previous_lumas=232, motion=240, depth=248, exposure=256),
     **_handles(previous_exposure=264, values=272, filter_table=280),
-    **_handles(history=288, luma=296, feature=304, output=312),
+    **_handles(history=288, lumas=296, feature=304, output=312),
+    "motion_scale": (0, "2f"),
+    "motion_offset": (8, "2f"),
+    "jitter_less_half": (16, "2f"),
+    "reset": (32, "?"),
+    "grid": (80, "2i"),
+    **_areas(color=208, depth=96, motion=112),
+    "output_origin": (128, "2i"),
+    "output_size": (136, "2i"),
+    "sharpness": (172, "f"),
 }
 
 
@@ -98,14 +126,20 @@ class Role(NamedTuple):
     hdr: bool | None = None
     """This is None where one kernel serves both ranges."""
     motion_at_output_size: bool = False
+    depth_inverted: bool = True
+    """Only K's kernels have this in their names."""
 
 
 def layer_kernel(kind: str) -> str:
     return f"rrlite_{'enc3_tube' if kind == 'tube' else kind}_4x4"
 
 
+def k_layer_kernel(kind: KLayer) -> str:
+    return f"dltss_pwin_{kind.name}_layer"
+
+
 _VARIANT = "_(?P<motion>mvlo|mvhi)_(?P<range>hdr|ldr)"
-_K_VARIANT = "_depth[a-z]+" + _VARIANT + r"_\w+"
+_K_VARIANT = "(?:_depth(?P<depth>[a-z]+))?" + _VARIANT + r"_\w+"
 _KERNELS: list[tuple[str, tuple[str, ...], str | None, Arguments]] = [
     (f"rrlite_enc0_4x4{_VARIANT}_folded", ("input",), "M", _INPUT),
     (f"rrlite_enc0_4x4{_VARIANT}", ("input",), "L", _INPUT),
@@ -121,8 +155,8 @@ _KERNELS: list[tuple[str, tuple[str, ...], str | None, Arguments]] = [
     ("rrlite_downsample_kernel_static_(?P<range>hdr|ldr)", ("downsample",), None, _DOWNSAMPLE),
     (f"hiluma_engine_input{_K_VARIANT}", ("input",), "K", _K_INPUT),
     *(
-        (f"dltss_pwin_{name}_layer", (name,), "K", _K_LAYER)
-        for name in (*(f"enc{level}" for level in range(5)), *(f"dec{level}" for level in range(6)))
+        (k_layer_kernel(kind), (kind.name,), "K", _K_ENCODER if kind.merged else _K_DECODER)
+        for kind in K_LAYERS
     ),
     (f"hiluma_engine_output{_K_VARIANT}", ("output",), "K", _K_OUTPUT),
 ]
@@ -133,5 +167,6 @@ def recognise(kernel: str) -> tuple[Role | None, Arguments]:
         if match := re.fullmatch(pattern, kernel):
             parts = match.groupdict()
             hdr = parts["range"] == "hdr" if "range" in parts else None
-            return Role(stages, preset, hdr, parts.get("motion") == "mvhi"), arguments
+            is_inverted = parts.get("depth") in (None, "inv")
+            return Role(stages, preset, hdr, parts.get("motion") == "mvhi", is_inverted), arguments
     return None, {}

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,13 @@ def _read_part(path: Path, start: int, size: int, what: str) -> bytes:
         return file.read(size)
 
 
+class Finisher(NamedTuple):
+    """A launch that follows another under the same name plus `_post1`, `_post2` and so on."""
+
+    number: int
+    dumps: Sequence[Dump]
+
+
 class CapturedLaunch:
     def __init__(self, folder: Path, number: int, kernel: str, turn: int, dumps: Sequence[Dump]) -> None:
         """`turn` counts the recorded launches of the same role before this one."""
@@ -42,6 +49,8 @@ class CapturedLaunch:
         self.frame, place = divmod(turn, len(self.role.stages) if self.role else 1)
         self.stage = self.role.stages[place] if self.role else None
         self.dumps = {dump.offset: dump for dump in dumps}
+        self.finishers: list[Finisher] = []
+        """A replacement kernel may leave its result to these launches, which are in order."""
         self.manifest_path = folder / "manifest.txt"
         self.arguments_path = folder / "args.bin"
 
@@ -53,12 +62,9 @@ class CapturedLaunch:
     def hdr(self) -> bool:
         return not self.role or self.role.hdr is not False
 
-    def check_supported(self) -> None:
-        if self.role and self.role.motion_at_output_size:
-            raise InputError(
-                f"{self.folder} takes motion at output size (mvhi), which is not supported; "
-                "record with motion vectors at render size (mvlo)"
-            )
+    @property
+    def last_number(self) -> int:
+        return self.finishers[-1].number if self.finishers else self.number
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -100,6 +106,10 @@ class CapturedLaunch:
         names = [f" ({name})" for name, (place, _) in self.layout.items() if place == offset]
         return f"argument {offset}{''.join(names)}"
 
+    def unusable(self, name: str, rule: str) -> InputError:
+        what = self.describe(self.offset(name))
+        return InputError(f"{self.arguments_path}: {what} is {self[name]}, and must be {rule}")
+
     def find(self, address: int) -> Pointer | None:
         held = self.manifest.allocations.items()
         return next((Pointer(key, address - each.base) for key, each in held if each.holds(address)), None)
@@ -129,6 +139,10 @@ class CapturedLaunch:
         check_length(path, self.manifest.allocations[number].size, "its manifest says")
         return path
 
+    def allocation_of(self, name: str) -> Path:
+        """Return the file of the allocation that an argument points into."""
+        return self.allocation_path(self.pointer(self.offset(name)).allocation)
+
     def read(self, pointer: Pointer, size: int | None, what: str) -> bytes:
         """Read memory as the launch found it: `size` bytes, or all to the allocation's end."""
         path = self.allocation_path(pointer.allocation)
@@ -144,9 +158,12 @@ class CapturedLaunch:
                 check_length(dump.path, allocation.size, "its allocation has")
 
     def after(self, name: str, size: int) -> bytes:
-        """Read memory as the launch left it."""
+        """Read memory as the launch left it, or as the last of its finishers did."""
         offset, address = self.offset(name), self[name]
-        for dump in self.dumps.values():
+        if self.finishers and not self.finishers[-1].dumps:
+            raise self._not_dumped(name)
+        later = [dump for each in reversed(self.finishers) for dump in each.dumps]
+        for dump in (*later, *self.dumps.values()):
             if isinstance(dump, BufferDump):
                 self.check_buffer(dump)
                 if 0 <= address - dump.base < dump.path.stat().st_size:

@@ -1,6 +1,6 @@
 """The tensors that a recorded launch read and wrote, as the arrays that our stages take and give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +11,9 @@ from d4r.captures import CapturedLaunch, NotRecordedError
 from d4r.captures.dumps import RGB10A2, RGBA8, ImageDump, parse_dump, unpack_unorm
 from d4r.errors import InputError
 from d4r.formats.raw_weights import decode_fp8
-from d4r.graph import FrameValues, Sizes
+from d4r.graph import FrameValues, Shape, Sizes
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Size, Storage
-from d4r.graph.temporal import IMAGES
 from d4r.reference import stored
 
 _OUTPUT_STORAGE: dict[int, Storage] = {RGB10A2: "unorm10", RGBA8: "unorm8"}
@@ -29,9 +28,11 @@ class Recorded(NamedTuple):
         return stored(result[..., : self.values.shape[2]], self.storage)
 
 
-def _planes(content: bytes, size: Size) -> Floats:
-    """Tokens lie in planes of 32 channels."""
+def _tokens(content: bytes, size: Size, storage: Storage) -> Floats:
+    """FP8 tokens lie in planes of 32 channels, and f16 tokens whole."""
     width, height = size
+    if storage == "f16":
+        return np.frombuffer(content, "<f2").reshape(height, width, -1).astype(np.float32)
     planes = np.frombuffer(content, np.uint8).reshape(-1, height, width, 32)
     return decode_fp8(np.concatenate(list(planes), axis=2))
 
@@ -70,12 +71,23 @@ class LaunchRecording:
     half_history: Path | None = None
     successor: CapturedLaunch | None = None
     """A launch whose memory, as it found it, may stand in for this one's dump."""
+    same_frame: Sequence[CapturedLaunch] = ()
+
+    @property
+    def token_storage(self) -> Storage:
+        return "f16" if self.launch.preset == "K" else "fp8"
+
+    def _token_bytes(self, size: Size, channels: int) -> int:
+        return size[0] * size[1] * channels * (2 if self.token_storage == "f16" else 1)
 
     def tokens(self, argument: str, size: Size, channels: int) -> Floats:
-        return _planes(self.launch.before(argument, size[0] * size[1] * channels), size)
+        return _tokens(
+            self.launch.before(argument, self._token_bytes(size, channels)), size, self.token_storage
+        )
 
     def token_result(self, argument: str, size: Size, channels: int) -> Recorded:
-        return Recorded(_planes(self._after(argument, size[0] * size[1] * channels), size), "fp8")
+        content = self._after(argument, self._token_bytes(size, channels))
+        return Recorded(_tokens(content, size, self.token_storage), self.token_storage)
 
     def _after(self, argument: str, length: int) -> bytes:
         try:
@@ -93,14 +105,17 @@ class LaunchRecording:
     def _image(self, role: str, size: Size, channels: int) -> Floats:
         dump, origin = self.launch.image(role), f"{role}_origin"
         pixels = dump.read()
+        if role.endswith("lumas"):  # K records its four sub-pixels as an image of twice the size.
+            width, height = size
+            fine = _part(dump.path, pixels, (0, 0), (2 * width, 2 * height), 1)
+            return fine.reshape(height, 2, width, 2).transpose(0, 2, 1, 3).reshape(height, width, 4)
         if role == "color" and pixels.shape[2] == 3:
             pixels = np.dstack([pixels, np.ones_like(pixels[..., 0])])
         return _part(
             dump.path, pixels, self.launch[origin] if origin in self.launch.layout else (0, 0), size, channels
         )
 
-    def result(self, role: str, sizes: Sizes) -> Recorded:
-        shape = IMAGES[role]
+    def result(self, role: str, shape: Shape, sizes: Sizes) -> Recorded:
         size, storage = shape.grid.size(sizes), shape.storage or "f16"
         if role == "packed":
             return Recorded(_packed(self._after(role, 4 * size[0] * size[1]), size), storage)
@@ -108,8 +123,7 @@ class LaunchRecording:
             storage = _OUTPUT_STORAGE.get(self.launch.image(role).format, storage)
         return Recorded(self._image(role, size, 3 if storage == "unorm10" else shape.channels), storage)
 
-    def input(self, role: str, frame: FrameValues) -> Floats:
-        shape = IMAGES[role.removeprefix("previous_")]
+    def input(self, role: str, shape: Shape, frame: FrameValues) -> Floats:
         size = shape.grid.size(frame.sizes)
         if role == "packed":
             return _packed(self.launch.before(role, 4 * size[0] * size[1]), size)

@@ -9,6 +9,7 @@ from d4r.captures.dumps import FORMATS, BufferDump, Dump, ImageDump
 from d4r.captures.kernels import HANDLE
 from d4r.captures.launch import CapturedLaunch, NotRecordedError
 from d4r.captures.preset_k import parameter_block
+from d4r.captures.weights import read_model
 from d4r.errors import InputError
 
 
@@ -33,6 +34,11 @@ class Survey:
             "gaps": self.gaps,
             "problems": self.problems,
         }
+        if preset == "K":
+            self.problems[:] = [f"preset K: {each}" for each in self.problems]
+        if preset == "K" and not self.problems:
+            with self._noting(is_damage=False):  # A capture that gives no model may still be replayed.
+                read_model(capture)
 
     @contextmanager
     def _noting(self, *, is_damage: bool = True) -> Iterator[None]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from d4r.captures.capture import Capture
+from d4r.captures.k_weights import read_k_model
 from d4r.captures.launch import CapturedLaunch
 from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
@@ -20,7 +21,7 @@ LAYER_KINDS = {layer.name: layer.kind for layer in LAYERS}
 def _weights(launch: CapturedLaunch) -> Iterator[bytes]:
     """Errors in the block name the allocation's file."""
     raw = launch.before("weights")
-    with error_context(launch.allocation_path(launch.pointer(launch.offset("weights")).allocation)):
+    with error_context(launch.allocation_of("weights")):
         yield raw
 
 
@@ -62,29 +63,17 @@ def launch_constant(launch: CapturedLaunch, name: str) -> float:
     return value
 
 
-def _pick(capture: Capture, stage: str, frame: int, ldr: bool) -> CapturedLaunch:
-    """Launches of the other range serve where there are none of the one that is asked for."""
-    launches = [launch for launch in capture.runnable() if launch.stage == stage]
-    for launch in launches:
-        launch.check_supported()
-    for launch in [launch for launch in launches if launch.hdr != ldr] or launches:
-        if launch.frame == frame:
-            return launch
-    raise InputError(
-        f"{capture.path} has no {stage} launch of preset M or L in frame {frame}; "
-        "a model needs every launch of a frame, so record more of them"
-    )
-
-
 def read_model(capture: Capture, frame: int = 0, *, ldr: bool = False) -> Model:
-    """Read the model, whose even frames take the shifts of `frame`. Only LDR launches give an LDR model."""
-    capture.runnable()  # Preset K is refused before anything else is.
+    """Read the model. M's and L's even frames take the shifts of `frame`. LDR launches give an LDR model."""
+    if capture.preset() == "K":
+        with capture.naming_preset():
+            return read_k_model(capture, frame, ldr=ldr)
     capture.check_frame(frame)
-    entry, expansion = (_pick(capture, stage, frame, ldr) for stage in ("input", "expansion"))
-    launches = [_pick(capture, layer.name, frame, ldr) for layer in LAYERS]
+    entry, expansion = (capture.pick(stage, frame, ldr=ldr) for stage in ("input", "expansion"))
+    launches = [capture.pick(layer.name, frame, ldr=ldr) for layer in LAYERS]
     constants = M_CONSTANTS
     if entry.preset == "L":
-        holders = (entry, entry, expansion, expansion, _pick(capture, "reconstruction", frame, ldr))
+        holders = (entry, entry, expansion, expansion, capture.pick("reconstruction", frame, ldr=ldr))
         constants = Constants(*map(launch_constant, holders, Constants._fields))
     preset = Preset(
         hdr=entry.hdr and not ldr,

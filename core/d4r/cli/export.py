@@ -22,11 +22,14 @@ def export(
     source: Annotated[str, typer.Argument(metavar="MODEL", help=common.MODEL_HELP)],
     form: Annotated[
         Literal["cnn2", "preset"],
-        typer.Option("--format", help="cnn2: a weight file. preset: a folder for M or L."),
+        typer.Option("--format", help="cnn2: a weight file. preset: a folder for K, M or L."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH")],
     frame: FrameOption = None,
     ldr: LdrOption = False,
+    explicit_gains: Annotated[
+        bool, typer.Option("--explicit-gains", help="preset K: do not fold the gains into the matrices.")
+    ] = False,
     mip_level: Annotated[
         int | None, typer.Option("--mip-level", metavar="N", help="cnn2: record this level, 0 to 3, instead.")
     ] = None,
@@ -36,18 +39,23 @@ def export(
     model = load(source, frame=frame, ldr=ldr)
     if mip_level is not None:
         model = configure(model, mip_level=mip_level)
-    (_export_cnn2 if form == "cnn2" else _export_preset)(model, source, output, overwrite)
+    if form == "preset":
+        _export_preset(model, source, output, overwrite, explicit_gains)
+    elif explicit_gains:
+        raise InputError("--explicit-gains is for --format preset")
+    else:
+        _export_cnn2(model, source, output, overwrite)
 
 
-def _export_preset(model: Model, source: str, output: Path, overwrite: bool) -> None:
+def _export_preset(model: Model, source: str, output: Path, overwrite: bool, explicit_gains: bool) -> None:
     if output.exists() and Path(source).exists() and output.samefile(source):
         raise InputError(f"{output} is also the input; choose another folder for the output")
     check_folder(output, overwrite=overwrite)
     with error_context(f"cannot export {source} as a preset"):
-        files = presets.write(model)
+        files = presets.write(model, explicit_gains=explicit_gains)
     write_folder(output, files)
-    if presets.LDR not in files:  # One left from an earlier export would make this an LDR model.
-        (output / presets.LDR).unlink(missing_ok=True)
+    for name in set(presets.OPTIONAL) - files.keys():
+        (output / name).unlink(missing_ok=True)
     common.say(f"wrote {len(files)} files into {output}: {model.architecture}")
     if any(isinstance(each.op, InputFeatures) and each.op.swaps_near_and_far for each in model.graph.nodes):
         common.say(

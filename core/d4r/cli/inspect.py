@@ -12,7 +12,19 @@ from d4r.compiler.fusion import fuse
 from d4r.device.code_object import read_code_object
 from d4r.errors import InputError
 from d4r.files import check_folder, write_folder
-from d4r.graph import Conv, Elementwise, Graph, InputFeatures, Op, Pool, Reduce, Resize, WindowLayer
+from d4r.graph import (
+    Conv,
+    Elementwise,
+    Graph,
+    InputFeatures,
+    KOutput,
+    Op,
+    Pool,
+    Reduce,
+    Resize,
+    WideLayer,
+    WindowLayer,
+)
 from d4r.graph.fitting import size_rules
 from d4r.graph.shapes import GRIDS, Grid
 from d4r.loading import load
@@ -61,6 +73,14 @@ def _summary(op: Op) -> str:
         case WindowLayer():
             extras = "".join(f", {name}" for name in ("embed", "expand", "merge") if name in op.arrays)
             return f"{op.kind} ({op.heads} heads, shift {op.shift_x} {op.shift_y}{extras})"
+        case WideLayer():
+            extras = "".join(
+                f", {name}" for name in ("embed", "expand", "merge", "head") if name in op.arrays
+            )
+            attention, gains = "scored" if op.is_scored else "fixed", "folded" if op.is_folded else "explicit"
+            return f"{op.kind} ({op.heads} {attention} heads, {gains} gains{extras})"
+        case KOutput():
+            return f"{op.kind} ({len(op.tables)} filter table{'s' * (len(op.tables) > 1)})"
     return op.kind
 
 
@@ -72,6 +92,8 @@ def _describe_kernel(name: str, code: bytes) -> dict[str, Any]:
 def _grid_name(grid: Grid) -> str:
     """Only the tokens' coarser grids have no name of their own."""
     names = {each: name for name, each in GRIDS.items()}
+    if grid not in names and grid.across.of_output:
+        return f"tokens/{GRIDS['tokens'].across.ratio / grid.across.ratio}"
     return names.get(grid) or f"{'render' if grid.across.multiple == 1 else 'padded'}/{1 / grid.across.ratio}"
 
 

@@ -1,5 +1,7 @@
 """`d4r replay`."""
 
+import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +13,11 @@ from d4r.cli import common
 from d4r.engine.engine import Engine
 from d4r.errors import InputError
 from d4r.model import Model
+from d4r.tools.agreement import StageAgreement
 
-_COLUMNS = ("frame", "stage", "output", "identical", "largest difference", "PSNR", "ms", "result")
+_RESULT = ("frame", "stage", "output")
+_FIGURES = ("identical", "largest difference", "PSNR")
+_CHANNELS_IN_LINE = 16
 
 
 def replay(
@@ -21,8 +26,9 @@ def replay(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Only input, enc1, enc2, tube, tube0 to tube5, dec2, dec1, expansion, reconstruction "
-            "or downsample.",
+            help="Only this stage. K: input, enc0 to enc4, dec5 to dec0 or output. "
+            "M and L: input, enc1, enc2, tube, tube0 to tube5, dec2, dec1, expansion, "
+            "reconstruction or downsample.",
         ),
     ] = None,
     frame: Annotated[int | None, typer.Option(metavar="N", help="Only this frame, counted from 0.")] = None,
@@ -38,6 +44,9 @@ def replay(
         bool,
         typer.Option("--next-launch", help="Take results that dump/ lacks from the next launch's memory."),
     ] = False,
+    repeat: Annotated[
+        int, typer.Option(metavar="N", help="Run each stage so many times, and report its median time.")
+    ] = 1,
     as_json: common.JsonOption = False,
 ) -> None:
     """Run each stage on its captured inputs, and compare with its captured outputs.
@@ -54,7 +63,9 @@ def replay(
         return engine
 
     outcomes = list(
-        replaying.replay(capture, launches, open_engine, half_history=half_history, next_launch=next_launch)
+        replaying.replay(
+            capture, launches, open_engine, half_history=half_history, next_launch=next_launch, repeat=repeat
+        )
     )
     rows = [_describe(outcome, name) for outcome in outcomes for name in outcome.results]
     if not rows:
@@ -63,7 +74,8 @@ def replay(
             if not capture.dumps
             else outcomes[0].skipped
         )
-        raise InputError(f"there is nothing to compare in {path}: {advice}")
+        with capture.naming_preset():
+            raise InputError(f"there is nothing to compare in {path}: {advice}")
     notes = [
         f"frame {outcome.launch.frame}, {outcome.launch.stage}: {note}"
         for outcome in outcomes
@@ -72,7 +84,7 @@ def replay(
     if as_json:
         common.print_json({"capture": capture.name, **used, "results": rows, "notes": notes})
     else:
-        common.print_table(_COLUMNS, map(_cells, rows))
+        _print(rows)
     for note in notes:
         common.say(note)
     differing = sum(row["result"] != "same" for row in rows)
@@ -84,21 +96,62 @@ def replay(
         raise typer.Exit(1)
 
 
+def _figures(found: StageAgreement) -> dict[str, Any]:
+    return {"identical": found.identical, "largest_error": found.largest_error, "psnr": found.psnr}
+
+
+def _rows(rows: replaying.Rows | None) -> dict[str, Any] | None:
+    return rows and {"first_row": rows.span.start, "rows": len(rows.span), **_figures(rows.found)}
+
+
 def _describe(outcome: replaying.ReplayOutcome, name: str) -> dict[str, Any]:
-    found, launch = outcome.results[name], outcome.launch
+    found, parts, launch = outcome.results[name], outcome.breakdowns[name], outcome.launch
     return {
         "frame": launch.frame,
         "stage": launch.stage,
         "launch": launch.number,
         "output": name,
-        "identical": found.identical,
-        "largest_error": found.largest_error,
-        "psnr": found.psnr,
-        "milliseconds": 1000 * outcome.seconds,
+        **_figures(found),
+        "milliseconds": 1000 * statistics.median(outcome.seconds),
+        "fastest_milliseconds": 1000 * min(outcome.seconds),
+        "runs": len(outcome.seconds),
         "result": "same" if found.is_same else "differs",
+        "inside": _rows(parts.inside),
+        "padding": _rows(parts.padding),
+        "channels": [_figures(each) for each in parts.channels],
     }
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    figures = (f"{row['identical']:.2%}", f"{row['largest_error']:.3g}", f"{row['psnr']:.1f} dB")
-    return [row["frame"], row["stage"], row["output"], *figures, f"{row['milliseconds']:.2f}", row["result"]]
+def _names(row: dict[str, Any]) -> list[str]:
+    return [row[key] for key in _RESULT]
+
+
+def _cells(found: dict[str, Any]) -> list[str]:
+    return [f"{found['identical']:.2%}", f"{found['largest_error']:.3g}", f"{found['psnr']:.1f} dB"]
+
+
+def _span(first: int, count: int) -> str:
+    return f"{first}–{first + count - 1}" if count > 1 else str(first)
+
+
+def _row_lines(row: dict[str, Any]) -> Iterator[list[str]]:
+    for name in ("inside", "padding") if row["padding"] else ():
+        yield [*_names(row), name, _span(row[name]["first_row"], row[name]["rows"]), *_cells(row[name])]
+
+
+def _channel_lines(row: dict[str, Any]) -> Iterator[list[str]]:
+    for first in range(0, len(row["channels"]), _CHANNELS_IN_LINE):
+        shown = row["channels"][first : first + _CHANNELS_IN_LINE]
+        yield [*_names(row), _span(first, len(shown)), " ".join(f"{each['psnr']:3.0f}" for each in shown)]
+
+
+def _print(rows: list[dict[str, Any]]) -> None:
+    common.print_table(
+        (*_RESULT, *_FIGURES, "ms", "result"),
+        ([*_names(row), *_cells(row), f"{row['milliseconds']:.2f}", row["result"]] for row in rows),
+    )
+    tables = {("part", "rows", *_FIGURES): _row_lines, ("channels", "PSNR of each, in dB"): _channel_lines}
+    for header, lines_of in tables.items():
+        if lines := [line for row in rows for line in lines_of(row)]:
+            print()
+            common.print_table((*_RESULT, *header), lines)

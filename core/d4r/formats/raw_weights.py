@@ -15,7 +15,7 @@ from d4r.errors import InputError
 from d4r.graph import TokenExpand, TokenMerge, WindowLayer
 from d4r.graph.ops import Floats
 from d4r.graph.tokens import HEAD_WIDTH, WINDOW_TOKENS
-from d4r.networks.temporal import KINDS, LAYERS, Layer
+from d4r.networks.temporal import KINDS, LAYERS
 
 Positions = NDArray[np.intp]
 
@@ -54,7 +54,7 @@ def encode_fp8(values: Floats) -> NDArray[np.uint8]:
     return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
-def _shuffled_bits(number: Positions, *sources: int) -> Positions:
+def shuffled_bits(number: Positions, *sources: int) -> Positions:
     """The number whose bits, from the highest down, are these bits of `number`."""
     return sum(((number >> bit & 1) << place for place, bit in enumerate(sources[::-1])), number * 0)
 
@@ -62,7 +62,7 @@ def _shuffled_bits(number: Positions, *sources: int) -> Positions:
 def pair_order(count: int) -> Positions:
     """Return where each channel is stored, within its group of 32."""
     index = np.arange(count)
-    return index & ~31 | _shuffled_bits(index, 1, 4, 3, 2, 0)
+    return index & ~31 | shuffled_bits(index, 1, 4, 3, 2, 0)
 
 
 class _Sequence:
@@ -80,7 +80,7 @@ class _Sequence:
         row, column = np.indices((rows, columns))
         down, along = row // 32, column // 16
         tile = down * (columns // 16) + along if across else down + along * (rows // 32)
-        within = _shuffled_bits(column % 16 << 5 | row % 32, 7, 6, 5, 3, 2, 8, 4, 1, 0)
+        within = shuffled_bits(column % 16 << 5 | row % 32, 7, 6, 5, 3, 2, 8, 4, 1, 0)
         positions: Positions = self._take(rows * columns) + 512 * tile + within
         return positions
 
@@ -97,7 +97,7 @@ class _Sequence:
         return self.matrix(rows, columns)[np.argsort(pair_order(rows))][:, pair_order(columns)]
 
     def score_table(self) -> Positions:
-        order = _shuffled_bits(np.arange(WINDOW_TOKENS**2), 6, 5, 4, 2, 1, 3, 7, 0)
+        order = shuffled_bits(np.arange(WINDOW_TOKENS**2), 6, 5, 4, 2, 1, 3, 7, 0)
         return self.vector(WINDOW_TOKENS**2)[order].reshape(WINDOW_TOKENS, WINDOW_TOKENS)
 
 
@@ -159,6 +159,10 @@ def gather(raw: bytes, name: str, positions: Positions) -> Floats:
         values = decode_fp8(np.frombuffer(raw, np.uint8)[positions])
     else:
         values = np.frombuffer(raw, "<f2", len(raw) // 2)[positions // 2].astype(np.float32)
+    return finite(name, values)
+
+
+def finite(name: str, values: Floats) -> Floats:
     if not np.isfinite(values).all():
         raise InputError(f"its {name} holds values that are not finite, so these are not valid weights")
     return values
@@ -171,13 +175,13 @@ def scatter(raw: bytearray, name: str, positions: Positions, values: Floats) -> 
         np.frombuffer(raw, "<f2", len(raw) // 2)[positions // 2] = values
 
 
-def _check_length(raw: bytes, size: int) -> None:
+def check_length(raw: bytes, size: int) -> None:
     if len(raw) < size:
         raise InputError(f"its weights take {size} bytes, and only {len(raw)} follow their pointer")
 
 
 def _read(raw: bytes, layout: WeightLayout) -> dict[str, Any]:
-    _check_length(raw, layout.size)
+    check_length(raw, layout.size)
     return {name: gather(raw, name, positions) for name, positions in layout.positions.items()}
 
 
@@ -199,7 +203,7 @@ def read_expand(raw: bytes) -> TokenExpand:
 
 def read_dither(raw: bytes) -> Floats:
     """Read the dither table from the input kernel's weights, of either preset."""
-    _check_length(raw, DITHER_BYTES)
+    check_length(raw, DITHER_BYTES)
     return np.frombuffer(raw, "<u2", DITHER_BYTES // 2).reshape(DITHER_SHAPE).astype(np.float32)
 
 
@@ -211,15 +215,15 @@ def write_weights(arrays: Mapping[str, Floats], layout: WeightLayout) -> bytes:
     return bytes(raw)
 
 
-def spare_name(layer: Layer) -> str:
+def spare_name(layer: str) -> str:
     """Name a layer's spare bytes in a model's `extras`."""
-    return f"{layer.name}.spare"
+    return f"{layer}.spare"
 
 
 def spare_bytes(allocations: Sequence[bytes]) -> dict[str, bytes]:
     """Return what follows the weights of each of LAYERS. Nothing reads it, but an exact export holds it."""
     return {
-        spare_name(layer): spare
+        spare_name(layer.name): spare
         for layer, raw in zip(LAYERS, allocations, strict=True)
         if (spare := raw[layer_layout(layer.kind).size :])
     }

@@ -15,6 +15,7 @@ from d4r.formats import hub
 from d4r.formats.package import MANIFEST
 from d4r.graph import Cnn2Layer, Graph
 from d4r.graph.checks import check_choice
+from d4r.graph.preset_k import is_preset_k
 from d4r.loading.asking import first_model
 from d4r.model import Conventions, Model
 from d4r.networks.adapters import BASES, for_colour, is_grey, with_conventions
@@ -156,9 +157,13 @@ def _find(source: _Source, frame: int | None, ldr: bool) -> tuple[Model, Path | 
 
 
 def _as_ldr(model: Model) -> Model:
+    from d4r.networks.preset_k import preset_k_of
     from d4r.networks.temporal import preset_of
 
-    variant = replace(preset_of(model), hdr=False).model(model.name)
+    if not model.is_temporal:
+        raise InputError("it is not a temporal upscaler, so it has no LDR variant")
+    preset = preset_k_of(model) if is_preset_k(model.graph) else preset_of(model)
+    variant = replace(preset, hdr=False).model(model.name)
     return replace(model, architecture=variant.architecture, graph=variant.graph)
 
 

@@ -89,6 +89,14 @@ def stage_agreement(
     return StageAgreement(identical, largest, decibels, is_same)
 
 
+def k_layer_agreement(actual: Floats, expected: Floats) -> StageAgreement:
+    """Compare a result of a layer of preset K. A value may be off by 0.06, or 4 f16 steps at the peak."""
+    found = stage_agreement(actual, expected, "f16")
+    peak = float(np.abs(expected).max(initial=1, where=np.isfinite(expected)))
+    most = max(0.06, 2.0 ** (math.floor(math.log2(peak)) - 8))
+    return found._replace(is_same=found.psnr >= 58.0 and found.largest_error <= most)
+
+
 def k_stage_agreement(
     actual: Floats, expected: Floats, result: str = "", *, spared: float = 0
 ) -> StageAgreement:

@@ -1,13 +1,15 @@
-"""A preset folder as a whole."""
+"""A folder of preset M or L as a whole."""
 
-import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from d4r.captures.presets import hipnet, weight_files
+from d4r.captures.kernels import layer_kernel
+from d4r.captures.presets import weight_files
+from d4r.captures.presets.hashes import check_hashes, hashes_of
+from d4r.captures.presets.hipnet import HIPNET, Hipnet, Payload, Slot
 from d4r.captures.presets.weight_files import MATRICES, OFFSETS, TAGS, VECTORS
 from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
@@ -19,12 +21,11 @@ from d4r.networks.temporal import KINDS, L_INPUT, L_OUTPUT, LAYERS, Preset, plai
 
 LDR = "ldr"
 """Only this file's existence counts."""
-_HIPNET = "hipnet.bin"
 _REQUIRED = (OFFSETS, MATRICES, VECTORS)
-
-
-def is_preset_folder(path: Path) -> bool:
-    return any((path / name).exists() for name in _REQUIRED)
+_DIVISORS = {"enc1": 1, "enc2": 2, "tube": 4, "dec2": 2, "dec1": 1}
+_HIPNET = Hipnet(
+    "D4RMHIP1", [Slot(each.name, layer_kernel(each.kind), _DIVISORS[each.kind]) for each in LAYERS]
+)
 
 
 def _in_phase(preset: Preset) -> Preset:
@@ -58,9 +59,16 @@ def write(model: Model) -> dict[str, bytes]:
     """The folder's files, by name."""
     preset = preset_of(model)
     _check_fits(preset)
-    files = weight_files.write(preset) | {_HIPNET: hipnet.write(preset.layers, model.extras)}
-    hashes = {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)}
-    manifest = {"format": TAGS[preset.letter], "preset": preset.letter, "files": hashes}
+    payloads = [
+        Payload(
+            (op.shift_x, op.shift_y),
+            raw_weights.write_weights(op.arrays, raw_weights.layer_layout(layer.kind))
+            + model.extras.get(raw_weights.spare_name(layer.name), b""),
+        )
+        for layer, op in zip(LAYERS, preset.layers, strict=True)
+    ]
+    files = weight_files.write(preset) | {HIPNET: _HIPNET.write(payloads)}
+    manifest = {"format": TAGS[preset.letter], "preset": preset.letter, "files": hashes_of(files)}
     files[MANIFEST] = json.dumps(manifest, indent=1).encode()
     return files if preset.hdr else files | {LDR: b"1\n"}
 
@@ -69,11 +77,19 @@ def _check_manifest(folder: Folder, tag: str) -> None:
     manifest = parse_json(folder.read(MANIFEST))
     if not isinstance(manifest, dict) or not isinstance(manifest.get("files"), dict):
         raise InputError(f"its {MANIFEST} has no `files`, so it is not a preset folder's")
-    for name, expected in manifest["files"].items():
-        if hashlib.sha256(folder.read(name)).hexdigest() != expected:
-            raise InputError(f"{name!r:.80} fails its SHA-256 check; copy or export the model again")
+    check_hashes(folder, manifest["files"])
     if (manifest.get("format"), manifest.get("preset")) != (tag, tag[3:4]):
         raise InputError(f"its {MANIFEST} states another format or preset than {OFFSETS}, which is {tag!r}")
+
+
+def _read_hipnet(content: bytes) -> tuple[list[WindowLayer], dict[str, bytes]]:
+    """Return the layers, and their spare bytes."""
+    payloads, layers = _HIPNET.read(content), []
+    for layer, ((shift_x, shift_y), raw) in zip(LAYERS, payloads, strict=True):
+        if not {shift_x, shift_y} <= {0, 2}:
+            raise InputError(f"layer {layer.name} has the shift {shift_x}, {shift_y}; each must be 0 or 2")
+        layers.append(raw_weights.read_layer(raw, layer.kind, shift_x, shift_y))
+    return layers, raw_weights.spare_bytes([each.raw for each in payloads])
 
 
 def read(path: Path) -> Model:
@@ -83,15 +99,15 @@ def read(path: Path) -> Model:
         _check_manifest(folder, weight_files.read_tag(files[OFFSETS]))
     preset = weight_files.read(files, hdr=not (path / LDR).exists())
     extras: dict[str, bytes] = {}
-    if (path / _HIPNET).exists():
+    if (path / HIPNET).exists():
         # Its layers are the ones to keep: they have the shifts, and their zeros have signs.
-        content = folder.read(_HIPNET)
-        with error_context(_HIPNET):
-            layers, extras = hipnet.read(content)
+        content = folder.read(HIPNET)
+        with error_context(HIPNET):
+            layers, extras = _read_hipnet(content)
         for layer, raw, packed in zip(LAYERS, layers, preset.layers, strict=True):
             if not all(np.array_equal(raw.arrays[name], each) for name, each in packed.arrays.items()):
                 raise InputError(
-                    f"{_HIPNET} holds other weights for layer {layer.name} than {MATRICES} and {VECTORS}; "
+                    f"{HIPNET} holds other weights for layer {layer.name} than {MATRICES} and {VECTORS}; "
                     "export the model again"
                 )
         preset = _in_phase(replace(preset, layers=layers))

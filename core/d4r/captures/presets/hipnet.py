@@ -1,46 +1,59 @@
-"""`hipnet.bin`: the ten layers' raw allocations, with their shifts."""
+"""`hipnet.bin`: the layers' raw allocations, with their shifts."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from d4r.captures.kernels import layer_kernel
 from d4r.errors import InputError
-from d4r.formats import raw_weights
-from d4r.graph import WindowLayer
-from d4r.networks.temporal import LAYERS
 
-_HEADER = struct.pack("<8sI4x", b"D4RMHIP1", len(LAYERS))
+HIPNET = "hipnet.bin"
+
+_HEADER = struct.Struct("<8sI4x")
+"""The header holds the tag and the number of layers."""
 _ENTRY = struct.Struct("<32s2iI4x2Q")
 """An entry holds the kernel's name, the shift, the grid divisor, and the payload's position and length."""
-_PAYLOADS = len(_HEADER) + len(LAYERS) * _ENTRY.size
-_DIVISORS = {"enc1": 1, "enc2": 2, "tube": 4, "dec2": 2, "dec1": 1}
 
 
-def write(layers: Sequence[WindowLayer], extras: Mapping[str, bytes]) -> bytes:
-    entries, payloads = b"", b""
-    for layer, op in zip(LAYERS, layers, strict=True):
-        raw = raw_weights.write_weights(op.arrays, raw_weights.layer_layout(layer.kind))
-        raw += extras.get(raw_weights.spare_name(layer), b"")
-        name, position = layer_kernel(layer.kind).encode(), _PAYLOADS + len(payloads)
-        entries += _ENTRY.pack(name, op.shift_x, op.shift_y, _DIVISORS[layer.kind], position, len(raw))
-        payloads += raw + bytes(-len(raw) % 64)
-    return _HEADER + entries + payloads
+class Slot(NamedTuple):
+    layer: str
+    kernel: str
+    divisor: int
 
 
-def read(content: bytes) -> tuple[list[WindowLayer], dict[str, bytes]]:
-    """The layers, and their spare bytes."""
-    if not content.startswith(_HEADER[:12]) or len(content) < _PAYLOADS:
-        raise InputError(f"it does not start with D4RMHIP1 and a table of {len(LAYERS)} layers")
-    layers, allocations = [], []
-    for layer, entry in zip(LAYERS, _ENTRY.iter_unpack(content[len(_HEADER) : _PAYLOADS]), strict=True):
-        name, shift_x, shift_y, divisor, position, length = entry
-        kernel = layer_kernel(layer.kind)
-        if (name.rstrip(b"\0"), divisor) != (kernel.encode(), _DIVISORS[layer.kind]):
-            raise InputError(f"the entry for layer {layer.name} is not that of {kernel}")
-        if not {shift_x, shift_y} <= {0, 2}:
-            raise InputError(f"layer {layer.name} has the shift {shift_x}, {shift_y}; each must be 0 or 2")
-        if position < _PAYLOADS or position + length > len(content):
-            raise InputError(f"the weights of layer {layer.name} lie outside it")
-        allocations.append(content[position : position + length])
-        layers.append(raw_weights.read_layer(allocations[-1], layer.kind, shift_x, shift_y))
-    return layers, raw_weights.spare_bytes(allocations)
+class Payload(NamedTuple):
+    shift: tuple[int, int]
+    raw: bytes
+
+
+class Hipnet(NamedTuple):
+    """The file's form for one preset."""
+
+    tag: str
+    slots: Sequence[Slot]
+
+    @property
+    def _table_end(self) -> int:
+        return _HEADER.size + len(self.slots) * _ENTRY.size
+
+    def write(self, payloads: Sequence[Payload]) -> bytes:
+        table, content = _HEADER.pack(self.tag.encode(), len(self.slots)), b""
+        for slot, (shift, raw) in zip(self.slots, payloads, strict=True):
+            position = self._table_end + len(content)
+            table += _ENTRY.pack(slot.kernel.encode(), *shift, slot.divisor, position, len(raw))
+            content += raw + bytes(-len(raw) % 64)
+        return table + content
+
+    def read(self, content: bytes) -> list[Payload]:
+        count = len(self.slots)
+        if len(content) < self._table_end or _HEADER.unpack_from(content) != (self.tag.encode(), count):
+            raise InputError(f"it does not start with {self.tag} and a table of {count} layers")
+        payloads, entries = [], _ENTRY.iter_unpack(content[_HEADER.size : self._table_end])
+        for slot, (name, shift_x, shift_y, divisor, position, length) in zip(
+            self.slots, entries, strict=True
+        ):
+            if (name.rstrip(b"\0"), divisor) != (slot.kernel.encode(), slot.divisor):
+                raise InputError(f"the entry for layer {slot.layer} is not that of {slot.kernel}")
+            if position < self._table_end or position + length > len(content):
+                raise InputError(f"the weights of layer {slot.layer} lie outside it")
+            payloads.append(Payload((shift_x, shift_y), content[position : position + length]))
+        return payloads

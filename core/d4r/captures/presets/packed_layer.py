@@ -25,7 +25,9 @@ class PackedLayer(NamedTuple):
     """The offsets count the elements of their string."""
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
+    """A tensor with an offset of its own."""
+
     word: int
     name: str
     """The name of the layer's array, which `place` picks the part from."""
@@ -33,38 +35,38 @@ class _Part(NamedTuple):
     copies: int = 1
 
 
-def _columns(number: int, width: int) -> Any:
+def columns_of(number: int, width: int) -> Any:
     return np.s_[..., number * width : (number + 1) * width]
 
 
 @cache
-def _parts(kind: str) -> list[_Part]:
+def _parts(kind: str) -> list[Part]:
     """List a layer's parts. Those of each string are in their stored order."""
     shape = KINDS[kind]
     heads, chunks = range(shape.heads), range(4 * shape.channels // CHUNK_WIDTH)
     parts = [
-        _Part(0, "attention_gain"),
-        _Part(1, "projection_bias", copies=BIAS_ROWS),
-        _Part(2, "mlp_gain"),
-        _Part(3, "output_bias", copies=BIAS_ROWS),
-        *(_Part(7 + 4 * head, "projection", _columns(head, HEAD_WIDTH)[1]) for head in heads),
+        Part(0, "attention_gain"),
+        Part(1, "projection_bias", copies=BIAS_ROWS),
+        Part(2, "mlp_gain"),
+        Part(3, "output_bias", copies=BIAS_ROWS),
+        *(Part(7 + 4 * head, "projection", columns_of(head, HEAD_WIDTH)[1]) for head in heads),
     ]
     for head in heads:
-        columns, word = _columns(head, HEAD_WIDTH), 4 + 4 * head
-        parts += [_Part(word, "query", columns), _Part(word + 1, "value", columns)]
-        parts.append(_Part(word + 2, "score_bias", head))
+        columns, word = columns_of(head, HEAD_WIDTH), 4 + 4 * head
+        parts += [Part(word, "query", columns), Part(word + 1, "value", columns)]
+        parts.append(Part(word + 2, "score_bias", head))
     for chunk in chunks:
-        columns, word = _columns(chunk, CHUNK_WIDTH), 20 + 3 * chunk
-        parts += [_Part(word, "hidden", columns), _Part(word + 1, "hidden_bias", columns, BIAS_ROWS)]
-        parts.append(_Part(word + 2, "output", columns[1]))
+        columns, word = columns_of(chunk, CHUNK_WIDTH), 20 + 3 * chunk
+        parts += [Part(word, "hidden", columns), Part(word + 1, "hidden_bias", columns, BIAS_ROWS)]
+        parts.append(Part(word + 2, "output", columns[1]))
     if name := "merge" if shape.merged else "expand" if shape.coarse else None:
-        parts += [_Part(68, name), _Part(69, f"{name}_bias", copies=BIAS_ROWS)]
+        parts += [Part(68, name), Part(69, f"{name}_bias", copies=BIAS_ROWS)]
     for step in range(2 if shape.embeds else 0):
-        parts += [_Part(60 + 2 * step, "embed", step), _Part(61 + 2 * step, "embed_bias", step, BIAS_ROWS)]
+        parts += [Part(60 + 2 * step, "embed", step), Part(61 + 2 * step, "embed_bias", step, BIAS_ROWS)]
     return parts
 
 
-def _positions(kind: str, part: _Part) -> Positions:
+def _positions(kind: str, part: Part) -> Positions:
     """Give [copy][...] offsets in elements within the part. Matrices lie in column-major 16×16 tiles."""
     shape = layer_layout(kind).positions[part.name][part.place].shape
     if not is_fp8(part.name):
