@@ -8,8 +8,11 @@ import torch
 
 import d4r
 import hip_stand_in
+from d4r.runtime import transfers
 from d4r.testing.graphs import compact, picture
 from d4r.testing.guard import GuardedBackend
+from d4r.testing.temporal_suite import with_large_motion, without_layers
+from d4r.tools.probes import rendered_frame
 from d4r_hip import HipBackend
 from hip_stand_in.tensors import HipTensor, new_stream, read
 
@@ -115,3 +118,28 @@ def test_an_overflow_is_redone_before_a_result_is_taken_or_else_is_an_error():
         with pytest.warns(d4r.AccuracyWarning), pytest.raises(d4r.DeviceError, match="may have been wrong"):
             engine.run(safe)
         np.testing.assert_array_equal(read(engine.run(HipTensor(unsafe))), wanted)
+
+
+@pytest.mark.full
+def test_temporal_frames_of_changing_sizes_and_strides_share_their_memory(monkeypatch):
+    """The colour is planar, so its strides follow its size. The motion has the output's size."""
+
+    def on_card(frame):
+        planar = np.moveaxis(np.moveaxis(frame["color"], 2, 0).copy(), 0, 2)
+        return frame | {"color": HipTensor(planar), "motion": HipTensor(frame["motion"])}
+
+    sizes, blocks = [(80, 70), (80, 70), (64, 64), (71, 69), (71, 69)], []
+    frames = [with_large_motion(rendered_frame(*size, 0), (96, 80)) for size in sizes]
+    monkeypatch.setattr(
+        transfers, "Block", lambda *each, make=transfers.Block: blocks.append(1) or make(*each)
+    )
+    model, backend, counts = without_layers(), GuardedBackend(HipBackend()), []
+    with d4r.Engine(model, backend, output_size=(96, 80)) as engine:
+        for frame in frames:
+            result = read(engine.run(**on_card(frame)))
+            engine.save_state()  # This waits for the frame, so that only one is in flight.
+            gc.collect()
+            counts.append((backend.held_bytes, len(blocks)))
+    with d4r.Engine(model, "hip", output_size=(96, 80)) as engine:
+        np.testing.assert_array_equal(result, list(engine.stream(frames))[-1])
+    assert len(set(counts)) == 1

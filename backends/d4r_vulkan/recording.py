@@ -138,27 +138,32 @@ class VulkanRecording(Owner, Recording):
             )
 
     def _launch(self, launch: Launch) -> None:
-        program = _program(launch)
-        info = vk.VkDescriptorSetAllocateInfo(
-            descriptorPool=self._descriptors, pSetLayouts=[program.set_layout]
+        """The calls are bare, since a game may need a new recording for each frame's render size."""
+        program, count, none = _program(launch), len(launch.bindings), vk.ffi.NULL
+        layouts, sets = (
+            vk.ffi.new("VkDescriptorSetLayout[]", [program.set_layout]),
+            vk.ffi.new("VkDescriptorSet[1]"),
         )
-        sets = vk.vkAllocateDescriptorSets(self.device, info)
-        writes = []
-        for binding, (buffer, offset, size) in enumerate(launch.bindings):
+        kind = vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO
+        info = vk.ffi.new("VkDescriptorSetAllocateInfo*", [kind, none, self._descriptors, 1, layouts])
+        check(vk.lib.vkAllocateDescriptorSets(self.device, info, sets), "record commands")
+        ranges, writes = (
+            vk.ffi.new(f"{each}[]", count) for each in ("VkDescriptorBufferInfo", "VkWriteDescriptorSet")
+        )
+        for at, (buffer, offset, size) in enumerate(launch.bindings):
             assert isinstance(buffer, VulkanBuffer)
-            writes.append(
-                vk.VkWriteDescriptorSet(
-                    dstSet=sets[0],
-                    dstBinding=binding,
-                    descriptorType=program.descriptor_types[binding],
-                    descriptorCount=1,
-                    pBufferInfo=[vk.VkDescriptorBufferInfo(buffer=buffer.handle, offset=offset, range=size)],
-                )
+            ranges[at], write = (buffer.handle, offset, size), writes[at]
+            write.sType, write.dstSet, write.dstBinding = (
+                vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
+                sets[0],
+                at,
             )
-        vk.vkUpdateDescriptorSets(self.device, len(writes), writes, 0, None)
-        vk.vkCmdBindPipeline(self._buffer, _COMPUTE, program.pipeline)
-        vk.vkCmdBindDescriptorSets(self._buffer, _COMPUTE, program.layout, 0, 1, sets, 0, None)
-        vk.vkCmdDispatch(self._buffer, *launch.grid)
+            write.descriptorCount, write.descriptorType = 1, program.descriptor_types[at]
+            write.pBufferInfo = ranges + at
+        vk.lib.vkUpdateDescriptorSets(self.device, count, writes, 0, none)
+        vk.lib.vkCmdBindPipeline(self._buffer, _COMPUTE, program.pipeline)
+        vk.lib.vkCmdBindDescriptorSets(self._buffer, _COMPUTE, program.layout, 0, 1, sets, 0, none)
+        vk.lib.vkCmdDispatch(self._buffer, *launch.grid)
 
     def submit(self, after: Point | None = None) -> None:
         check(vk.lib.vkResetFences(self.device, 1, self._fences), "submit work")

@@ -17,7 +17,7 @@ def room_for(sizes: Sizes, room: Size | None) -> Size:
 
 
 class Room:
-    """If it `grows_ahead`, it grows only once, as far as the device's limits allow."""
+    """If it `grows_ahead`, it grows to the output's size at once, or as far as the device's limits allow."""
 
     def __init__(self, compiler: Compiler, *, grows_ahead: bool = True) -> None:
         self._compiler, self._grows_ahead = compiler, grows_ahead
@@ -30,7 +30,10 @@ class Room:
         render, held = signature.sizes.input, self.size or signature.sizes.input
         enough = max(render[0], held[0]), max(render[1], held[1])
         ahead = room_for(signature.sizes, self.size) if self._grows_ahead else enough
-        for size in dict.fromkeys((ahead, enough)):
+        (width, height), more = enough, (ahead[0] - enough[0], ahead[1] - enough[1])
+        for size in dict.fromkeys(
+            (width + more[0] * n // 4, height + more[1] * n // 4) for n in (4, 3, 2, 1, 0)
+        ):
             with suppress(InputError):
                 return self._compile(plan, signature, limits, size)
         return self._compile(plan, signature, limits, render)
