@@ -24,7 +24,7 @@ PATHS = {
     "wgpu": {"backend": "wgpu"},
     **{name: {"backend": "hip", "device": name} for name in ("gfx1030", "gfx1201")},
 }
-QUICK = ("cpu", "exact", "vulkan")
+QUICK = ("cpu", "exact", "vulkan", "wgpu")
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.full] * (name not in QUICK)) for name in PATHS])
@@ -70,8 +70,8 @@ def test_the_seeded_tables_and_their_choice(shared):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
-def test_whole_frames(shared, backend):
+@pytest.mark.parametrize(("backend", "matrix_units"), [("cpu", False), ("vulkan", False), ("vulkan", True)])
+def test_whole_frames(shared, backend, matrix_units):
     golden, layers = np.load(shared / "golden/k/frames.npz"), [golden_k.layer(each) for each in range(11)]
     model = PresetK(hdr=True, layers=layers, tables=golden_k_stages.tables()).model("K")
     (y, x), cells = np.mgrid[:128, :128], 2 * golden_k.rand(90, 4096).reshape(-1, 4)
@@ -79,7 +79,7 @@ def test_whole_frames(shared, backend):
         "motion": np.float32(np.dstack([x * 0 + 1, x * 0])),
         "depth": np.full((128, 128), 0.5, np.float32),
     }
-    with d4r.Engine(model, backend) as engine:
+    with d4r.Engine(model, backend, matrix_units=matrix_units) as engine:
         for number, (jitter, least) in enumerate([((0.25, -0.25), 56), ((-0.125, 0.375), 47)]):
             color = np.float16(cells[32 * (y // 8) + (x + number) // 8])
             result, expected = (

@@ -141,8 +141,7 @@ def test_frames_json_gives_its_exposure(saved):
 
 
 @pytest.mark.full
-def test_verify_and_bench_take_the_whole_model(tmp_path):
-    package.write(random_preset_k().model("K"), path := tmp_path / "k.d4r")
+def test_verify_and_bench(saved):
     for command, *options in (["verify"], ["bench", "--size", "128x128", "--frames", "1"]):
-        done = d4r_command(command, path, "--backend", "vulkan", *options)
+        done = d4r_command(command, saved, "--backend", "vulkan", *options)
         assert done.returncode == 0, done.stdout + done.stderr

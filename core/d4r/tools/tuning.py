@@ -143,8 +143,9 @@ def _is_right(engine: Engine) -> bool:
     """Pictures are 8-bit, as when they were timed, since the first and last kernels depend on that."""
     model = engine.model
     if model.is_temporal:
+        width, height = (max(side, engine.history.rules.smallest_output // 2) for side in _CHECKED_SIZE)
         return judge_temporal(
-            engine, [rendered_frame(*_CHECKED_SIZE, number) for number in range(2)]
+            engine, [rendered_frame(width, height, each) for each in range(2)]
         ).found.is_same
     image = from_unit(natural_picture(model.input_channels, *_CHECKED_SIZE), np.uint8)
     extra_inputs = companions(model.graph, *image.shape[1::-1])
