@@ -180,7 +180,7 @@ def test_long_work_is_cut_into_submissions(monkeypatch):
     with d4r.Engine(model, "vulkan") as engine:
         expected = engine.run(IMAGE)
     one_layer = 2 * 16 * 16 * 9 * 12 * 10
-    monkeypatch.setattr(gpu, "_submission_flops", lambda info: 2.5 * one_layer)
+    monkeypatch.setattr(gpu, "_submission_flops", lambda info, exact: 2.5 * one_layer)
     with d4r.Engine(model, backend) as engine:
         engine.run(IMAGE)
         before = backend.submissions

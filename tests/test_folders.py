@@ -239,8 +239,9 @@ def test_pictures_with_alpha_allocate_and_load_only_once(monkeypatch):
         return len(allocated)
 
     real_open = VulkanBackend.open
-    counts(1)  # The first run on empty caches allocates more, whatever the number of pictures.
-    assert 0 < counts(16) <= counts(4)
+    counts(2)  # The first run on empty caches allocates more, whatever the number of pictures.
+    # Up to three frames are in flight, each with its own buffers. How many there are depends on timing.
+    assert 0 < counts(64) <= 3 * counts(1) < 64
 
 
 def test_a_folder_with_nothing_to_run_is_refused():

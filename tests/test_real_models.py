@@ -116,10 +116,19 @@ def load_shared(shared, name, folder):
     return d4r.load(path)
 
 
+def is_slow(name, path):
+    """Emulated matrix units take most of a minute for the networks that have many kinds of layer."""
+    return "-" in path or (name.startswith(("bsrn", "rlfn", "span_")) and path in ("vulkan", "hip"))
+
+
 @pytest.mark.parametrize(
-    "path", [pytest.param(each, marks=[pytest.mark.full] * ("-" in each)) for each in (*PATHS, "hip")]
+    ("name", "path"),
+    [
+        pytest.param(name, path, marks=[pytest.mark.full] * is_slow(name, path))
+        for name in SCORES
+        for path in (*PATHS, "hip")
+    ],
 )
-@pytest.mark.parametrize("name", SCORES)
 def test_a_model_matches_its_reference_output(shared, tmp_path, cards, name, path):
     model, stem = load_shared(shared, name, tmp_path), Path(name).stem
     source = "input_64x48.png" if model.input_channels == 3 else "input_64x48_gray.png"
