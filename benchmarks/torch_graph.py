@@ -13,6 +13,7 @@ from d4r.graph import (
     Conv,
     Elementwise,
     Graph,
+    LayerNorm,
     Node,
     PixelShuffle,
     Pool,
@@ -55,6 +56,8 @@ def _layer(graph: Graph, node: Node, sizes: Sizes) -> Layer:
             return lambda x: functional.max_pool2d(x, op.size, op.stride, op.lead)
         case Elementwise():
             return _elementwise(op)
+        case LayerNorm(epsilon=epsilon):
+            return lambda x: functional.layer_norm(x.movedim(1, 3), x.shape[1:2], eps=epsilon).movedim(3, 1)
         case Concat():
             return lambda *parts: torch.cat(parts, dim=1)
         case Channels():

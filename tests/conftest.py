@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -32,6 +33,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not re.search(getattr(getattr(item, "cls", None), "in_quick_runs", ""), item.name):
             item.add_marker("full")
+
+
+def pytest_collection_finish():
+    """The tests' imports leave millions of objects, which each full collection would go through."""
+    gc.freeze()
 
 
 def pytest_configure(config):

@@ -211,7 +211,7 @@ def without(weights, name):
         ),
         (without(rlfn(), "block_2.esa.conv4.weight"), "lacks the convolution 'block_2.esa.conv4'"),
         ({"encoder.weight": np.ones(3)}, "Export it to ONNX"),
-        (rrdb() | {"body.1.rdb2.conv1x1.weight": np.ones((3, 4, 1, 1))}, "variant is not supported"),
+        (rrdb() | {"body.1.rdb2.conv6.weight": np.ones((3, 4, 1, 1))}, "variant is not supported"),
     ],
 )
 def test_a_variant_or_a_damaged_checkpoint_is_refused(weights, message):

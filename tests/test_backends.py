@@ -57,6 +57,7 @@ class TestVulkan(Thorough):
     in_quick_runs = (
         r"^(?!.*(f32\]|random_graph\[[^12]|integer_pictures\[(?!compact-x3)|window_layer\[(?!enc1)|stages\[L"
         r"|preset_k_stages\[ldr|wide_layer\[(?!enc0|dec2)|stepped_(?!4x4\[enc2|8x8\[dec0)"
+        r"|windows-(?!shifted-f16)|keys-|channels-(?!in-windows-f16)|large-kernel|wide-norm|untiled\[(mlp|off|set)"
         r"|fused-f16|bicubic-4|compact-x[148]|many-branches|to(1-1x1|8-3x3|6-5x5|150-1x3)|equals_untiled\[[bc]))"
     )
 
@@ -84,5 +85,5 @@ class TestWgpuAtDefaultLimits(Thorough):
     in_quick_runs = (
         r"(17to33-3x3|residual|pools|resamplings)-f16|(compact-x2|functions)-f32|nearest_even|round_trip|past_a_device"
         r"|wide_layer\[dec2|effects\[(geometry|tones)-uint8|expression|rerun|timestamp|f32\[relu|planes.*420"
-        r"|stepped_4x4\[dec1|stepped_overflow"
+        r"|stepped_4x4\[dec1|stepped_overflow|(windows-of-blocks|keys-everywhere|channels-on-a-grid)-f16"
     )

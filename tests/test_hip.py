@@ -69,14 +69,17 @@ class TestRdna2(OnTheStandIn):
 class TestRdna3(OnTheStandIn):
     device = "gfx1100"
     in_quick_runs = (
-        r"(17to33-3x3|16to40-1x1|strides|gate|pools|compact-x3|functions)-f16|nearest_even|round_trip"
+        r"(17to33-3x3|16to40-1x1|strides|gate|pools|compact-x3|functions|windows-shifted)-f16|nearest_even|round_trip"
         r"|effects\[geometry-uint8|expression|stages\[M|rerun|stream|timestamp|f32\[relu|planes.*420"
     )
 
 
 class TestRdna4(OnTheStandIn):
     device = "gfx1201"
-    in_quick_runs = r"(17to33-3x3|dense-block)-f16|window_layer\[enc1|wide_layer\[dec1|stepped_8x8\[enc2"
+    in_quick_runs = (
+        r"(17to33-3x3|dense-block|mlp|windows-overlapping)-f16"
+        r"|window_layer\[enc1|wide_layer\[dec1|stepped_8x8\[enc2"
+    )
 
 
 @pytest.mark.installed_hip

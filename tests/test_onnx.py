@@ -366,7 +366,7 @@ def test_the_range_comes_from_the_metadata_or_the_user(tmp_path):
         ),
         ("a = Add(x, y) y = Relu(a)", {}, "has a cycle"),
         ("y = Add(x, nowhere)", {}, "nothing gives its input 'nowhere'"),
-        ("y = MatMul(x, x)", {}, "as attention layers do"),
+        ("y = MatMul(x, x)", {}, "it has attention"),
         ("y = Add(x, ramp)", {"ramp": np.arange(8.0)}, "varies over the picture"),
         ("f = Flatten(x) y = Gemm(f, dense)", {"dense": np.ones((192, 4))}, "not convolutional"),
         ("y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", {}, "output has the size ×1/2"),

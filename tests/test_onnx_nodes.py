@@ -121,7 +121,8 @@ def results_of(case, inputs):
             print(case.name, error)
 
 
-@pytest.mark.parametrize("op", sorted(CONVERTERS))
+# GridSample's cases have grids of fixed sizes, and no picture network does. See test_onnx_inputs.py.
+@pytest.mark.parametrize("op", sorted(CONVERTERS.keys() - {"GridSample"}))
 def test_node_cases(op):
     refused, passed = [], 0
     for case in cases_of(op):

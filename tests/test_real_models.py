@@ -104,6 +104,7 @@ SCORES = {
     "span_ntire24_ch28_x4.pth": 31.739,
     "span_ntire24_ch28_x4_fp16.safetensors": 31.740,
     "4xSPANkendata_fp32.onnx": 27.989,
+    "dat_light_x4.pth": 32.571,
     "dncnn_25.pth": 30.432,
 }
 
@@ -118,6 +119,8 @@ def load_shared(shared, name, folder):
 
 def is_slow(name, path):
     """Emulated matrix units take most of a minute for the networks that have many kinds of layer."""
+    if name.startswith("dat_"):
+        return path != "cpu"
     return "-" in path or (name.startswith(("bsrn", "rlfn", "span_")) and path in ("vulkan", "hip"))
 
 

@@ -57,6 +57,8 @@ def _wanted(adapter: Adapter) -> tuple[list[str], list[Any]]:
 
 
 class VulkanDevice(Owner, Device):
+    loads_in_parallel = True
+
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         extensions, features = _wanted(adapter)

@@ -26,8 +26,9 @@ def _erfc(size: Value) -> Value:
 
 
 def _gelu(x: Value) -> Value:
-    tail = 0.5 * _erfc(abs(x) * math.sqrt(0.5))
-    return x * select(x < 0.0, tail, 1.0 - tail)
+    """The polynomial fits the logarithm of the normal distribution's tail, and leaves GELU within 5e-7."""
+    terms = (-1.00002447, -1.1508638, -0.459848549, -0.0519446967, 0.00712695367, -0.000478852662)
+    return fma(-abs(x), exp2(polynomial(minimum(abs(x), 12.0), terms)), maximum(x, 0.0))
 
 
 def _mish(x: Value) -> Value:

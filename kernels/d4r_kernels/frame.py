@@ -3,8 +3,10 @@
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
+from d4r_kernels.fields import Field, Site
 from d4r_kernels.index import round_up
 from d4r_shaders import Uniforms, Value, f32, i32, vector
 
@@ -124,3 +126,13 @@ class _Frame:
 
 
 FRAME = _Frame()
+
+
+@dataclass(frozen=True)
+class Named(Field):
+    """One of the frame's named values, at every site."""
+
+    place: int
+
+    def _compute(self, site: Site) -> Value:
+        return FRAME.value(self.place)

@@ -86,19 +86,27 @@ class Output:
 
     def write(self, x: Index, y: Index, group: Index, sums: Sequence[Sequence[Value]] = ()) -> None:
         """Store a group for the run from (x, y) on. `sums` has each pixel's, by member."""
+        self.store(*self.evaluate(x, y, group, sums))
+
+    def evaluate(
+        self, x: Index, y: Index, group: Index, sums: Sequence[Sequence[Value]]
+    ) -> tuple[Site, list[Value]]:
+        """Return where a group starts in the tensor, and its values."""
         sites = []
         for pixel in range(self.run):
             for member in range(self.group_size):
                 dx, dy, channel = self._place(group, member)
                 known: dict[Field, Value] = {Sum(): sums[pixel][member]} if sums else {}
                 sites.append(Site((x + pixel) * self.shuffle + dx, y * self.shuffle + dy, channel, known))
-        first = sites[0]
         if isinstance(self.tensor, Picture):
-            values = [self.value.at(site) for site in sites]
+            return sites[0], [self.value.at(site) for site in sites]
+        return sites[0], [zero_past_end(self.value, site, self.tensor.channels) for site in sites]
+
+    def store(self, first: Site, values: Sequence[Value]) -> None:
+        if isinstance(self.tensor, Picture):
             self.tensor.write(first.x, first.y, values)
             if self.reports_overflow:
                 with when(is_beyond(reduce(Value.__add__, values))):
                     OVERFLOW[0] = 1
         else:
-            values = [zero_past_end(self.value, site, self.tensor.channels) for site in sites]
             self.tensor.write(first.x, first.y, first.channel // GROUP, values)

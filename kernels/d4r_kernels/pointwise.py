@@ -10,6 +10,19 @@ from d4r_kernels.schedule import Grid, Schedule
 from d4r_shaders import Kernel, Value, kernel, local_index, when, workgroup_id
 
 _ACROSS, _DOWN = 32, 4
+THREADS = _ACROSS * _DOWN
+
+
+def grid_of_groups(output: Output, width: int, height: int) -> Grid:
+    """Launch a thread for each group of each run of pixels."""
+    return ceil_div(ceil_div(width, output.run) * output.groups, _ACROSS), ceil_div(height, _DOWN), 1
+
+
+def my_group(output: Output) -> tuple[Index, Index, Index]:
+    """Return this thread's x, y and group in such a launch."""
+    across = Index(workgroup_id()[0] * _ACROSS + local_index() % _ACROSS)
+    y = Index(workgroup_id()[1] * _DOWN + local_index() // _ACROSS)
+    return across // output.groups * output.run, y, across % output.groups
 
 
 class Gather(ABC):
@@ -26,18 +39,14 @@ class Pointwise(Schedule):
     gather: Gather | None = None
 
     def grid(self, width: int, height: int) -> Grid:
-        threads_across = ceil_div(width, self.output.run) * self.output.groups
-        return ceil_div(threads_across, _ACROSS), ceil_div(height, _DOWN), 1
+        return grid_of_groups(self.output, width, height)
 
     def trace(self) -> Kernel:
         output, gather = self.output, self.gather
 
-        @kernel(self.target, workgroup_size=_ACROSS * _DOWN)
+        @kernel(self.target, workgroup_size=THREADS)
         def pointwise() -> None:
-            width, height = output.extent()
-            across = Index(workgroup_id()[0] * _ACROSS + local_index() % _ACROSS)
-            x, group = across // output.groups * output.run, across % output.groups
-            y = Index(workgroup_id()[1] * _DOWN + local_index() // _ACROSS)
+            (width, height), (x, y, group) = output.extent(), my_group(output)
             with when((x.value < width) & (y.value < height)):
                 sums = (
                     [gather.sums(output, x + step, y, group) for step in range(output.run)] if gather else ()

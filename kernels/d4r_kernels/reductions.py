@@ -26,7 +26,9 @@ from d4r_shaders import (
 )
 
 _STARTS = {"mean": 0.0, "sum": 0.0, "max": -3.4e38, "min": 3.4e38}
-_THREADS = 128
+_THREADS = 256
+_AT_ONCE = 4
+"""A thread has so many pixels on their way."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class AlongLines(Schedule):
     over: str
     accumulator: Accumulator
     output: Output
+    every: int = 1
+    """A line takes only the rows that lie so many apart, from its own on."""
 
     @property
     def _groups(self) -> int:
@@ -82,7 +86,8 @@ class AlongLines(Schedule):
 
     def trace(self) -> Kernel:
         output, accumulator, groups = self.output, self.accumulator, self._groups
-        slices = _THREADS // groups
+        slices = min(_THREADS, self.target.workgroup_size) // groups
+        step, at_once = slices * self.every, 1 if self.target.software else _AT_ONCE
 
         @kernel(self.target, workgroup_size=groups * slices)
         def reduce_lines() -> None:
@@ -92,10 +97,13 @@ class AlongLines(Schedule):
             group = block * groups + thread % groups
             channels = output.channels(group)
             totals = [accumulator.start() for _ in channels]
-            for at in map(Index, loop(length, start=thread // groups, step=slices)):
-                for total, channel in zip(totals, channels, strict=True):
-                    site = Site(at, y, channel) if self.over == "x" else Site(x, at, channel)
-                    accumulator.add(total, self.source.at(site))
+            start = thread // groups * self.every + (y.value if self.every > 1 else 0)
+            for first in loop(length, start=start, step=step * at_once):
+                for place in (first + each * step for each in range(at_once)):
+                    at = Index(place).at_most(length - 1)
+                    for total, channel in zip(totals, channels, strict=True):
+                        site = Site(at, y, channel) if self.over == "x" else Site(x, at, channel)
+                        accumulator.add(total, self.source.at(site), place < length)
 
             partial = Shared("partial", f32, GROUP * groups * slices)
             for member, total in enumerate(totals):

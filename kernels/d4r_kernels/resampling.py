@@ -1,4 +1,4 @@
-"""Fields that read a stored tensor at places that they work out: padding, and resizing."""
+"""Fields that read a stored tensor at places that they work out: padding, interleaving and resizing."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -35,6 +35,31 @@ class Padded(_OfTensor):
         return (
             select(has_column & has_row, found, self.value.at(site)) if self.border == "constant" else found
         )
+
+
+@dataclass(frozen=True)
+class Interleaved(_OfTensor):
+    """The settings are those of the graph's `Interleave`."""
+
+    over: str
+    pieces: int
+    undoes: bool
+
+    def _compute(self, site: Site) -> Value:
+        place, each = (
+            getattr(site, self.over).value,
+            self.source.extent()["xy".index(self.over)] // self.pieces,
+        )
+        across, down = (each, self.pieces) if self.undoes else (self.pieces, each)
+        dealt = Index(place % across * down + place // across)
+        return self.source.at(site._replace(x=dealt) if self.over == "x" else site._replace(y=dealt))
+
+
+def cubic_weights(t: Value, a: float) -> list[Value]:
+    """Weigh four taps with Keys' cubic, for a place so far past the second."""
+    near = [fma(fma(each, a + 2.0, -a - 3.0), each * each, 1.0) for each in (t, 1.0 - t)]
+    far = [each * (1.0 - each) * (1.0 - each) * a for each in (t, 1.0 - t)]
+    return [far[0], *near, far[1]]
 
 
 @dataclass(frozen=True)
@@ -85,7 +110,7 @@ class Resampled(_OfTensor):
     def _taps(self, pixel: Index, axis: int) -> list[tuple[Index, Value]]:
         """Return the source's places along one axis, with their weights."""
         whole, top, bottom = self._place(pixel, axis)
-        t, a = top.to(f32) * (1.0 / bottom.to(f32)), self.cubic
+        t = top.to(f32) * (1.0 / bottom.to(f32))
         if self.mode == "nearest":
             ups = {
                 "down": top >= bottom,
@@ -97,9 +122,7 @@ class Resampled(_OfTensor):
         elif self.mode == "bilinear":
             places, weights = [whole, whole + 1], [1.0 - t, t]
         else:
-            near = [fma(fma(each, a + 2.0, -a - 3.0), each * each, 1.0) for each in (t, 1.0 - t)]
-            far = [each * (1.0 - each) * (1.0 - each) * a for each in (t, 1.0 - t)]
-            places, weights = [whole + tap for tap in range(-1, 3)], [far[0], *near, far[1]]
+            places, weights = [whole + tap for tap in range(-1, 3)], cubic_weights(t, self.cubic)
         last = last_held = self.source.extent()[1 - axis].to(i32) - 1
         if not self.steps[axis]:
             last = self.anchors[0].whole[1 - axis].to(i32) - 1

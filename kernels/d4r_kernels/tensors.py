@@ -119,6 +119,9 @@ class Tensor(Field, ABC):
         width, height, pitch, _ = SIZES[self.slot]
         return width, height, pitch
 
+    def size(self) -> Value:
+        return vector(*self.extent()[:2])
+
     def pixel(self, x: Index, y: Index) -> Index:
         return Index(y.value * self.extent()[2] + x.value)
 
@@ -145,7 +148,7 @@ class Tensor(Field, ABC):
 
     def packed_group(self, x: Index, y: Index, group: Index) -> Value:
         """Read a group as one vector of f16."""
-        return _pack_halves(self.group(x, y, group))
+        return pack_group(self.group(x, y, group))
 
 
 def mix(a: Value, b: Value, share: Value) -> Value:
@@ -160,7 +163,7 @@ def zero_past_end(field: Field, site: Site, channels: int) -> Value:
     return select(site.channel.value < channels, value, 0.0)
 
 
-def _pack_halves(values: Sequence[Value]) -> Value:
+def pack_group(values: Sequence[Value]) -> Value:
     return vector(*(pack_half(*values[at : at + 2]) for at in range(0, GROUP, 2)))
 
 
@@ -220,11 +223,16 @@ class Features(Tensor):
     def write(self, x: Index, y: Index, group: Index, values: Sequence[Value]) -> None:
         first = self.address(self.pixel(x, y), group * GROUP)
         if self.half:
-            vectors = [_pack_halves(values)]
+            vectors = [pack_group(values)]
         else:
             vectors = [vector(*values[at : at + 4]).bits_as(u32) for at in (0, 4)]
         for step, words in enumerate(vectors):
             self.buffer(writable=True)[(first + step).value] = words
+
+    def write_value(self, x: Index, y: Index, channel: Index, value: Value) -> None:
+        """Store one f32. A kernel that does this may not store groups too."""
+        assert not self.half
+        Buffer(self.binding, f32, writable=True)[(self.pixel(x, y) * self.depth + channel).value] = value
 
 
 @dataclass(frozen=True, kw_only=True)

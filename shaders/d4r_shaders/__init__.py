@@ -2,12 +2,22 @@
 
 # mypy: implicit-reexport
 # ruff: noqa: F401
-from d4r_shaders.control import barrier, lane_index, local_index, loop, subgroup_index, when, workgroup_id
+from d4r_shaders.control import (
+    barrier,
+    lane_index,
+    local_index,
+    loop,
+    subgroup_barrier,
+    subgroup_index,
+    when,
+    workgroup_id,
+)
 from d4r_shaders.half import narrow, narrow_pair, pack_exact, pack_half, unpack_half
 from d4r_shaders.ir import Kernel
 from d4r_shaders.memory import Array, Buffer, Shared, Tile, Uniforms, Variable
 from d4r_shaders.target import MatrixUnits, Target
 from d4r_shaders.tiles import (
+    load_right_by_rows,
     load_tile,
     map_tiles,
     multiply_add,
@@ -19,7 +29,7 @@ from d4r_shaders.tiles import (
     zero_tile,
 )
 from d4r_shaders.tracer import kernel
-from d4r_shaders.types import boolean, f16, f32, f32x4, i32, u32, u32x2, u32x4
+from d4r_shaders.types import boolean, f16, f32, f32x2, f32x4, i32, u32, u32x2, u32x4
 from d4r_shaders.values import (
     Value,
     clamp,

@@ -28,6 +28,14 @@ def barrier() -> None:
     tracer().effect("barrier", None)
 
 
+def subgroup_barrier() -> None:
+    """See what the subgroup's own lanes wrote to workgroup memory. Only kernels with matrix tiles may ask.
+
+    All subgroups must pass it equally often: lavapipe ends a workgroup with its last subgroup.
+    """
+    tracer().effect("subgroup_barrier", None)
+
+
 def workgroup_id() -> Value:
     return Value(tracer().pure("builtin", Type("u32", 3), detail="workgroup_id"))
 

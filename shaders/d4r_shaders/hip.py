@@ -53,6 +53,17 @@ typedef f32x8 sum_tile;
 typedef f16x8 narrow_tile;
 HELPER u32 my_row() { return __builtin_amdgcn_workitem_id_x() % 16; }
 HELPER u32 my_side() { return __builtin_amdgcn_workitem_id_x() / 16 % 2; }
+HELPER void subgroup_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+template <class Line, class T> HELPER Line load_column(T* array, u32 index, u32 stride, u32 column) {
+  Line values;
+#pragma unroll
+  for (u32 k = 0; k < sizeof(Line) / 2; k++) values[k] = ((f16*)element(array, index + k * stride))[column];
+  return values;
+}
 // A row is read and written in parts of 16 bytes.
 template <class Part, class T> HELPER Part& tile_part(T* array, u32 index, u32 stride, u32 row, u32 part) {
   return *(Part*)element(array, index + row * stride + part * (u32)(16 / sizeof(T)));
@@ -66,6 +77,9 @@ template <class T> HELPER f16x8 load_left(T* array, u32 index, u32 stride) {
 }
 template <class T> HELPER f16x8 load_right(T* array, u32 index, u32 stride) {
   return load_left(array, index, stride);
+}
+template <class T> HELPER f16x8 load_right_by_rows(T* array, u32 index, u32 stride) {
+  return load_column<f16x8>(array, index + 8 * my_side() * stride, stride, my_row());
 }
 HELPER sum_tile multiply(left_tile left, right_tile right, sum_tile sum) {
   return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(right, left, sum);
@@ -84,6 +98,9 @@ template <class T> HELPER f16x16 load_left(T* array, u32 index, u32 stride) {
 }
 template <class T> HELPER f16x16 load_right(T* array, u32 index, u32 stride) {
   return load_row(array, index, stride, my_row() % 2 * 8 + my_row() / 2);
+}
+template <class T> HELPER f16x16 load_right_by_rows(T* array, u32 index, u32 stride) {
+  return load_column<f16x16>(array, index, stride, my_row() % 2 * 8 + my_row() / 2);
 }
 HELPER sum_tile multiply(left_tile left, right_tile right, sum_tile sum) {
   return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(right, left, sum);
@@ -140,6 +157,7 @@ class _HipEmitter(TextEmitter):
         "store": "*element({detail.name}, {0}) = {1}",
         "barrier": "workgroup_barrier()",
         "buffer_barrier": "buffer_barrier()",
+        "subgroup_barrier": "subgroup_barrier()",
         "loop": "for (u32 {name} = {0}; {name} < {1}; {name} += {2})",
         "tile_zero": "{{}}",
         **dict.fromkeys(("tile_words", "tile_from_words"), "__builtin_bit_cast({type}, {0})"),
@@ -172,6 +190,8 @@ class _HipEmitter(TextEmitter):
                 return (
                     f'_Pragma("{"unroll" if instruction.detail else "nounroll"}") ' + self.templates["loop"]
                 )
+            case "tile_load" if instruction.detail.by_rows:
+                return "load_right_by_rows({detail.memory.name}, {all})"
             case "tile_load" if isinstance(type, TileType) and type.role != "sum":
                 return f"load_{type.role}({{detail.memory.name}}, {{all}})"
             case "tile_load":

@@ -17,7 +17,7 @@ nested list. The operations, with their operands and `detail`:
     variable              first value
     get, set              variable; variable, value
     load, store           index; index, value. detail: the Memory
-    barrier
+    barrier, subgroup_barrier
     when                  condition
     loop                  start, stop, step; yields the counter. detail: whether to unroll
     tile_zero
@@ -69,6 +69,8 @@ class TileAccess:
 
     memory: Memory
     half: bool
+    by_rows: bool = False
+    """True for a right operand whose rows lie together, and not its columns."""
 
 
 @dataclass(eq=False, slots=True)

@@ -41,6 +41,12 @@ def load_tile(role: TileRole, array: Array, index: Value | int, stride: int, *, 
     return Tile(emit("tile_load", TileType(role), index_of(index), index_of(stride), detail=access))
 
 
+def load_right_by_rows(array: Array, index: Value | int, stride: int) -> Tile:
+    """Read a `right` tile from workgroup memory in which its rows, one for each k, lie `stride` apart."""
+    place, access = (index_of(index), index_of(stride)), TileAccess(array.memory, True, by_rows=True)
+    return Tile(_tile_tracer().effect("tile_load", TileType("right"), *place, detail=access))
+
+
 def narrow_tile(tile: Tile) -> Tile:
     """A `sum` tile, rounded to the nearest f16."""
     return _converted(tile, _NARROW)

@@ -9,6 +9,7 @@ struct Lane {
 extern "C" {
 extern const Lane* stand_in_lane;
 void stand_in_barrier();
+void stand_in_wave_barrier();
 // Waits for the wave. `a` and `b` are this lane's f16 elements, 16 on gfx11 and 8 on gfx12.
 void stand_in_wmma(int generation, const void* a, const void* b, float* sums);
 }
@@ -28,6 +29,7 @@ typedef _Float16 SixteenHalves __attribute__((ext_vector_type(16)));
 #define __builtin_amdgcn_workgroup_id_y() (stand_in_lane->workgroup[1] + 0)
 #define __builtin_amdgcn_workgroup_id_z() (stand_in_lane->workgroup[2] + 0)
 #define __builtin_amdgcn_s_barrier stand_in_barrier
+#define __builtin_amdgcn_wave_barrier stand_in_wave_barrier
 #define __builtin_amdgcn_fence(...) asm volatile("" ::: "memory")
 #define __builtin_amdgcn_exp2f __builtin_exp2f
 

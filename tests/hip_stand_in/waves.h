@@ -24,7 +24,7 @@ struct Launch {
   void* arguments[MAX_ARGUMENTS];
 };
 
-enum class Stop { barrier, wmma, end };
+enum class Stop { barrier, wave_barrier, wmma, end };
 
 struct Fiber : Lane {
   jmp_buf resume;
@@ -71,6 +71,8 @@ static void __attribute__((noinline)) step(Fiber& fiber) {
 
 void stand_in_barrier() { pause(Stop::barrier); }
 
+void stand_in_wave_barrier() { pause(Stop::wave_barrier); }
+
 void stand_in_wmma(int generation, const void* a, const void* b, float* sums) {
   me().generation = generation, me().a = (const _Float16*)a, me().b = (const _Float16*)b, me().sums = sums;
   pause(Stop::wmma);
@@ -111,6 +113,7 @@ static const char* run_wave(Fiber* wave, int lanes) {
       step(wave[lane]);
       if (wave[lane].stop != wave->stop) return "the lanes of a wave parted before a barrier or WMMA";
     }
+    if (wave->stop == Stop::wave_barrier) continue;
     if (wave->stop != Stop::wmma) return nullptr;
     if (lanes != WAVE) return "WMMA in a partial wave";
     if (const char* fault = multiply(wave)) return fault;

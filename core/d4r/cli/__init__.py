@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from d4r.cli import bench, compare, devices, export, inspect, pack, replay, run, tune, verify
+from d4r.cli import bench, compare, devices, export, inspect, models, pack, replay, run, tune, verify
 from d4r.cli.common import say
 from d4r.cli.groups import with_groups
 from d4r.errors import Error, InputError
@@ -27,6 +27,7 @@ for command in (
     compare.compare,
     bench.bench,
     tune.tune,
+    models.models,
     devices.devices,
 ):
     app.command()(with_groups(command))

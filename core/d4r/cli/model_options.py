@@ -38,6 +38,10 @@ class ModelOptions:
     colour: Annotated[
         str | None, typer.Option(metavar="luma|channels", help="How a one-channel model takes colour.")
     ] = None
+    noise_plane: Annotated[
+        bool | None,
+        typer.Option(help="Fill the network's extra channel from --set noise. By default it is found."),
+    ] = None
     profile: Annotated[
         Literal["early", "late"] | None, _cnn2("--profile", "The form that it was trained for.")
     ] = None

@@ -24,6 +24,7 @@ from d4r.graph.output_size import frame_rules
 from d4r.loading import DEFAULT_MODEL, DEFAULT_TEMPORAL_MODEL
 from d4r.media import CONTAINERS, FrameFormat
 from d4r.model import Model
+from d4r.networks.blocks import NOISE
 from d4r.pipelines import Settings
 
 if TYPE_CHECKING:
@@ -66,12 +67,16 @@ def run(
     size: file_options.Size = None,
     wrap: file_options.Wrap = False,
     named_values: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=NUMBER", help="A named value of the effects.")
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=NUMBER", help="A named value of the model or the effects."),
     ] = None,
     seconds: Annotated[
         float | None, typer.Option("--time", help="`t` in the effects, for a picture.")
     ] = None,
-    other: Annotated[Path | None, typer.Option(metavar="PICTURE", help="What `blend` blends with.")] = None,
+    other: Annotated[
+        Path | None,
+        typer.Option(metavar="PICTURE", help="What `blend` blends with, or a model's second picture."),
+    ] = None,
     depth: Annotated[
         Path | None, typer.Option(metavar="PICTURE", help="Depth, in grey.", rich_help_panel="CNN2")
     ] = None,
@@ -101,8 +106,10 @@ def run(
     """Run a model or effects on pictures or video, or a temporal model on rendered frames."""
     started = time.perf_counter()
     names = model_names or []
-    model = _model(names, shaping, source, may_enlarge=size is not None or (scale or 1) > 1)
     values = dict(map(_setting, named_values or ())) | ({} if seconds is None else {"t": seconds})
+    if NOISE in values and shaping.noise_plane is None:
+        shaping = replace(shaping, noise_plane=True)
+    model = _model(names, shaping, source, may_enlarge=size is not None or (scale or 1) > 1)
     NamedValues(model, ()).read(values)
     settings = files.settings(
         values=values,

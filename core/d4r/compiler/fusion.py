@@ -6,22 +6,38 @@ from itertools import chain
 
 from d4r.graph import (
     Canvas,
+    ChannelProducts,
     Channels,
+    ChannelSoftmax,
     Concat,
+    Condense,
     Conv,
+    Coordinates,
     Effects,
     Elementwise,
+    GlobalAttention,
     Graph,
+    Interleave,
+    LayerNorm,
+    MixChannels,
     Node,
     PixelShuffle,
     PixelUnshuffle,
     Pool,
     Reduce,
     Resize,
+    Setting,
+    Warp,
+    WindowAttention,
 )
 from d4r.graph.conversions import FromPlanes, Rescale, ToPlane
+from d4r_kernels.tensors import GROUP
 
-_Core = Conv | Pool | Reduce | Rescale
+_ByHeads = WindowAttention | GlobalAttention | ChannelProducts | MixChannels
+_ByGroups = _ByHeads | ChannelSoftmax | LayerNorm | Condense
+"""These write whole groups of their own channels."""
+Core = Conv | Pool | Reduce | Rescale | _ByGroups
+_Statistic = Reduce | ChannelProducts | ChannelSoftmax
 
 _MAX_NODES = 12
 """A part's expression is a tree, which doubles with each node that is used twice."""
@@ -46,9 +62,14 @@ class Part:
     reads: set[str] = field(default_factory=set)
     """It needs these stored tensors."""
     core: Node | None = None
-    """The core is a convolution, a pooling, a reduction or a rescaling."""
+    """The core is a convolution, a pooling, a reduction, a rescaling, a norm or attention."""
     sources: list[Channel] = field(default_factory=list)
-    """A convolution finds its input channels here. It reads straight through concatenations and slices."""
+    """A convolution finds its input channels here. It reads straight through concatenations and slices.
+    A depthwise one, and attention, find the first channel of each of their inputs."""
+    prologue: str | None = None
+    """A 1×1 convolution computes this tensor as it reads it. Its nodes are among the part's."""
+    filters: dict[str, Channel] = field(default_factory=dict)
+    """Each depthwise convolution of the prologue finds its first input channel here."""
     shuffle: int = 1
     """A pixel shuffle of this factor lies between the core and the root."""
     is_last: bool = False
@@ -77,6 +98,12 @@ def fuse(graph: Graph, bindings: int = 8) -> list[Part]:
     return _Fusion(graph, bindings).parts()
 
 
+def most_reads(part: Part, bindings: int) -> int:
+    """Count the stored tensors that a part may read. A concatenation always fits, for it has no weights."""
+    has_setting = any(isinstance(node.op, Setting) for node in part.nodes.values())
+    return bindings - _OTHER_BINDINGS - (part.is_last or part.is_sampled) - has_setting
+
+
 def is_dense(node: Node) -> bool:
     return isinstance(node.op, Conv) and not node.op.is_depthwise
 
@@ -90,7 +117,7 @@ def spread_axes(graph: Graph, node: Node, name: str) -> tuple[bool, bool, bool]:
 
 def _fuses(node: Node) -> bool:
     moves = Concat | Channels | PixelShuffle | PixelUnshuffle | Resize | Canvas | FromPlanes | ToPlane
-    return isinstance(node.op, _Core | Elementwise | moves)
+    return isinstance(node.op, Core | Elementwise | moves | Interleave | Warp | Coordinates | Setting)
 
 
 class _Fusion:
@@ -113,33 +140,40 @@ class _Fusion:
             if isinstance(node.op, Effects | Rescale | ToPlane)
             or (isinstance(node.op, Resize) and not node.op.repeats and graph.shapes[node.name].channels <= 4)
         } | {node.name for node in graph.nodes if isinstance(node.op, FromPlanes)}
+        places = _places(graph)
         for node in reversed(graph.steps):
             if not wanted[node.name]:  # Convolutions read through it.
                 continue
             route = next(iter(wanted[node.name])) if len(wanted[node.name]) == 1 else None
             if route is None or not self._can_join(node, route):
                 is_point = all(axis.is_point for axis in graph.shapes[node.name].axes)
-                parts.append(Part(node.name, is_sampled=node.name in sampled, keeps_f32=is_point))
+                parts.append(
+                    Part(
+                        node.name, is_sampled=node.name in sampled, keeps_f32=is_point or node.name in places
+                    )
+                )
                 route = (parts[-1], ())
             part, moves = route
             part.nodes[node.name] = node
             part.reads.discard(node.name)
             inputs = set(node.inputs)
-            if isinstance(node.op, _Core):
+            if isinstance(node.op, Coordinates | Setting):  # They need only their input's size.
+                inputs = set()
+            if isinstance(node.op, Core):
                 part.core, part.shuffle = node, _shuffle(moves) or 1
-                part.keeps_f32 |= isinstance(node.op, Reduce)
+                part.keeps_f32 |= isinstance(node.op, _Statistic)
             if is_dense(node):
                 part.sources = self._sources(node, part)
+            elif isinstance(node.op, _ByHeads | Conv):
+                multiple = 1 if isinstance(node.op, Conv) else GROUP
+                part.sources = [self._first_channel(name, multiple) for name in node.inputs]
+            if node is part.core and part.sources:
                 inputs = {name for name, _ in part.sources}
             part.reads |= inputs
             onward = (part, moves if self._stays_in_place(node) else (*moves, node))
             for name in inputs:
                 wanted[name].add(None if self._needs_stored(node, name) else onward)
         return parts[::-1]
-
-    def _most_reads(self, part: Part) -> int:
-        """A concatenation always fits, for a part with no convolution has no weights."""
-        return self._bindings - _OTHER_BINDINGS - (part.is_last or part.is_sampled)
 
     def _crops(self, node: Node) -> bool:
         return isinstance(node.op, Canvas) and node.op.stays_within(self._graph.shapes[node.inputs[0]])
@@ -156,23 +190,32 @@ class _Fusion:
                 return not repeats
             case Canvas():
                 return not self._crops(node)
-        return isinstance(node.op, Conv | Pool | Rescale | FromPlanes | ToPlane) or not _fuses(node)
+            case Warp():
+                return name == node.inputs[0]
+            case Reduce() | LayerNorm():
+                return False
+        return isinstance(node.op, Core | FromPlanes | ToPlane | Interleave) or not _fuses(node)
 
     def _can_join(self, node: Node, route: _Route) -> bool:
         part, moves = route
         if not _fuses(node):
             return not part.nodes
         reads = part.reads - {node.name} | set(node.inputs)
-        if len(part.nodes) >= _MAX_NODES or len(reads) > self._most_reads(part):
+        if len(part.nodes) >= _MAX_NODES or len(reads) > most_reads(part, self._bindings):
             return False
         root, shuffle = self._graph.shapes[part.root], _shuffle(moves)
-        if not isinstance(node.op, _Core):
+        if not isinstance(node.op, Core):
             resamples = isinstance(node.op, Resize) and not node.op.repeats
             return not (resamples and part.writes_picture and root.channels > _MAX_RESAMPLED_CHANNELS)
         if part.core or not shuffle or (shuffle > 1 and not is_dense(node)):
             return False
         if isinstance(node.op, Reduce) and node.op.over != "channels" and part.writes_picture:
             return False
+        if isinstance(node.op, ChannelSoftmax):  # It stores value by value, and so has no epilogue.
+            return False
+        if isinstance(node.op, _ByGroups):
+            own = self._graph.shapes[node.name]
+            return not part.writes_picture and (root.grid, root.channels) == (own.grid, own.channels)
         # A crop may have cut into the last block.
         has_whole_blocks = shuffle == 1 or all(
             (length // shuffle).even_at == 1 and length // shuffle * shuffle == length for length in root.grid
@@ -187,12 +230,21 @@ class _Fusion:
                     deeper = [
                         behind[channel] if each == name else (each, channel) for each, channel in sources
                     ]
-                    if len(part.reads | {each for each, _ in deeper}) <= self._most_reads(part):
+                    if len(part.reads | {each for each, _ in deeper}) <= most_reads(part, self._bindings):
                         sources = deeper
                         break
             else:
                 break
         return sources
+
+    def _first_channel(self, name: str, multiple: int) -> Channel:
+        """Read through a slice that starts at such a multiple."""
+        op, inputs = self._nodes[name].op, self._nodes[name].inputs
+        if isinstance(op, Channels) and op.indices == tuple(
+            range(first := op.indices[0], first + len(op.indices))
+        ):
+            return (name, 0) if first % multiple else (inputs[0], first)
+        return name, 0
 
     def _channels_of(self, name: str) -> list[Channel]:
         return [(name, channel) for channel in range(self._graph.shapes[name].channels)]
@@ -202,6 +254,17 @@ class _Fusion:
         if isinstance(node.op, Channels):
             return [(node.inputs[0], channel) for channel in node.op.indices]
         return list(chain(*map(self._channels_of, node.inputs))) if isinstance(node.op, Concat) else []
+
+
+def _places(graph: Graph) -> set[str]:
+    """Return the tensors that hold places in the picture, for which f16 is too coarse."""
+    places: set[str] = set()
+    for node in graph.steps:
+        if isinstance(node.op, Warp):
+            places.update(node.inputs[1:] if node.op.places != "offsets" else ())
+        elif isinstance(node.op, Coordinates) or (places.intersection(node.inputs) and not is_dense(node)):
+            places.add(node.name)
+    return places
 
 
 def _shuffle(moves: tuple[Node, ...]) -> int | None:

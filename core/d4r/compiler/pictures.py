@@ -9,6 +9,7 @@ from d4r.compiler.fused_stage import FusedStage
 from d4r.compiler.fusion import fuse
 from d4r.compiler.lowering import Picker
 from d4r.compiler.plan import Precision, Stage, Stored
+from d4r.compiler.prologues import with_prologues
 from d4r.compiler.whole_kernels import whole_kernel_stage
 from d4r.graph import Graph, Op
 from d4r_kernels.index import round_up
@@ -28,6 +29,7 @@ def lower(
     parts = fuse(graph, target.bindings)
     wide_parts = {part for part in parts if any(node.op in wide for node in part.nodes.values())}
     in_f32 = {name for part in wide_parts for name in (part.root, *part.reads)}
+    parts = with_prologues(graph, parts, target, in_f32)
     sampled = {name for part in parts if part.whole_kernel for name in part.reads}
     stored = {
         name: Stored(name, _input(graph, name, samples[name], name in sampled), graph.shapes[name].grid)
@@ -53,7 +55,7 @@ def lower(
             stages.append(whole_kernel_stage(graph, part.whole_kernel, stored, result, target, pick))
         else:
             own = replace(target, matrix=None) if part in wide_parts else target
-            stages.append(FusedStage(graph, part, stored, result, guarded).build(own, pick))
+            stages.append(FusedStage(graph, part, stored, result, guarded, own).build(pick))
         stored[part.root] = result
     return stages, stored
 
@@ -69,7 +71,7 @@ def _input(graph: Graph, name: str, element: str, is_sampled: bool) -> Picture:
 
 
 def _features(channels: int, target: Target, half: bool) -> Features:
-    """Features are padded so that a matrix tile is always wholly inside."""
+    """Features are padded so that a matrix tile is always wholly inside. Only f16 is read in tiles."""
     across, deep = (target.matrix.m, target.matrix.n) if target.matrix else (1, 1)
     depth = round_up(channels, lcm(GROUP, deep))
-    return Features(channels=channels, depth=depth, half=half, row_multiple=across)
+    return Features(channels=channels, depth=depth, half=half, row_multiple=across if half else 1)

@@ -168,6 +168,9 @@ class Recording(Resource):
 class Device(Resource):
     """An open device. Sizes are multiples of 16 bytes, within the limits of its target."""
 
+    loads_in_parallel = False
+    """If this is True, several threads may call `load` at once."""
+
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...
 

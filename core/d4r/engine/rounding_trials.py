@@ -20,8 +20,11 @@ from d4r.reference.probes import PROBE_SIDE, probes
 _WANTED_PSNR = 53.0
 """The promise is 50 dB. A device rounds in its own order, and so lands to either side of a trial."""
 _BEST_PSNR = 100.0
-_QUICK_FLOPS, _SMALLEST_SIDE, _CLEAR_PSNR = 5e9, 16, 59.0
-"""A heavy network is first tried on probes that take about so much work, and is done if it scores so well."""
+_QUICK_WORK, _SMALLEST_SIDE, _CLEAR_PSNR = 5e9, 16, 59.0
+"""A heavy network is first tried on one picture, with a band of each probe, that takes about so much work. It
+is done if it scores so well that any band alone would do."""
+_VALUE_WORK = 200
+"""NumPy does about so many floating-point operations of a product in the time that it takes for one value."""
 _MOST_GROUPS = 24
 
 
@@ -30,13 +33,20 @@ def _to_half(values: Floats) -> Floats:
         return values.astype(np.float16).astype(np.float32)
 
 
+def _values(graph: Graph) -> dict[str, float]:
+    return dict.fromkeys(graph.value_names, 0.1) | graph.defaults
+
+
 class _Trials:
     """Runs a network on the probes, with all but some `wide` parts as a device runs them in f16."""
 
-    def __init__(self, graph: Graph, side: int = PROBE_SIDE) -> None:
+    def __init__(self, graph: Graph, side: int = PROBE_SIDE, *, in_bands: bool = False) -> None:
         self.graph, self.parts = graph, fuse(graph)
         self.images = [each[:side, :side] for each in probes(graph.input_channels).values()]
-        self._frame = FrameValues(Sizes((side, side), (side * graph.scale,) * 2))
+        if in_bands:
+            bands = (np.array_split(each, len(self.images))[at] for at, each in enumerate(self.images))
+            self.images = [np.concatenate(list(bands))]
+        self._frame = FrameValues(Sizes((side, side), (side * graph.scale,) * 2), values=_values(graph))
 
     @cached_property
     def _expected(self) -> list[Floats]:
@@ -126,7 +136,7 @@ def wide_operations(model: Model) -> frozenset[Op]:
             digest.update(
                 np.ascontiguousarray(value).data if isinstance(value, np.ndarray) else repr(value).encode()
             )
-    entry = CacheEntry("wide stages, form 1", digest.digest())
+    entry = CacheEntry("wide stages, form 2", digest.digest())
     if (found := entry.read()) is None:
         entry.write(
             found := json.dumps([name for part in _wide_parts(graph) for name in part.nodes]).encode()
@@ -137,10 +147,11 @@ def wide_operations(model: Model) -> frozenset[Op]:
 
 def _wide_parts(graph: Graph) -> list[Part]:
     """Widen the stages that spare the most error for their work, until the rest do no harm."""
-    side = max(math.isqrt(int(_QUICK_FLOPS / max(sum(map(graph.flops, graph.nodes)), 1))), _SMALLEST_SIDE)
-    if side < PROBE_SIDE and _decibels(_Trials(graph, side).errors()) >= _CLEAR_PSNR:
+    work = sum(graph.flops(node) + _VALUE_WORK * graph.shapes[node.name].channels for node in graph.nodes)
+    side = max(math.isqrt(int(_QUICK_WORK / work)), _SMALLEST_SIDE)
+    if side < PROBE_SIDE and _decibels(_Trials(graph, side, in_bands=True).errors()) >= _CLEAR_PSNR:
         return []
-    trials = _Trials(graph)
+    trials = _Trials(graph, PROBE_SIDE // 2 if side < PROBE_SIDE // 2 else PROBE_SIDE)
     if _decibels(errors := trials.errors()) >= _WANTED_PSNR:
         return []
     parts, hardest = trials.parts, int(np.argmax(errors))

@@ -1,4 +1,4 @@
-"""The numbers that a frame gives to effects."""
+"""The numbers that a frame gives to effects, and to a network's settings."""
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from d4r.errors import InputError
-from d4r.graph import Effects
+from d4r.graph import Effects, Setting
 from d4r.graph.effects import LARGEST_NUMBER, SIZE_NAMES, TIME_NAMES
 from d4r.graph.signatures import EFFECTS
 from d4r.model import Model
@@ -24,6 +24,8 @@ class NamedValues:
 
     def __init__(self, model: Model, others: Collection[str]) -> None:
         self._names, self._places, self._others = model.graph.value_names, model.value_places, others
+        self._defaults = model.graph.defaults
+        self._settings = {node.op.name for node in model.graph.nodes if isinstance(node.op, Setting)}
         self._known = {*self._names, *TIME_NAMES, *others}
         steps = [step for node in model.graph.nodes if isinstance(node.op, Effects) for step in node.op.chain]
         self._divisors = {
@@ -35,12 +37,16 @@ class NamedValues:
 
     def read(self, given: Mapping[str, Any], count: int = 0) -> dict[str, float]:
         """`count` is the frame's number where the user gives neither that nor its time."""
-        known = self._known
+        known, given = self._known, {**self._defaults, **given}
         strangers = [name for name in given if name not in known]
         for name in self._names:
             if name not in given and name not in TIME_NAMES:
                 place = f" ({self._places[name]})" if name in self._places else ""
                 hint = _nearest(name, [*strangers, *TIME_NAMES, *SIZE_NAMES, "pi"])
+                if name in self._settings:
+                    raise InputError(
+                        f"the model takes `{name}`, which was given no value; set it to a number{hint}"
+                    )
                 raise InputError(f"the effects use `{name}`{place}, which was given no value{hint}")
         if strangers:
             raise InputError(f"this model takes no `{strangers[0]}`{_nearest(str(strangers[0]), known)}")

@@ -8,10 +8,10 @@ from urllib.parse import unquote
 
 from d4r.errors import InputError
 from d4r.formats.archive import check_size
+from d4r.formats.companions import companions, is_plain
 
 PREFIX = "hf://"
 _ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]*))?/(.+)")
-_NCNN_PAIR = {".param": ".bin", ".bin": ".param", ".PARAM": ".BIN", ".BIN": ".PARAM"}
 
 
 def fetch(address: str) -> Path:
@@ -20,7 +20,7 @@ def fetch(address: str) -> Path:
     from huggingface_hub import errors
 
     found = _ADDRESS.fullmatch(address.removeprefix(PREFIX))
-    if not (found and _is_plain(found[3])):
+    if not (found and is_plain(found[3])):
         raise InputError(f"an address on the hub is {PREFIX}OWNER/REPO/FILE")
     repository, revision, name = found[1], unquote(found[2] or "") or None, PurePosixPath(found[3])
 
@@ -34,27 +34,10 @@ def fetch(address: str) -> Path:
 
     with _explained(repository):
         path = download(name)
-        for other in _companions(path):
+        for other in companions(path):
             with suppress(errors.EntryNotFoundError):  # The reader says what it lacks.
                 download(name.parent / other)
     return path
-
-
-def _is_plain(name: str) -> bool:
-    return not {"", ".", ".."} & set(name.replace("\\", "/").split("/"))
-
-
-def _companions(path: Path) -> list[str]:
-    """Name the other files of a model, from its folder."""
-    if path.name.endswith(".param.bin"):
-        return [path.name.removesuffix(".param.bin") + ".bin"]
-    if path.suffix in _NCNN_PAIR:
-        return [path.stem + _NCNN_PAIR[path.suffix]]
-    if path.suffix.lower() != ".onnx":
-        return []
-    from d4r.formats.graphs.onnx import external_files
-
-    return [each for each in external_files(path) if _is_plain(each)]
 
 
 @contextmanager

@@ -19,6 +19,8 @@ from d4r.graph.ops import Floats
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_NESTING = 8
 _MAX_AXES = 8
+_PRO_MARK = "pro"
+"""Real-CUGAN marks its pro models with this key, whose value need not be a tensor."""
 _BIG_ENDIAN = "it was saved on a big-endian machine; save it again on another"
 
 
@@ -58,20 +60,25 @@ def read_legacy(content: bytes) -> dict[str, Floats]:
     return _weights(root, lambda key: stored.get(key, b""))
 
 
-def _tensors(tree: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, PickledTensor]]:
-    """The tensors in nested dicts, under their keys joined with dots."""
-    if isinstance(tree, PickledTensor):
+def _leaves(tree: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """What nested dicts hold, under their keys joined with dots."""
+    if not isinstance(tree, dict):
         yield prefix.removesuffix("."), tree
-    elif isinstance(tree, dict) and depth < _MAX_NESTING and id(tree) not in seen:
+    elif depth < _MAX_NESTING and id(tree) not in seen:
         seen.add(id(tree))
         for key, branch in dict.items(tree):
             if isinstance(key, str):
-                yield from _tensors(branch, f"{prefix}{key:.200}.", seen, depth + 1)
+                yield from _leaves(branch, f"{prefix}{key:.200}.", seen, depth + 1)
 
 
 def _weights(root: Any, storage_bytes: Callable[[str], bytes]) -> dict[str, Floats]:
     weights, total = {}, 0
-    for name, (storage, offset, shape, strides) in _tensors(root, "", set()):
+    for name, leaf in _leaves(root, "", set()):
+        if not isinstance(leaf, PickledTensor):
+            if name.rpartition(".")[2] == _PRO_MARK:
+                weights[name] = np.ones(1, np.float32)
+            continue
+        storage, offset, shape, strides = leaf
         is_tuples = isinstance(shape, tuple) and isinstance(strides, tuple)
         if not (
             is_tuples and isinstance(storage, PickledStorage) and len(shape) == len(strides) <= _MAX_AXES

@@ -135,6 +135,10 @@ class Axis:
     def everywhere(self) -> "Axis":
         return replace(self, is_local=False)
 
+    def depending_on(self, other: "Axis") -> "Axis":
+        """Return it as the axis of values that may also read all of another's pixels."""
+        return replace(self.assuming(other.assumes), is_local=self.is_local and other.is_local)
+
     def sliding(self, span: int, stride: int, lead: int, trail: int) -> "Axis":
         """Return the axis under a window of `span` pixels, with so much padding at each end."""
         return self.reading((self.length + (lead + trail - span)) // stride + 1, -lead, span - 1 - lead)

@@ -5,14 +5,16 @@ What frameworks have as layers of their own, and the graph does not, is spelt ou
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from d4r.errors import InputError
+from d4r.graph.attention import LayerNorm
 from d4r.graph.axes import Length
 from d4r.graph.fitting import fitted
 from d4r.graph.geometry import Canvas, PixelShuffle, PixelUnshuffle, Resize
@@ -34,6 +36,16 @@ from d4r.graph.windows import MAX_PADDING, Conv
 
 _MAX_WEIGHTS = 1 << 26
 """This limits a layer whose weights are made here, and so are not bounded by a file's length."""
+
+
+def spread(name: str, given: ArrayLike, count: int) -> NDArray[Any]:
+    """Repeat one number, or a y and an x, up to so many."""
+    with suppress(ValueError):
+        numbers = np.atleast_1d(given)
+        if numbers.dtype.kind in "iuf" and numbers.ndim == 1 and len(numbers) in (1, 2, count):
+            return np.resize(numbers, count)
+    many = "one number, or two for y and x" + ", or four for top, left, bottom and right" * (count == 4)
+    raise InputError(f"a {name} must be {many}, not {given!r:.40}")
 
 
 class GraphBuilder:
@@ -148,6 +160,13 @@ class GraphBuilder:
             return self.pick(node.inputs[0], [node.op.indices[at] for at in indices])
         return self.add(Channels(indices), source)
 
+    def split(self, source: str, parts: int) -> list[str]:
+        """Cut the channels into equal parts."""
+        each, rest = divmod(self.channels(source), parts)
+        if rest:
+            raise InputError(f"{self.channels(source)} channels do not make {parts} equal parts")
+        return [self.pick(source, range(at * each, (at + 1) * each)) for at in range(parts)]
+
     def reduce(self, source: str, function: str, *axes: str) -> str:
         # Rows lie together in memory, so they are the quickest to go first.
         for axis in sorted(set(axes), key=("x", "y", "channels").index):
@@ -157,6 +176,8 @@ class GraphBuilder:
     def normalise(self, source: str, epsilon: float, *axes: str, groups: int | None = None) -> str:
         """Normalise to mean 0 and variance 1 over some axes, and within `groups` groups of channels."""
         channels = self.channels(source)
+        if set(axes) == {"channels"} and groups is None:
+            return self.add(LayerNorm(float(epsilon)), source)
         if groups is not None and (groups < 1 or channels % groups):
             raise InputError(f"{channels} channels do not make {groups} equal groups")
 
@@ -168,17 +189,21 @@ class GraphBuilder:
             shares = np.full((channels, channels // groups, 1, 1), groups / channels, np.float32)
             return self.add(Conv(shares, groups=groups), values)
 
-        centred = self.apply("sub", source, mean(source))
+        # Centring twice is quicker than storing the centred picture.
+        middle = mean(source)
+        centred, again = (self.apply("sub", source, middle) for _ in range(2))
         variance = mean(self.apply("mul", centred, centred))
-        return self.apply("div", centred, self.apply("sqrt", self.apply("add", variance, constant=epsilon)))
+        return self.apply("div", again, self.apply("sqrt", self.apply("add", variance, constant=epsilon)))
 
     # Sizes
 
-    def pad(self, source: str, padding: Sequence[int], border: str = "constant", value: float = 0.0) -> str:
+    def pad(
+        self, source: str, padding: int | Sequence[int], border: str = "constant", value: float = 0.0
+    ) -> str:
         """Pad the top, left, bottom and right. A negative amount crops."""
-        if not any(padding):
+        top, left, bottom, right = map(int, spread("padding", padding, 4))
+        if not (top or left or bottom or right):
             return source
-        top, left, bottom, right = map(int, padding)
         height, width = self.shapes[source].grid
         size = (height + (top + bottom), width + (left + right))
         return self.add(Canvas(size, (-top, -left), border, value), source)
@@ -197,8 +222,11 @@ class GraphBuilder:
             return result
         return self.pick(result, np.arange(self.channels(result)).reshape(-1, factor**2).T.ravel().tolist())
 
-    def scale(self, source: str, factors: Sequence[float], mode: str, **settings: Any) -> str:
-        """Resize by y and x factors, with the size rounded down."""
+    def scale(
+        self, source: str, factors: float | Sequence[float], mode: str = "nearest", **settings: Any
+    ) -> str:
+        """Resize by a factor, or by y and x factors, with the size rounded down."""
+        factors = [each.item() for each in spread("factor", factors, 2)]
         if not all(1 / 64 <= factor <= MAX_SCALE for factor in factors):
             raise InputError(
                 f"it resizes by {factors[0]:g} and {factors[1]:g}; factors go from 1/64 to {MAX_SCALE}"
@@ -226,8 +254,17 @@ class GraphBuilder:
     # Convolutions
 
     def convolve(self, source: str, op: Conv) -> str:
-        """Padding that comes just before a convolution with none of its own becomes the convolution's."""
+        """Padding that comes just before a convolution with none of its own becomes the convolution's.
+
+        So do the factors and terms between a layer norm and a 1×1 convolution.
+        """
         before = self.nodes[source]
+        if found := self._norm_before(source):
+            op.infer(self.shapes[source])
+            if (op.taps, op.groups, any(op.lead + op.trail)) == ((1, 1), 1, False):
+                norm, factor, term = found
+                bias = op.weight[:, :, 0, 0] @ term + (0 if op.bias is None else op.bias)
+                return self.add(replace(op, weight=op.weight * factor[:, None, None], bias=bias), norm)
         if isinstance(pad := before.op, Canvas) and op.padding == (0, 0, 0, 0) and pad.value == 0:
             inner = self.shapes[before.inputs[0]].grid
             margins = [int(new.offset - old.offset) for old, new in zip(inner, pad.size, strict=True)]
@@ -237,9 +274,19 @@ class GraphBuilder:
                 return self.add(replace(op, padding=padding, border=pad.border), *before.inputs)
         return self.add(op, source)
 
+    def _norm_before(self, tensor: str) -> tuple[str, Floats, Floats] | None:
+        """Return the layer norm that a tensor is a scaled and shifted copy of, with the factors and terms."""
+        factor, term = (np.full(self.channels(tensor), each, np.float32) for each in (1, 0))
+        for function in ("add", "mul"):
+            op = self.nodes[tensor].op
+            if isinstance(op, Elementwise) and op.function == function and op.constant is not None:
+                (term if function == "add" else factor)[:] = op.constant
+                tensor = self.nodes[tensor].inputs[0]
+        return (tensor, factor, term) if isinstance(self.nodes[tensor].op, LayerNorm) else None
+
     def dense(self, source: str, weight: Floats, bias: Floats | None = None) -> str:
         """Multiply each pixel's channels by an [output][input] matrix."""
-        return self.add(Conv(np.ascontiguousarray(weight[:, :, None, None]), bias), source)
+        return self.convolve(source, Conv(np.ascontiguousarray(weight[:, :, None, None]), bias))
 
     def convolve_transposed(self, source: str, op: Conv) -> str:
         """The transpose of `op`, except that its weight is [output][input] and its padding is cut off.

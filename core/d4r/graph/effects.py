@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from d4r.errors import InputError
-from d4r.graph.checks import check_choice
-from d4r.graph.ops import Op
+from d4r.graph.axes import Axis, Length
+from d4r.graph.checks import check_choice, check_real
+from d4r.graph.ops import Op, PictureOp
 from d4r.graph.shapes import Shape, merged_axes
 from d4r.graph.signatures import ARITY, EFFECTS
 from d4r.graph.temporal import IMAGES
@@ -48,6 +49,32 @@ def _check_expression(terms: Any) -> None:
         depth += 1
     if depth != 1:
         raise InputError("a parameter is not one expression in postfix order")
+
+
+@dataclass(frozen=True, eq=False)
+class Setting(PictureOp):
+    """One channel of its input's size, filled with a number that the frame gives, such as a noise level."""
+
+    kind = "setting"
+    name: str
+    default: float | None = None
+    is_plane: bool = True
+    """If this is False, it has one pixel."""
+
+    @property
+    def value_names(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def infer(self, *inputs: Shape) -> Shape:
+        if not (isinstance(self.name, str) and is_value_name(self.name)):
+            raise InputError(f"a value cannot be called {self.name!r:.80}")
+        if self.default is not None:
+            check_real("default", self.default)
+        return replace(inputs[0], channels=1) if self.is_plane else Shape(1, (Axis(Length.fixed(1)),) * 2)
+
+
+def is_value_name(name: str) -> bool:
+    return bool(NAME.fullmatch(name)) and name not in (*RESERVED_NAMES, *SIZE_NAMES)
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,15 +72,18 @@ def fitted(graph: Graph, needed_multiple: int = 1) -> Graph:
     first, *nodes = graph.nodes
     if rebased(Length()) != Length():
         pad = Canvas((rebased(Length()),) * 2, tuple(-each for each in lead), "edge")
-        nodes = [
-            Node(
-                node.name,
-                moved(node.op),
-                tuple(_PADDED if name == first.name else name for name in node.inputs),
+        padded = {name: f"{_PADDED} {name}" for name in graph.inputs} | {first.name: _PADDED}
+        padded = {
+            name: each
+            for name, each in padded.items()
+            if graph.shapes[name].scale == 1 and name not in graph.optional
+        }
+        earlier, nodes = nodes, [Node(_PADDED, pad, (first.name,))]
+        for node in earlier:
+            nodes.append(
+                Node(node.name, moved(node.op), tuple(padded.get(name, name) for name in node.inputs))
             )
-            for node in nodes
-        ]
-        nodes.insert(0, Node(_PADDED, pad, (first.name,)))
+            nodes += [Node(padded[node.name], pad, (node.name,))] if node.name in padded else []
     origin = tuple(pad * scale - pixels // 2 for pad, pixels in zip(lead, lost, strict=True))
     size = (Length(Fraction(scale)),) * 2
     if any(origin) or tuple(map(rebased, output.grid)) != size:

@@ -51,6 +51,29 @@ class PixelUnshuffle(PictureOp):
 
 
 @dataclass(frozen=True, eq=False)
+class Interleave(PictureOp):
+    """Cuts an axis into equal parts, and deals them out: pixel i of part p goes to i · parts + p."""
+
+    kind = "interleave"
+    over: str
+    parts: int
+    undoes: bool = False
+
+    def infer(self, *inputs: Shape) -> Shape:
+        check_choice("axis", self.over, ("y", "x"))
+        check_count("parts", self.parts, MAX_LENGTH_TERM)
+
+        def dealt(axis: Axis, name: str) -> Axis:
+            if name != self.over:
+                return axis
+            if (part := axis.length // self.parts) * self.parts != axis.length:
+                raise InputError(f"its input does not make {self.parts} equal parts")
+            return axis.assuming(part.even_at).everywhere()
+
+        return inputs[0].along(dealt, "yx")
+
+
+@dataclass(frozen=True, eq=False)
 class Canvas(PictureOp):
     """Pads and crops: its pixel p is its input's pixel p + origin, or what the `border` has there."""
 
@@ -76,9 +99,8 @@ class Canvas(PictureOp):
 
         def framed(axis: Axis, length: Length, start: int) -> Axis:
             moved = axis.reading(length, start, start)
-            return (
-                moved if length.ratio == axis.length.ratio and self.border != "wrap" else moved.everywhere()
-            )
+            wraps = self.border == "wrap" and (start, length) != (0, axis.length)
+            return moved if length.ratio == axis.length.ratio and not wraps else moved.everywhere()
 
         return source.along(framed, self.size, self.origin)
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from d4r.errors import InputError, error_context
 from d4r.graph.cnn2 import Cnn2Inputs
+from d4r.graph.effects import Setting
 from d4r.graph.ops import MAX_SCALE, Input, Op, Previous
 from d4r.graph.shapes import Shape
 
@@ -60,6 +61,12 @@ class Graph:
             if self.optional.intersection(node.inputs[: 1 if isinstance(node.op, Cnn2Inputs) else None]):
                 raise InputError(f"layer {node.name!r:.80} cannot read an optional input")
         self.value_names = tuple(dict.fromkeys(name for node in self.nodes for name in node.op.value_names))
+        self.defaults = {
+            op.name: op.default
+            for node in self.nodes
+            if isinstance(op := node.op, Setting) and op.default is not None
+        }
+        """A frame may leave out these named values."""
         if len(self.value_names) > _MAX_VALUES:
             raise InputError(f"a graph has up to {_MAX_VALUES} named values, not {len(self.value_names)}")
         self.is_local = all(node.op.is_local for node in self.nodes)
@@ -125,7 +132,13 @@ class Graph:
     def period(self) -> int:
         """Strides and padding treat a tile as the whole picture only if it starts at a multiple of this."""
         lengths = {axis.length for axis in self.axes}
-        return math.lcm(*(term for each in lengths for term in (each.ratio.denominator, each.multiple)))
+        own = (
+            (node.op.period / length.ratio).numerator
+            for node in self.nodes
+            for length in self.shapes[node.name].grid
+            if node.op.period > 1 and length.ratio
+        )
+        return math.lcm(*own, *(term for each in lengths for term in (each.ratio.denominator, each.multiple)))
 
     @property
     def parameters(self) -> int:

@@ -49,6 +49,11 @@ class Op(ABC):
         return True
 
     @property
+    def period(self) -> int:
+        """It treats a tile as the whole picture only if that starts at a multiple of so many pixels."""
+        return 1
+
+    @property
     def value_names(self) -> tuple[str, ...]:
         """Each frame must give it numbers of these names."""
         return ()
@@ -185,13 +190,20 @@ class Reduce(PictureOp):
     kind = "reduce"
     function: str
     over: str
+    every: int | None = None
+    """A sum over `y` may keep apart the rows that lie so many apart, each at its place in that period."""
 
     def infer(self, *inputs: Shape) -> Shape:
         (source,) = inputs
         check_choice("reduction", self.function, REDUCTIONS)
         check_choice("axis", self.over, ("y", "x", "channels"))
+        if self.every is not None:
+            check_count("period", self.every, MAX_CHANNELS)
+            if (self.function, self.over) != ("sum", "y"):
+                raise InputError("only a sum over y has a period")
         if self.over == "channels":
             return replace(source, channels=1)
+        length = Length.fixed(self.every or 1)
         return source.along(
-            lambda axis, name: axis.reading(Length.fixed(1), 0, 0) if name == self.over else axis, "yx"
+            lambda axis, name: axis.reading(length, 0, 0) if name == self.over else axis, "yx"
         )

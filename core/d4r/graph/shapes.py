@@ -105,7 +105,7 @@ def merged_axes(shapes: Iterable[Shape], *, spreads: bool = False) -> tuple[Axis
         result, *others = sorted(axes, key=lambda axis: axis.is_point)
         for axis in others:
             if spreads and axis.is_point:
-                result = replace(result.assuming(axis.assumes), is_local=result.is_local and axis.is_local)
+                result = result.depending_on(axis)
             elif merged := result.merged(axis):
                 result = merged
             else:

@@ -6,19 +6,28 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from d4r.errors import InputError
-from d4r.formats import hub
+from d4r.formats import downloads, hub
 from d4r.formats.package import MANIFEST
 from d4r.graph import Cnn2Layer, Graph
 from d4r.graph.checks import check_choice
 from d4r.graph.preset_k import is_preset_k
+from d4r.loading import catalogue
 from d4r.loading.asking import first_model
 from d4r.model import Conventions, Model
-from d4r.networks.adapters import BASES, for_colour, is_grey, with_conventions
+from d4r.networks.adapters import (
+    BASES,
+    for_colour,
+    is_grey,
+    takes_noise_plane,
+    with_conventions,
+    with_noise_setting,
+)
 from d4r.networks.bicubic import bicubic
 from d4r.networks.cnn2 import configure
 from d4r.networks.effects import with_effects
@@ -40,6 +49,7 @@ _BUILT_IN: dict[str, Callable[[str], Model]] = {
     "bicubic-x3": partial(bicubic, scale=3),
     "bicubic-x4": partial(bicubic, scale=4),
 }
+BUILT_IN_NAMES = tuple(_BUILT_IN)
 
 
 def load(
@@ -49,6 +59,7 @@ def load(
     value_range: float | None = None,
     residual: str | None = None,
     colour: str | None = None,
+    noise_plane: bool | None = None,
     frame: int | None = None,
     ldr: bool = False,
     profile: str | None = None,
@@ -59,7 +70,7 @@ def load(
     blend: float | None = None,
     network_alpha: bool | None = None,
 ) -> Model:
-    """The model in a file or folder, or the built-in one of that name. No code from the file is run.
+    """The model in a file or folder, at an address, or of that name. No code from the file is run.
 
     Args:
         source: a list gives one model that runs them all in order.
@@ -68,6 +79,8 @@ def load(
         residual: how the input is enlarged to be added to the network's output: `nearest`, `bilinear`,
             `bicubic` or `none`. By default a probe finds it.
         colour: how a one-channel model takes RGB: `luma` or `channels`.
+        noise_plane: if a network takes one more channel than it gives, fill that from the value `noise`.
+            By default a probe finds whether it is a denoiser.
         frame: which of a capture's frames to take it from. By default the first.
         ldr: give a temporal model's variant for colours in 0..1.
         profile, activation, wave, border, mip_level, blend, network_alpha: for CNN2; see docs/cnn2.md.
@@ -86,7 +99,7 @@ def load(
         raise InputError(
             "a value range, a residual and a way to treat colour are for a model, and there are only effects"
         )
-    models = [_read(each, frame, ldr, value_range, residual) for each in sources]
+    models = [_read(each, frame, ldr, value_range, residual, noise_plane) for each in sources]
     if given:
         models = _where_it_fits(models, _is_cnn2, partial(configure, **given))
     if colour is not None:
@@ -113,11 +126,21 @@ def _where_it_fits(
     return [change(each) if fits(each.graph) or not fits_any else each for each in models]
 
 
-def _read(source: _Source, frame: int | None, ldr: bool, white: float | None, residual: str | None) -> Model:
+def _read(
+    source: _Source,
+    frame: int | None,
+    ldr: bool,
+    white: float | None,
+    residual: str | None,
+    noise_plane: bool | None,
+) -> Model:
     model, path = _find(source, frame, ldr)
     if path and not _is_package(path):
-        from d4r.tools.conventions import find_conventions
+        from d4r.tools.conventions import find_conventions, heeds_noise_level
 
+        if noise_plane is not False and takes_noise_plane(model.graph):
+            adapted = with_noise_setting(model)
+            model = adapted if noise_plane or heeds_noise_level(adapted.graph) else model
         return with_conventions(model, find_conventions(model.graph, white, residual))
     if white or residual:
         return with_conventions(model, Conventions(white or 1, white or 1, residual or "none"))
@@ -137,10 +160,19 @@ def _find(source: _Source, frame: int | None, ldr: bool) -> tuple[Model, Path | 
     """Return the model, and its path unless it is built in."""
     path, built_in = Path(source), _BUILT_IN.get(source) if isinstance(source, str) else None
     try:
+        entry = None
         if isinstance(source, str) and source.startswith(hub.PREFIX):
             path = hub.fetch(source)
-        if not (built_in or path.exists()):
-            raise InputError(f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}")
+        elif isinstance(source, str) and source.lower().startswith(downloads.PREFIXES):
+            path = downloads.fetch(source)
+        elif not (built_in or path.exists()):
+            if not (entry := catalogue.find(os.fspath(source))):
+                near = get_close_matches(os.fspath(source).lower(), [*_BUILT_IN, *catalogue.MODELS], 1)
+                raise InputError(
+                    f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}; "
+                    + (f"did you mean {near[0]}?" if near else "`d4r models` lists those that it can fetch")
+                )
+            path = downloads.fetch(entry.url, entry.sha256)
         if (frame is not None or ldr) and not built_in:
             from d4r import captures
 
@@ -149,6 +181,7 @@ def _find(source: _Source, frame: int | None, ldr: bool) -> tuple[Model, Path | 
         if frame is not None:
             raise InputError("it is not a capture, so it has no frames to choose from")
         model = built_in(str(source)) if built_in else _through_plugins(path)
+        model = replace(model, name=entry.name, licence=entry.licence) if entry else model
         return _as_ldr(model) if ldr else model, None if built_in else path
     except InputError as error:
         raise InputError(f"cannot load the model {os.fspath(source)}: {error}") from None

@@ -1,5 +1,6 @@
 """Checkpoints hold weights and no graph, so the architecture is recognised from their names and shapes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,36 @@ from d4r.errors import InputError
 from d4r.formats.cnn2 import CONFIG_KEYS, from_checkpoint
 from d4r.formats.elements import as_floats
 from d4r.loading.asking import first_model
+from d4r.loading.unsupported import refusal
 from d4r.loading.wrappers import candidates
 from d4r.model import Model
-from d4r.networks import cnn2, compact, dncnn, rlfn, rrdb, span
+from d4r.networks import (
+    cnn2,
+    compact,
+    cugan,
+    dat,
+    dncnn,
+    drct,
+    drunet,
+    hat,
+    mosr,
+    omnisr,
+    plksr,
+    rcan,
+    rgt,
+    rlfn,
+    rrdb,
+    safmn,
+    span,
+    srformer,
+    swift_srgan,
+    swinir,
+)
 
-ARCHITECTURES = (compact, span, rlfn, dncnn, rrdb)
+ARCHITECTURES = (
+    *(compact, span, rlfn, dncnn, rrdb, plksr, mosr, cugan, rcan, safmn, swift_srgan, drunet),
+    *(swinir, hat, drct, srformer, dat, rgt, omnisr),
+)
 
 
 def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
@@ -26,21 +52,29 @@ def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
     config = {
         key: as_floats(weights.pop(f"config.{key}")) for key in CONFIG_KEYS if f"config.{key}" in weights
     }
-    crash = None
+    crash = family = None
     for inner in candidates({key: as_floats(array) for key, array in weights.items()}):
-        found = first_model("d4r_recognise_weights", inner)
+        family = family or refusal(inner)
+        try:
+            found = first_model("d4r_recognise_weights", inner)
+        except InputError as error:
+            raise InputError(family or str(error)) from None
         if isinstance(found, Model):
             return replace(found, name=name)
         crash = crash or found
         if model := from_checkpoint(name, inner, config):
             return model
-    if crash:
-        raise InputError(crash)
+    if crash or family:
+        raise InputError(crash or family)
     if not weights:
         raise InputError("it holds no weights")
     examples = ", ".join(f"{key!r:.60}" for key in sorted(weights)[:3])
     known = ", ".join(architecture.NAME for architecture in (*ARCHITECTURES, cnn2))
+    if any(re.search(r"qkv|relative_position|in_proj", key) for key in weights):
+        advice = "It has attention, so an ONNX export would not run either"
+    else:
+        advice = "Export it to ONNX, which holds the network as well as the weights"
     raise InputError(
         f"its architecture is unknown ({len(weights)} tensors, such as {examples}); "
-        f"d4r recognises {known}. Export it to ONNX, which holds the network as well as the weights"
+        f"d4r recognises {known}. {advice}"
     )

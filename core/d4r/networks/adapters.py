@@ -8,6 +8,7 @@ from d4r.graph import Effects, Graph, GraphBuilder, Input, Resize
 from d4r.graph.checks import check_choice
 from d4r.graph.conversions import LUMA
 from d4r.model import Conventions, Model
+from d4r.networks.blocks import with_noise_level
 
 BASES = ("none", "nearest", "bilinear", "bicubic")
 """These say how the input is enlarged, to be added to a residual."""
@@ -79,3 +80,16 @@ def for_colour(model: Model, way: str | None = None) -> Model:
         return net.apply("add", enlarged, network(luma))
 
     return replace(model, graph=_around(model.graph, 3, adapt))
+
+
+def takes_noise_plane(graph: Graph) -> bool:
+    """Tell whether a network keeps the size, and takes one channel more than the grey or RGB it gives."""
+    channels = graph.input_channels, graph.output_channels
+    return channels in ((2, 1), (4, 3)) and graph.scale == 1 and not graph.inputs[1:]
+
+
+def with_noise_setting(model: Model) -> Model:
+    graph = _around(
+        model.graph, model.output_channels, lambda net, network: network(with_noise_level(net, net.input))
+    )
+    return replace(model, graph=graph, f16_psnr=None)

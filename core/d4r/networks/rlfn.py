@@ -2,24 +2,14 @@
 
 from collections.abc import Mapping
 
-from d4r.graph import Pool
 from d4r.graph.ops import Floats
 from d4r.model import Model
+from d4r.networks.blocks import spatial_gate
 from d4r.networks.layers import Layers, count, kernel_of
 
 NAME = "RLFN"
 
 _RANGE, _SLOPE = 255, 0.05
-_UNPADDED = (0, 0, 0, 0)
-
-
-def _attend(net: Layers, source: str, esa: str) -> str:
-    narrow = net.conv(source, f"{esa}.conv1")
-    small = net.conv(narrow, f"{esa}.conv2", stride=(2, 2), padding=_UNPADDED)
-    small = net.conv(net.add(Pool("max", (7, 7), stride=(3, 3), padding=_UNPADDED), small), f"{esa}.conv3")
-    wide = net.stretch(small, net.shapes[source].grid, "bilinear")
-    gate = net.conv(net.apply("add", wide, net.conv(narrow, f"{esa}.conv_f")), f"{esa}.conv4")
-    return net.apply("mul", source, net.apply("sigmoid", gate))
 
 
 def build(weights: Mapping[str, Floats]) -> Model | None:
@@ -31,6 +21,6 @@ def build(weights: Mapping[str, Floats]) -> Model | None:
         inner = x
         for layer in ("c1_r", "c2_r", "c3_r"):
             inner = net.apply("prelu", net.conv(inner, f"{block}.{layer}"), constant=_SLOPE)
-        x = _attend(net, net.conv(net.apply("add", inner, x), f"{block}.c5"), f"{block}.esa")
+        x = spatial_gate(net, net.conv(net.apply("add", inner, x), f"{block}.c5"), f"{block}.esa")
     x = net.conv(net.apply("add", net.conv(x, "conv_2"), first), "upsampler.0")
     return net.model(NAME, net.shuffle_to_picture(net.apply("mul", x, constant=1 / _RANGE)))

@@ -1,19 +1,21 @@
 """ESRGAN's RRDBNet: dense blocks within residual blocks, and then doublings."""
 
+import math
 import re
 from collections.abc import Mapping
 
 from d4r.graph.ops import Floats
 from d4r.model import Model
+from d4r.networks.blocks import leaky
 from d4r.networks.layers import Layers, count, kernel_of
 
 NAME = "RRDBNet"
 
-_SLOPE = _RESIDUAL_SHARE = 0.2
+_RESIDUAL_SHARE = 0.2
 # The spellings of ESRGAN's two releases → BasicSR's.
 _RESPELLINGS = [
     (r"^model\.0\.", "conv_first."),
-    (r"^(?:model\.1\.sub|RRDB_trunk)\.(\d+)\.RDB(\d)\.(conv\d)\.(?:0\.)?", r"body.\1.rdb\2.\3."),
+    (r"^(?:model\.1\.sub|RRDB_trunk)\.(\d+)\.RDB(\d)\.(conv\d|conv1x1)\.(?:0\.)?", r"body.\1.rdb\2.\3."),
     (r"^(?:model\.1\.sub\.\d+|trunk_conv)\.", "conv_body."),
     (r"^upconv(\d)\.", r"conv_up\1."),
     (r"^HRconv\.", "conv_hr."),
@@ -37,9 +39,12 @@ def _respelt(weights: Mapping[str, Floats]) -> dict[str, Floats]:
 
 
 def _dense_block(net: Layers, source: str, block: str) -> str:
-    gathered = source
+    """ESRGAN+ has a short cut to the second layer's result, and from there to the fourth's."""
+    gathered, short_cut = source, net.has(f"{block}.conv1x1.weight") and net.conv(source, f"{block}.conv1x1")
     for number in range(1, 5):
-        grown = net.apply("prelu", net.conv(gathered, f"{block}.conv{number}"), constant=_SLOPE)
+        grown = leaky(net, net.conv(gathered, f"{block}.conv{number}"))
+        if short_cut and number % 2 == 0:
+            grown = short_cut = net.apply("add", grown, short_cut)
         gathered = net.concat(gathered, grown)
     return _residual(net, source, net.conv(gathered, f"{block}.conv5"))
 
@@ -66,6 +71,10 @@ def build(weights: Mapping[str, Floats]) -> Model | None:
         x = _residual(net, x, inner)
     x = net.apply("add", net.conv(x, "conv_body"), first)
     for number in range(1, count(weights, r"conv_up\d\.weight") + 1):
-        x = net.apply("prelu", net.conv(net.scale(x, (2, 2), "nearest"), f"conv_up{number}"), constant=_SLOPE)
-    x = net.apply("prelu", net.conv(x, "conv_hr"), constant=_SLOPE)
+        layer = f"conv_up{number}"
+        factor = math.isqrt(len(kernel_of(weights, layer)) // net.channels(x))
+        x = leaky(
+            net, net.shuffle(net.conv(x, layer), factor) if factor > 1 else net.conv(net.scale(x, 2), layer)
+        )
+    x = leaky(net, net.conv(x, "conv_hr"))
     return net.model(NAME, net.conv(x, "conv_last"))

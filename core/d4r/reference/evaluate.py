@@ -10,10 +10,12 @@ from d4r.graph import (
     Cnn2Inputs,
     Cnn2Layer,
     Conv,
+    Coordinates,
     Downsample,
     Effects,
     Exposure,
     FrameValues,
+    GlobalAttention,
     Graph,
     Heads,
     InputFeatures,
@@ -25,16 +27,20 @@ from d4r.graph import (
     Pool,
     Reconstruct,
     Resize,
+    Setting,
     Sizes,
     TokenExpand,
     TokenMerge,
+    Warp,
     WideLayer,
     WindowLayer,
 )
 from d4r.graph.conversions import FromPlanes, Rescale, ToPlane
+from d4r.graph.frame import Region
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import Grid
 from d4r.graph.temporal import TemporalStage
+from d4r.reference.attention import global_attention
 from d4r.reference.cnn2 import cnn2_inputs, cnn2_layer
 from d4r.reference.conversions import from_planes, rescale, to_plane
 from d4r.reference.effects import effects
@@ -47,6 +53,7 @@ from d4r.reference.preset_k import k_exposure, k_input, k_output
 from d4r.reference.reconstruction import downsample, reconstruct
 from d4r.reference.samples import to_unit
 from d4r.reference.tokens import token_expand, token_merge, window_layer
+from d4r.reference.warping import coordinates, warp
 from d4r.reference.wide_layer import wide_layer
 from d4r.reference.windows import convolve, pool
 
@@ -98,6 +105,20 @@ def run_node(
                 return (convolve(op, *inputs),)
             case Pool():
                 return (pool(op, *inputs),)
+            case GlobalAttention():
+                return (global_attention(op, _region(inputs[0], frame, grids).whole, *inputs),)
+            case Coordinates():
+                return (coordinates(inputs[0], _region(inputs[0], frame, grids)),)
+            case Warp():
+                return (warp(op, *inputs),)
+            case Setting():
+                return (
+                    np.full(
+                        (*(inputs[0].shape[:2] if op.is_plane else (1, 1)), 1),
+                        frame.values[op.name],
+                        np.float32,
+                    ),
+                )
             case Canvas():
                 return (canvas(op, inputs[0], frame.sizes),)
             case Resize():
@@ -110,6 +131,13 @@ def run_node(
             case Rescale():
                 return (rescale(op, inputs[0], frame),)
         return (apply(op, *inputs),)
+
+
+def _region(source: Floats, frame: FrameValues, grids: Sequence[Grid]) -> Region:
+    """Say where an op's first input lies in the whole of that tensor."""
+    if frame.tile:
+        return frame.tile.region(grids[0], with_margin=True)
+    return Region((0, 0), (source.shape[1], source.shape[0]))
 
 
 def run(
@@ -151,9 +179,9 @@ def run(
 
 
 def evaluate(graph: Graph, image: Floats, watch: Watch | None = None, **keywords: Any) -> Floats:
-    """Return a picture network's output. `keywords` are its extra inputs and all of its named values."""
+    """Return a picture network's output. `keywords` are its extra inputs and its named values."""
     height, width, _ = image.shape
-    values = {name: keywords[name] for name in graph.value_names}
+    values = {name: (graph.defaults | keywords)[name] for name in graph.value_names}
     frame = FrameValues(Sizes((width, height), (width * graph.scale, height * graph.scale)), values=values)
     extra_inputs = {name: to_unit(np.atleast_3d(keywords[name])) for name in graph.inputs if name in keywords}
     return run(graph, {graph.input: image, **extra_inputs}, frame, watch=watch)[graph.output]

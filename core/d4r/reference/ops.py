@@ -6,11 +6,12 @@ from functools import singledispatch
 
 import numpy as np
 
-from d4r.graph import Channels, Concat, Elementwise, Op, PixelShuffle, PixelUnshuffle, Reduce
+from d4r.graph import Channels, Concat, Elementwise, Interleave, Op, PixelShuffle, PixelUnshuffle, Reduce
 from d4r.graph.ops import Floats
 
-_ERF_PLACES = np.linspace(-4, 4, 16385)
-_ERF_VALUES = np.array([math.erf(place) for place in _ERF_PLACES.tolist()])
+_ERF_END, _ERF_STEPS = 4, 2048
+_ERF_VALUES = np.array([math.erf(step / _ERF_STEPS) for step in range(_ERF_END * _ERF_STEPS + 2)])
+_ERF_STARTS, _ERF_RISES = _ERF_VALUES.astype(np.float32), np.diff(_ERF_VALUES).astype(np.float32)
 
 
 @singledispatch
@@ -24,7 +25,11 @@ def _logistic(x: Floats) -> Floats:
 
 def _erf(x: Floats) -> Floats:
     """NumPy has no erf. Between these values of Python's, a straight line is within 3e-8."""
-    return np.asarray(np.interp(x, _ERF_PLACES, _ERF_VALUES), np.float32)
+    places = np.minimum(np.abs(x), _ERF_END) * _ERF_STEPS
+    steps = np.floor(places)
+    below = steps.astype(np.intp)
+    size = _ERF_STARTS.take(below, mode="clip") + _ERF_RISES.take(below, mode="clip") * (places - steps)
+    return np.asarray(np.copysign(size, x), np.float32)
 
 
 _FUNCTIONS: dict[str, Callable[..., Floats]] = {
@@ -74,6 +79,9 @@ def _channels(op: Channels, source: Floats) -> Floats:
 @apply.register
 def _reduce(op: Reduce, source: Floats) -> Floats:
     precision = {"dtype": np.float64} if op.function in ("mean", "sum") else {}
+    if op.every:
+        sums = [source[first :: op.every].sum(0, np.float64) for first in range(op.every)]
+        return np.array(sums, np.float32)
     axis = ("y", "x", "channels").index(op.over)
     return np.asarray(getattr(source, op.function)(axis=axis, keepdims=True, **precision), np.float32)
 
@@ -90,3 +98,10 @@ def _pixel_unshuffle(op: PixelUnshuffle, source: Floats) -> Floats:
     height, width = (length // op.factor for length in source.shape[:2])
     blocks = source.reshape(height, op.factor, width, op.factor, -1)
     return blocks.transpose(0, 2, 4, 1, 3).reshape(height, width, -1)
+
+
+@apply.register
+def _interleave(op: Interleave, source: Floats) -> Floats:
+    axis = "yx".index(op.over)
+    order = np.arange(source.shape[axis]).reshape((-1, op.parts) if op.undoes else (op.parts, -1))
+    return source.take(order.T.ravel(), axis)

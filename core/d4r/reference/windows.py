@@ -28,7 +28,8 @@ def _patches(op: Window, source: Floats) -> Floats:
 
 
 def convolve(op: Conv, source: Floats) -> Floats:
-    patches = _patches(op, padded(source, op.lead, op.trail, op.border))
+    source = padded(source, op.lead, op.trail, op.border)
+    patches = source[:, :, None, None] if op.taps == op.stride == (1, 1) else _patches(op, source)
     if op.is_depthwise:
         result = np.einsum("yxstc,stc->yxc", patches, op.weight[:, 0].transpose(1, 2, 0).copy())
     elif op.groups == 1:

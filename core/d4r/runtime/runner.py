@@ -1,11 +1,13 @@
 """One open device, with a few executables loaded and a few jobs in flight."""
 
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Hashable
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
+from itertools import cycle
 
 from d4r.device.contract import Backend, Binding, Buffer, Device, DeviceInfo, Interop, Launch, Program
 from d4r.errors import DeviceError
@@ -15,12 +17,18 @@ from d4r.runtime.instance import FrameSlot, Instance
 from d4r.runtime.job import Job, Progress
 from d4r.runtime.resources import allocated, fill, run_now
 from d4r.runtime.transfers import Transfers
-from d4r.worker import Worker
+from d4r.worker import Call, Worker
 
 _SPINNING_SECONDS = 0.01
 """A lone frame is watched for so long before the thread sleeps. Waking a core can take 0.3 ms."""
 _MOST_INSTANCES, _MOST_IDLE_BYTES = 4, 1 << 30
 """Executables stay loaded beside the latest, so that a few sizes can take turns at no cost."""
+
+
+def _close_when_loaded(loading: Call[Program]) -> None:
+    """A device must outlive its loads, even those that an error or Ctrl-C left running."""
+    with suppress(DeviceError):
+        loading.result().close()
 
 
 class Runner:
@@ -170,9 +178,19 @@ class Runner:
         self._instances.pop(next(iter(self._instances))).close()
 
     def _load_programs(self, executable: Executable) -> None:
-        for shader in executable.shaders:
-            if shader.key not in self._programs:
-                self._programs[shader.key] = self._owner.enter_context(self._device.load(shader, shader.code))
+        """Drivers take a good part of a second to compile a kernel, so several do at once where they can."""
+        missing = [each for each in executable.shaders if each.key not in self._programs]
+        threads = min(len(missing), os.cpu_count() or 1) if self._device.loads_in_parallel else 0
+        workers, calls = [Worker() for _ in range(threads)], {}
+        for shader, worker in zip(missing, cycle(workers)):
+            calls[shader.key] = call = worker.submit(partial(self._device.load, shader, shader.code))
+            self._owner.callback(_close_when_loaded, call)
+        for shader in missing:
+            self._programs[shader.key] = (
+                calls[shader.key].result()
+                if calls
+                else self._owner.enter_context(self._device.load(shader, shader.code))
+            )
 
     def _is_crowded(self, newcomer: Executable) -> bool:
         idle = sum(each.held_bytes for each in self._instances.values())

@@ -9,6 +9,7 @@ from d4r.graph.geometry import BORDERS
 from d4r.graph.ops import FUNCTION_ARITY
 from d4r.model import Model
 from d4r.testing.graphs import Sketch, alone, between_convolutions, compact
+from d4r.testing.transformer_cases import TRANSFORMER_CASES
 
 
 def _layer(inputs: int, outputs: int, height: int, width: int) -> Model:
@@ -150,6 +151,7 @@ CASES: dict[str, Callable[[], Model]] = {
     "pools": lambda: alone(3, _pools),
     "attention": lambda: between_convolutions(70, _attention),
     "channel-norm": lambda: between_convolutions(13, lambda net, x: net.normalise(x, 0.1, "channels")),
+    **TRANSFORMER_CASES,
     "paddings": lambda: alone(2, _paddings),
     "resamplings": lambda: alone(1, _resamplings),
     "unshuffle": lambda: alone(2, lambda net, x: net.shuffle(net.conv(net.unshuffle(x, 3), 27), 3)),

@@ -20,6 +20,7 @@ from d4r.testing.graphs import Sketch, alone, compact, picture, pooling, random_
 from d4r.testing.preset_k_suite import PresetKSuite
 from d4r.testing.stepped_suite import SteppedSuite
 from d4r.testing.temporal_suite import TemporalSuite
+from d4r.testing.transformer_cases import TRANSFORMER_CASES
 from d4r.tools.agreement import agreement
 from d4r.tools.timing import measure
 
@@ -92,7 +93,15 @@ class BackendSuite(TemporalSuite, SteppedSuite, PresetKSuite, EffectsSuite, Conv
         with self.engine(model) as engine:
             np.testing.assert_array_equal(engine.run(image), image.astype(np.float16).astype(np.float32))
 
-    @pytest.mark.parametrize("case", ["compact-x3", "bicubic-of-features", "u-net"])
+    @pytest.mark.parametrize(
+        "case",
+        [
+            "compact-x3",
+            "bicubic-of-features",
+            "u-net",
+            *(each for each in TRANSFORMER_CASES if each != "places"),
+        ],
+    )
     def test_tiled_equals_untiled(self, case: str) -> None:
         model = CASES[case]()
         image = picture(model.graph, 53, 41)

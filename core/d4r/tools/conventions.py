@@ -15,6 +15,7 @@ from d4r.graph import Graph, GraphBuilder, Resize
 from d4r.graph.ops import Floats
 from d4r.model import Conventions
 from d4r.networks.adapters import BASES
+from d4r.networks.blocks import NOISE
 
 _METHOD = "conventions 2"
 """Answers are cached under this name, so it must change with the way that they are found."""
@@ -62,8 +63,10 @@ def find_conventions(graph: Graph, white: float | None = None, base: str | None 
 
 
 def _can_probe(graph: Graph) -> bool:
-    if graph.is_temporal or graph.inputs[1:] or graph.value_names:
-        return False
+    return not (graph.is_temporal or graph.inputs[1:] or graph.value_names) and _is_affordable(graph)
+
+
+def _is_affordable(graph: Graph) -> bool:
     shapes = [graph.shapes[node.name] for node in graph.nodes]
     areas = [math.prod(length.at(_SIZE) for length in shape.grid) for shape in shapes]
     return (
@@ -155,6 +158,18 @@ def _noise_sign(graph: Graph, white: float) -> int:
         if is_removed and abs(_share(on_edge, clean)) < _MOST_EDGE_TAKEN * abs(taken):
             return sign
     return 0
+
+
+def heeds_noise_level(graph: Graph) -> bool:
+    """Tell whether a network removes noise when it is told of it, and leaves it when it is told of none."""
+    clean, level = _scene(graph.input_channels, 1), _NOISES[0]
+    noisy = clean + np.random.default_rng(0).normal(0, level, clean.shape).astype(np.float32)
+    if not _is_affordable(graph) or graph.value_names != (NOISE,):
+        return False
+    told, untold = (
+        _rms(reference.evaluate(graph, noisy, None, **{NOISE: each}) - clean) for each in (255 * level, 0)
+    )
+    return told < _MOST_NOISE_LEFT * level < untold
 
 
 def _probe(graph: Graph, white: float | None, base: str | None) -> Conventions | None:

@@ -20,7 +20,7 @@ def natural_picture(channels: int, width: int = 96, height: int = 64) -> Floats:
 
 def companions(graph: Graph, width: int, height: int) -> dict[str, Any]:
     """Return what a model needs besides a picture of this size: any second picture, and every named value."""
-    keywords: dict[str, Any] = dict.fromkeys(graph.value_names, 1.0)
+    keywords: dict[str, Any] = dict.fromkeys(graph.value_names, 1.0) | graph.defaults
     for name in [] if graph.is_temporal else set(graph.inputs[1:]) - graph.optional:
         channels, scale = graph.shapes[name].channels, graph.shapes[name].scale
         keywords[name] = np.random.default_rng(1).integers(

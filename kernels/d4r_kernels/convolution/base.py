@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,12 @@ class Convolution:
         return self.window.locate(x, y, *self.source.extent())
 
 
+@lru_cache(maxsize=64)
+def _places(output: Output) -> NDArray[np.intp]:
+    """Return the sums that are no padding, and below them their output channels."""
+    return np.array([each for each in enumerate(output.channel_order()) if each[1] is not None]).T
+
+
 @dataclass(frozen=True)
 class ConvolutionSchedule(Schedule):
     convolution: Convolution
@@ -51,7 +58,6 @@ class ConvolutionSchedule(Schedule):
     def _ordered(self, weight: NDArray[np.float32], sums: int, channels: int) -> NDArray[np.float32]:
         """The weights in the order of the output's sums, padded with zeros to `sums` × `channels`."""
         ordered = np.zeros((sums, channels, *weight.shape[2:]), np.float32)
-        for place, channel in enumerate(self.convolution.output.channel_order()):
-            if channel is not None:
-                ordered[place, : weight.shape[1]] = weight[channel]
+        places, outputs = _places(self.convolution.output)
+        ordered[places, : weight.shape[1]] = weight[outputs]
         return ordered

@@ -4,19 +4,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from d4r_kernels.borders import Window
 from d4r_kernels.convolution.base import Convolution, ConvolutionSchedule
+from d4r_kernels.convolution.computed import Computed
 from d4r_kernels.convolution.direct import Direct
 from d4r_kernels.convolution.gathered import Gathered
+from d4r_kernels.convolution.linear import Linear
 from d4r_kernels.convolution.resident import Resident
+from d4r_kernels.convolution.source import JoinedInput, Run
 from d4r_kernels.convolution.streamed import Streamed
 from d4r_kernels.convolution.tile_writers import SharedWriter, bias_of, operands_of, writer_for
+from d4r_kernels.convolution.tiled import suits_vectors
+from d4r_kernels.fields import Sum
 from d4r_kernels.index import ceil_div, round_up
-from d4r_kernels.tensors import GROUP
+from d4r_kernels.output import Output
+from d4r_kernels.tensors import GROUP, Features
 from d4r_shaders import MatrixUnits, Target
 
-_MOST_UNROLLED_TAPS = 15
+_MOST_UNROLLED_TAPS = 17
 """The taps are counted along one axis."""
 _MOST_PREFETCHED_TAPS = 25
+_TALL, _SHALLOW = 9, 128
 _SOFTWARE_RESIDENT_TILES = 9
 """A software driver's compile time grows faster than the unrolled code."""
 
@@ -50,11 +58,71 @@ def candidates(convolution: Convolution, target: Target) -> Iterator[Convolution
         if units := target.matrix:
             # A deep 1×1 layer waits on memory, and only the streamed form has enough loads under way.
             is_deep = convolution.window.taps == (1, 1) and convolution.source.channels > 4 * units.k
+            if is_deep:
+                schedules += linear_candidates(convolution, target)
+            schedules += _tall(convolution, target, units)
+            # A pixel shuffle scatters a tile, and the subgroups then do best to store on their own.
+            scatters = convolution.output.shuffle > 1 and suits_vectors(convolution.output, units)
             for kind in (_streamed, _resident) if is_deep else (_resident, _streamed):
-                schedules += kind(convolution, target, units)
+                schedules += (
+                    replace(each, stores_vectors=scatters) for each in kind(convolution, target, units)
+                )
         schedules += _direct(convolution, target)
     schedules.append(Gathered(target, convolution))
     return (schedule for schedule in schedules if schedule.fits)
+
+
+def can_compute_sources(target: Target, channels: int) -> bool:
+    """Tell whether `linear_candidates` has a schedule for any layer with up to so many input channels."""
+    tensor = Features(channels=channels, depth=channels, half=True)
+    window = Window((1, 1), (1, 1), (1, 1), (0, 0))
+    layer = Convolution(JoinedInput((Run(tensor, 0, channels // GROUP),)), window, Output(tensor, Sum()))
+    return any(linear_candidates(layer, target, Computed(tensor, channels, 0.0)))
+
+
+def linear_candidates(
+    convolution: Convolution, target: Target, computed: Computed | None = None
+) -> Iterator[Linear]:
+    """The schedules that stage whole pixels, and so can compute them first."""
+    window = convolution.window
+    if not target.matrix or (window.taps, window.stride, window.lead) != ((1, 1), (1, 1), (0, 0)):
+        return
+    output_tiles, channels = ceil_div(convolution.sums, target.matrix.n), convolution.source.channels
+    # These were the fastest on an H200. Filters gain by long columns, and take the registers of early reads.
+    has_filters, is_shallow = bool(computed and computed.filters), channels <= _SHALLOW
+    subgroups = min(2 if is_shallow else 4, ceil_div(output_tiles, 2))
+    first_rows = 2 if target.software or (is_shallow and not has_filters) else 4
+    shapes = [(rows, 4 // subgroups, min(2, output_tiles)) for rows in range(first_rows, 1, -1)]
+    for rows, bands, tiles in (*shapes, (1, 1, 1)):
+        schedule = Linear(
+            target,
+            convolution,
+            computed=computed,
+            rows=rows,
+            columns=1,
+            bands=bands,
+            channel_subgroups=subgroups,
+            channel_tiles=tiles,
+            reads_early=not has_filters and channels <= 2 * _SHALLOW,
+        )
+        if schedule.fits:
+            yield schedule
+
+
+def _tall(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Streamed]:
+    """With a large kernel and few channels, subgroups above one another share most of their input."""
+    if convolution.kernel_height >= _TALL and convolution.sums <= 2 * units.n:
+        for rows, bands in ((2, 2),) if target.software else ((4, 4), (4, 2)):
+            yield Streamed(
+                target,
+                convolution,
+                rows=rows,
+                columns=1,
+                bands=bands,
+                channel_subgroups=ceil_div(convolution.sums, units.n),
+                channel_tiles=1,
+                staged_tiles=1,
+            )
 
 
 def _even_share(count: int, most: int) -> int:

@@ -84,11 +84,16 @@ class Resident(Tiled):
         "stages_weights": (False, True),
         "starts_from_bias": (False, True),
         "warms_operands": (False, True),
+        "stores_vectors": (False, True),
     }
 
     @property
     def writer(self) -> type[TileWriter]:
         return BiasedWriter if self.starts_from_bias else super().writer
+
+    @property
+    def in_lane_order(self) -> bool:
+        return False
 
     @property
     def likely_registers(self) -> int:

@@ -8,8 +8,7 @@ from typing import ClassVar
 from d4r_kernels.convolution.tile_writers import Corner, SharedWriter
 from d4r_kernels.convolution.tiled import Tiled, VectorPlace
 from d4r_kernels.index import Index, ceil_div
-from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
-from d4r_kernels.schedule import Grid, Preparation
+from d4r_kernels.schedule import Grid
 from d4r_shaders import (
     Kernel,
     Shared,
@@ -21,11 +20,15 @@ from d4r_shaders import (
     local_index,
     loop,
     multiply_add,
+    typed,
+    u32,
     u32x4,
     when,
     workgroup_id,
     zero_tile,
 )
+
+_FETCHED_TOGETHER = 4
 
 _Sums = list[dict[Index, Variable[Tile]]]
 """The sums are indexed by row, and then by first channel."""
@@ -49,6 +52,7 @@ class Streamed(Tiled):
         "channel_tiles": (1, 2, 3),
         "staged_tiles": (1, 2, 4),
         "prefetches": (False, True),
+        "stores_vectors": (False, True),
     }
 
     @property
@@ -57,7 +61,7 @@ class Streamed(Tiled):
 
     @property
     def staged_rows(self) -> int:
-        return self.convolution.window.covered(0, self.rows)
+        return self.convolution.window.covered(0, self.bands * self.rows)
 
     @property
     def written_rows(self) -> int:
@@ -76,18 +80,9 @@ class Streamed(Tiled):
     def registers(self) -> int:
         return super().registers + 4 * ceil_div(self._items, self.threads) * self.prefetches
 
-    @property
-    def in_lane_order(self) -> bool:
-        return suits_lane_order(self.units) and self.weight_tiles <= self.target.grid_size
-
-    @property
-    def preparations(self) -> list[Preparation]:
-        vectors = self.weight_tiles * self.units.subgroup_size
-        return [Preparation(IntoLaneOrder(self.target, "right"), 0, vectors)] * self.in_lane_order
-
     def grid(self, width: int, height: int) -> Grid:
         # Blocks of channels come first, so that they find each other's input in the cache.
-        return self.channel_blocks, ceil_div(width, self.strip), ceil_div(height, self.rows)
+        return self.channel_blocks, ceil_div(width, self.strip), ceil_div(height, self.bands * self.rows)
 
     def trace(self) -> Kernel:
         convolution, chunks = self.convolution, self.input_tiles // self.staged_tiles
@@ -96,7 +91,7 @@ class Streamed(Tiled):
         @kernel(self.target, workgroup_size=self.threads)
         def convolve_streamed() -> None:
             channel_block, block_x, block_y = map(Index, workgroup_id())
-            left, top = block_x * self.strip, block_y * self.rows
+            left, top = block_x * self.strip, block_y * (self.bands * self.rows)
             first_channel = channel_block * self.block.channels
             writer = self.writer(convolution.output, self.block, first_channel)
             convolution.source.extent()
@@ -123,8 +118,12 @@ class Streamed(Tiled):
                     with when(item.value < self._items):
                         staged[self.staged_at(*self._place(item))] = vector.value
                 if not self.prefetches:
-                    for item in map(Index, loop(self._items, start=local_index(), step=self.threads)):
-                        staged[self.staged_at(*self._place(item))] = fetch([item], chunk)[0]
+                    together = 1 if self.target.software else _FETCHED_TOGETHER
+                    for first in loop(self._items, start=local_index(), step=together * self.threads):
+                        items = [Index(first) + at * self.threads for at in range(together)]
+                        for item, fetched in zip(items, fetch(items, chunk), strict=True):
+                            with when(item.value < self._items):
+                                staged[self.staged_at(*self._place(item))] = fetched
                 barrier()
                 for vector, value in zip(ahead, fetch(mine, chunk + 1), strict=True):
                     vector.value = value
@@ -134,9 +133,10 @@ class Streamed(Tiled):
                     self._multiply(sums, staged, weights, x, step)
                 barrier()
 
-            for first in range(0, self.rows, self.written_rows):
-                corner = Corner(left, (top + first).value, top.value, convolution.output.extent()[1])
-                rows = sums[first : first + self.written_rows]
+            for done in range(0, self.rows, self.written_rows):
+                y = top + self.subgroup_row() + done
+                corner = Corner(left, y.value, typed(0, u32), convolution.output.extent()[1])
+                rows = sums[done : done + self.written_rows]
                 for channel in channels:
                     writer.put(
                         {row: each[channel].value for row, each in enumerate(rows)}, corner, x, channel
@@ -173,6 +173,8 @@ class Streamed(Tiled):
                 (held[channel], weight)
             )
         for row, products in sorted(uses.items()):
-            pixels = self.pixel_tile(staged, Index.of(row), column, step % self.staged_tiles)
+            pixels = self.pixel_tile(
+                staged, self.subgroup_row() * window.stride[0] + row, column, step % self.staged_tiles
+            )
             for total, weight in products:
                 total.value = multiply_add(pixels, weight, total.value)

@@ -1,11 +1,12 @@
 """The ways from a convolution's finished tiles to its output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
 from typing import NamedTuple
 
 from d4r_kernels.elementwise import PARTIAL
-from d4r_kernels.fields import CONSTANTS, Apply, Field, PerChannel, Site, Sum, Uniform
+from d4r_kernels.fields import CONSTANTS, Apply, Concatenated, Field, Offset, PerChannel, Site, Sum, Uniform
 from d4r_kernels.index import Index
 from d4r_kernels.output import Output
 from d4r_kernels.tensors import GROUP, Features
@@ -16,12 +17,15 @@ from d4r_shaders import (
     Value,
     barrier,
     f32x4,
+    lane_index,
     load_tile,
     local_index,
     loop,
     map_tiles,
     narrow_tile,
     store_tile,
+    subgroup_barrier,
+    subgroup_index,
     when,
     widen_tile,
     zero_tile,
@@ -36,6 +40,8 @@ class Block(NamedTuple):
     rows: int
     width: int
     channels: int
+    subgroup_tiles: int
+    """A subgroup finishes so many tiles of channels, side by side."""
 
 
 class Corner(NamedTuple):
@@ -197,6 +203,90 @@ class SharedWriter(TileWriter):
                     for pixel in range(output.run)
                 ]
                 output.write(x_out, Index(y_out), group_out, run)
+
+
+class SubgroupWriter(TileWriter):
+    """Each subgroup passes its own sums through workgroup memory, and so can store whole vectors of features.
+
+    Any epilogue suits it, and it needs no barrier of the whole workgroup.
+    """
+
+    def __init__(self, output: Output, block: Block, first_channel: Index) -> None:
+        super().__init__(output, block, first_channel)
+        self.factor: Callable[[int, Index], Value] | None = None
+        """If this is set, a pixel's sums are multiplied by what it gives for that row and x."""
+        self._sums = Shared("sums", f32x4, self.workgroup_memory(output, block) // 16)
+        self._stride = self._pixel_stride(block)
+        self._start = Index(subgroup_index()) * (block.units.m * self._stride)
+        self._waiting: dict[int, list[Tile]] = {}
+        self._place = Index(), Index()
+
+    @staticmethod
+    def _pixel_stride(block: Block) -> int:
+        return block.subgroup_tiles * block.units.n // 4 | 1
+
+    @staticmethod
+    def workgroup_memory(output: Output, block: Block) -> int:
+        subgroups = block.threads // block.units.subgroup_size
+        return subgroups * block.units.m * SubgroupWriter._pixel_stride(block) * 16
+
+    def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
+        if not self._waiting:
+            self._place = x, channel
+        for row, finished in sums.items():
+            self._waiting.setdefault(row, []).append(finished)
+
+    def _items(self, x: Index, channel: Index) -> list[tuple[Index, Index, Index]]:
+        """List this lane's vectors, each by its place among the sums, its x and its group."""
+        units = self.block.units
+        groups = self.block.subgroup_tiles * units.n // GROUP
+        items = (Index(lane_index()) + first for first in range(0, units.m * groups, units.subgroup_size))
+        first = (self.first_channel + channel) // GROUP
+        return [
+            (
+                self._start + each // groups * self._stride + each % groups * 2,
+                x + each // groups,
+                first + each % groups,
+            )
+            for each in items
+        ]
+
+    def _row(self, corner: Corner, row: int) -> Index:
+        return Index(corner.y + row).at_most(self.output.extent()[1] - 1)
+
+    def read_operands(self, corner: Corner, rows: Iterable[int], x: Index, channel: Index) -> None:
+        """Load the epilogue's stored operands now, so that they wait for memory together."""
+        for features, row in product(self._in_place(self.output.value), rows):
+            for _, pixel, group in self._items(x, channel) if self.output.shuffle == 1 else ():
+                features.at(Site(corner.x + pixel, self._row(corner, row), group * GROUP))
+
+    def _in_place(self, field: Field) -> Iterator[Field]:
+        if isinstance(field, Features | Concatenated | Offset) and Sum() not in field.walk():
+            yield field
+        for part in field.parts if isinstance(field, Apply) else ():
+            yield from self._in_place(part)
+
+    def flush(self, corner: Corner) -> None:
+        output, step = self.output, self.block.units.n // 4
+        self.read_operands(corner, self._waiting, *self._place)
+        items, width = self._items(*self._place), output.extent()[0]
+        for row, tiles in self._waiting.items():
+            subgroup_barrier()
+            for at, tile in enumerate(tiles):
+                store_tile(tile, self._sums, (self._start + at * step).value, self._stride)
+            subgroup_barrier()
+            for place, x, group in items:
+                sums = [lane for part in (0, 1) for lane in self._sums[(place + part).value]]
+                if self.factor:
+                    factor = self.factor(row, x)
+                    sums = [each * factor for each in sums]
+                # No branch surrounds the epilogue, so that rows share its constants.
+                real = group.at_most(output.groups - 1) if output.shuffle > 1 else group
+                first, values = output.evaluate(corner.x + x, self._row(corner, row), real, [sums])
+                exists = ((corner.x + x).value < width) & (group.value < output.groups)
+                with when(exists & corner.wants(corner.y + row)):
+                    output.store(first, values)
+        self._waiting = {}
 
 
 def _load(features: Features, x: Index, y: Value, channel: Index) -> Tile:

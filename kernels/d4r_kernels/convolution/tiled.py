@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r_kernels.convolution.base import ConvolutionSchedule
-from d4r_kernels.convolution.tile_writers import Block, TileWriter, writer_for
+from d4r_kernels.convolution.tile_writers import Block, SharedWriter, SubgroupWriter, TileWriter, writer_for
 from d4r_kernels.index import Index, ceil_div, round_up
-from d4r_kernels.tensors import GROUP
+from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
+from d4r_kernels.output import Output
+from d4r_kernels.schedule import Preparation
+from d4r_kernels.tensors import GROUP, Features
 from d4r_shaders import (
     Buffer,
     MatrixUnits,
@@ -31,6 +34,11 @@ from d4r_shaders import (
 
 WEIGHTS = Buffer("weights", u32x4)
 """The weights are f16, as [output tile][y][x][input tile][output channel][input channel]."""
+
+
+def suits_vectors(output: Output, units: MatrixUnits) -> bool:
+    """Tell whether a tile's groups are whole vectors of features, and as many for each lane."""
+    return isinstance(output.tensor, Features) and units.m * units.n % (GROUP * units.subgroup_size) == 0
 
 
 class VectorPlace(NamedTuple):
@@ -54,6 +62,10 @@ class Tiled(ConvolutionSchedule):
     """The number of subgroups that share the same pixels."""
     channel_tiles: int
     """The number of tiles of output channels in each subgroup."""
+    bands: int = 1
+    """The number of subgroups above one another, each with `rows` rows of its own."""
+    stores_vectors: bool = False
+    """True if results go through a `SubgroupWriter`."""
 
     @property
     @abstractmethod
@@ -81,7 +93,7 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def threads(self) -> int:
-        return self.columns * self.channel_subgroups * self.units.subgroup_size
+        return self.bands * self.columns * self.channel_subgroups * self.units.subgroup_size
 
     @property
     def strip(self) -> int:
@@ -90,7 +102,7 @@ class Tiled(ConvolutionSchedule):
     @property
     def block(self) -> Block:
         channels = self.channel_subgroups * self.channel_tiles * self.units.n
-        return Block(self.units, self.threads, self.written_rows, self.strip, channels)
+        return Block(self.units, self.threads, self.written_rows, self.strip, channels, self.channel_tiles)
 
     @property
     def channel_blocks(self) -> int:
@@ -107,8 +119,13 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def in_lane_order(self) -> bool:
-        """True if a preparation has put each weight tile into the order in which lanes hold it."""
-        return False
+        """True if a preparation puts each weight tile into the order in which lanes hold it."""
+        return suits_lane_order(self.units) and self.weight_tiles <= self.target.grid_size
+
+    @property
+    def preparations(self) -> list[Preparation]:
+        vectors = self.weight_tiles * self.units.subgroup_size
+        return [Preparation(IntoLaneOrder(self.target, "right"), 0, vectors)] * self.in_lane_order
 
     @property
     def staged_groups(self) -> int:
@@ -129,7 +146,7 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def writer(self) -> type[TileWriter]:
-        return writer_for(self.convolution.output)
+        return SubgroupWriter if self.stores_vectors else writer_for(self.convolution.output)
 
     @property
     def workgroup_memory(self) -> int:
@@ -149,6 +166,8 @@ class Tiled(ConvolutionSchedule):
         )
         return (
             whole_groups
+            and (not self.stores_vectors or suits_vectors(self.convolution.output, self.units))
+            and (self.bands == 1 or self.writer is not SharedWriter)
             and self.threads <= self.target.workgroup_size
             and self.workgroup_memory <= self.target.workgroup_memory
             and self.registers <= self.units.registers
@@ -158,13 +177,18 @@ class Tiled(ConvolutionSchedule):
         n, k = self.units.n, self.units.k
         ordered = self._ordered(weight, self.channel_blocks * self.block.channels, self.input_tiles * k)
         tiles = ordered.reshape(-1, n, self.input_tiles, k, *weight.shape[2:])
-        return tiles.transpose(0, 4, 5, 2, 1, 3).astype(np.float16)
+        return tiles.transpose(0, 4, 5, 2, 1, 3).astype(np.float16, order="C")
+
+    def subgroup_row(self) -> Index:
+        """This subgroup's first row within the block."""
+        band = Index(subgroup_index()) // (self.columns * self.channel_subgroups)
+        return band * self.rows if self.bands > 1 else Index()
 
     def subgroup_place(self) -> tuple[Index, list[Index]]:
         """This subgroup's first pixel within the strip, and its first channels within the block."""
         subgroup = Index(subgroup_index())
         first = subgroup % self.channel_subgroups * self.channel_tiles
-        x = subgroup // self.channel_subgroups * self.units.m if self.columns > 1 else Index()
+        x = subgroup // self.channel_subgroups % self.columns * self.units.m if self.columns > 1 else Index()
         return x, [(first + tile) * self.units.n for tile in range(self.channel_tiles)]
 
     def weight_tile(self, channel: Index, y: int, x: Index | int, input_tile: Index | int) -> Tile:

@@ -196,6 +196,12 @@ class _Emitter:
         scope = self.module.constant(u32, Scope.Workgroup)
         self.module.statement(Op.ControlBarrier, scope, scope, self.module.constant(u32, semantics))
 
+    def _subgroup_barrier(self, step: Instruction) -> None:
+        semantics = Semantics.AcquireRelease | Semantics.WorkgroupMemory
+        semantics |= Semantics.MakeAvailable | Semantics.MakeVisible
+        scope = self.module.constant(u32, Scope.Subgroup)
+        self.module.statement(Op.ControlBarrier, scope, scope, self.module.constant(u32, semantics))
+
     def _fall_into(self, label: int) -> None:
         self.module.statement(Op.Branch, label)
         self.module.statement(Op.Label, label)
@@ -235,7 +241,8 @@ class _Emitter:
     def _tile_load(self, step: Instruction, index: int, stride: int) -> int:
         assert isinstance(step.type, TileType)
         module, memory = self.module, step.detail.memory
-        order = module.constant(u32, codes.COLUMN_MAJOR if step.type.role == "right" else codes.ROW_MAJOR)
+        by_columns = step.type.role == "right" and not step.detail.by_rows
+        order = module.constant(u32, codes.COLUMN_MAJOR if by_columns else codes.ROW_MAJOR)
         stored_type = module.tile_type(step.type, half=step.detail.half)
         place = (self._element(memory, index), order, stride, *self._access(memory))
         tile = module.value(Op.CooperativeMatrixLoadKHR, stored_type, *place)

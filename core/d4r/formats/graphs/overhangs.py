@@ -14,6 +14,7 @@ from d4r.graph import (
     Conv,
     Graph,
     GraphBuilder,
+    LayerNorm,
     Length,
     Node,
     PixelShuffle,
@@ -28,6 +29,7 @@ _LARGEST_MINIMUM = 256
 """A larger minimum would change the results of ordinary pictures, and not only of tiny ones."""
 _POINT = Length.fixed(1)
 
+_PerPixel = Elementwise | Channels | Concat | LayerNorm
 _Member = TypeVar("_Member")
 
 
@@ -115,7 +117,7 @@ class _Masking:
                 return is_plain and not op.rounds_up
             case Resize():
                 return op.repeats
-        return isinstance(op, Elementwise | Channels | Concat | Reduce | PixelShuffle)
+        return isinstance(op, _PerPixel | Reduce | PixelShuffle)
 
     def _copy(self, node: Node, inputs: list[str], masks: dict[int, _Mask]) -> tuple[str, dict[int, _Mask]]:
         """Return the node's result and its masks."""
@@ -137,7 +139,7 @@ class _Masking:
                 source = self._as_padding(op, source, axis, mask.tensor)
         result = net.add(op, source, *inputs[1:])
         moved = {axis: mask for axis, mask in moved.items() if self._length(result, axis) != _POINT}
-        if not isinstance(op, Elementwise | Channels | Concat | Reduce):
+        if not isinstance(op, _PerPixel | Reduce):
             for axis, mask in moved.items():
                 first = _pair(axis, _POINT, self._length(result, 1 - axis))
                 result = self._filled(result, mask.tensor, net.add(Canvas(first), result))

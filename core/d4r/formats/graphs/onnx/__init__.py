@@ -1,6 +1,7 @@
 """ONNX models. docs/models.md lists what is understood."""
 
 import posixpath
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,13 @@ from d4r.formats.graphs.arithmetic import Views
 from d4r.formats.graphs.onnx import activations, arrays, layers  # noqa: F401 (They fill CONVERTERS.)
 from d4r.formats.graphs.onnx.branches import all_graphs, names_read
 from d4r.formats.graphs.onnx.functions import inlined
-from d4r.formats.graphs.onnx.importer import Importer, needed_nodes, stored_tensors
+from d4r.formats.graphs.onnx.importer import Importer, Value, needed_nodes, stored_tensors
 from d4r.formats.graphs.onnx.tensors import FLOATS, TensorReader
 from d4r.formats.graphs.views import View
+from d4r.graph import Input, Setting
+from d4r.graph.effects import is_value_name
 from d4r.model import Model
+from d4r.networks.effects import OTHER
 
 OPSETS = range(7, 30)
 
@@ -77,22 +81,67 @@ def convert_to_view(proto: onnx.ModelProto, reader: TensorReader) -> tuple[Views
         _leave_unrounded(nodes)
     unknown = {name for node in nodes for name in names_read(node)} - stored_tensors(graph).keys()
     inputs = [each for each in graph.input if each.name in unknown]
-    if len(inputs) != 1:
-        names = ", ".join(f"{each.name!r:.40}" for each in inputs[:8])
-        raise InputError(f"it has {len(inputs)} inputs ({names}); d4r runs networks that take one picture")
-    if _is_bytes(inputs[0]):
-        _check_cast_first(nodes, inputs[0].name)
-    views, layout = _views(inputs[0], graph)
-    factor, term, is_bgr = _convention(proto, inputs[0])
-    source = views.net.pick(views.net.input, [2, 1, 0]) if is_bgr else views.net.input
-    importer = Importer(
-        views, opset, reader, {inputs[0].name: views.view(views.net.affine(source, factor, term), layout)}
-    )
+    if not inputs:
+        raise InputError("it has no input; d4r runs networks that take a picture")
+    first = max(inputs, key=_likeness_to_a_picture)
+    views, layout = _views(first, graph)
+    values: dict[str, Value] = {}
+    for each in (first, *(each for each in inputs if each is not first)):
+        if _is_bytes(each):
+            _check_cast_first(nodes, each.name)
+        values[each.name] = (
+            _picture(proto, views, each, views.net.input, layout)
+            if each is first
+            else _further(proto, views, each, layout)
+        )
+    importer = Importer(views, opset, reader, values)
     with np.errstate(all="ignore"):
         output = importer.run(graph, nodes)
     if not isinstance(output, View):
         raise InputError("its output does not depend on the picture")
     return views, output
+
+
+def _sizes(value: onnx.ValueInfoProto) -> list[int]:
+    """A size that is free is 0."""
+    return [max(each.dim_value, 0) for each in value.type.tensor_type.shape.dim]
+
+
+def _is_number(value: onnx.ValueInfoProto) -> bool:
+    sizes = _sizes(value)
+    return value.type.tensor_type.HasField("shape") and set(sizes[1:]) <= {1} and sizes[:1] <= [1]
+
+
+def _likeness_to_a_picture(value: onnx.ValueInfoProto) -> tuple[bool, bool]:
+    return not _is_number(value), 1 not in _sizes(value)[-3:]
+
+
+def _picture(
+    proto: onnx.ModelProto, views: Views, value: onnx.ValueInfoProto, tensor: str, layout: str
+) -> View:
+    factor, term, is_bgr = _convention(proto, value)
+    return views.view(
+        views.net.affine(views.net.pick(tensor, [2, 1, 0]) if is_bgr else tensor, factor, term), layout
+    )
+
+
+def _further(proto: onnx.ModelProto, views: Views, value: onnx.ValueInfoProto, layout: str) -> View:
+    """A number or a plane becomes a value that the user sets by its name. A picture becomes `other`."""
+    net, sizes = views.net, _sizes(value)
+    name = re.sub(r"\W", "_", str(value.name), flags=re.ASCII)[:58]
+    name = name if is_value_name(name) else f"input_{name}"
+    if _is_number(value):
+        return View(net.add(Setting(name, is_plane=False), net.input), ((),) * len(sizes))
+    own = dict(zip(layout, sizes, strict=False))
+    if len(sizes) == len(layout) and (own["y"], own["x"]) in (views.sizing.declared, (0, 0)):
+        if own["c"] == 1:
+            return views.view(net.add(Setting(name), net.input), layout)
+        if own["c"] == 3 and OTHER not in net.nodes:
+            return _picture(proto, views, value, net.add(Input(3), name=OTHER), layout)
+    raise InputError(
+        f"its further input {value.name!r:.40} has the shape {sizes!s:.40}; beside its picture, d4r can "
+        "give a network numbers, planes filled with one number, and one more RGB picture of the same size"
+    )
 
 
 def _is_bytes(picture: onnx.ValueInfoProto) -> bool:
@@ -123,7 +172,7 @@ def _views(picture: onnx.ValueInfoProto, graph: onnx.GraphProto) -> tuple[Views,
     described = picture.type.tensor_type
     if described.elem_type not in FLOATS and not _is_bytes(picture):
         raise InputError("its input is of neither floats nor bytes; export it without the conversion")
-    sizes = [max(each.dim_value, 0) for each in described.shape.dim] or [0] * 4
+    sizes = _sizes(picture) or [0] * 4
     if len(sizes) not in (3, 4):
         raise InputError(f"its input has {len(sizes)} axes, so it is no picture")
     layout = "1cyx"[-len(sizes) :]

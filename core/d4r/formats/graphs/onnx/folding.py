@@ -16,6 +16,7 @@ from d4r.formats.graphs.views import Array
 FOLDED = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "MatMul", "Clip"),
     *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Sigmoid", "Tanh"),
+    *("Gemm", "LayerNormalization", "Relu", "LeakyRelu", "Gelu", "Erf", "Softplus", "Sin", "Cos", "ReduceL2"),
     *("And", "Or", "Not", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where"),
     *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "Softmax"),
     *("Identity", "Cast", "CastLike", "ConstantOfShape", "Range", "Size"),

@@ -3,6 +3,7 @@
 import heapq
 from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -18,6 +19,7 @@ from d4r.formats.graphs.infer_lengths import Trial
 from d4r.formats.graphs.onnx.branches import SIZE_DECIDES, all_graphs, branch, decide, either, names_read
 from d4r.formats.graphs.onnx.folding import FOLDED, ConstantFolder, Sized, at_size
 from d4r.formats.graphs.onnx.tensors import TensorReader
+from d4r.formats.graphs.ramps import as_ramp
 from d4r.formats.graphs.views import Array, Operand, View
 from d4r.graph.graph import MAX_NODES
 from d4r.graph.ops import Floats
@@ -36,9 +38,10 @@ class NodeCall(Conversion):
     inputs: Sequence[Value | None]
 
     def __init__(
-        self, node: onnx.NodeProto, inputs: Sequence[Value | None], views: Views, opset: int
+        self, node: onnx.NodeProto, inputs: Sequence[Value | None], views: Views, opset: int, samples: bool
     ) -> None:
         super().__init__(inputs, views)
+        self._samples = samples
         self.op, self.outputs, self.opset = node.op_type, len(node.output), opset
         self._attributes = {each.name: each for each in node.attribute}
 
@@ -89,7 +92,21 @@ class NodeCall(Conversion):
 
     def operand(self, place: int) -> Operand:
         value = self.inputs[place]
-        return value if isinstance(value, View) else self.floats(place)
+        if isinstance(value, View):
+            return value
+        like = next((each for each in self.inputs if isinstance(each, View)), None)
+        if like and value is not None and (ramp := self.ramp(value, like)):
+            return ramp
+        return self.floats(place)
+
+    def ramp(self, value: Array | Sized, like: View) -> View | None:
+        """Return a view of an array that is made of coordinates or sizes.
+
+        In a file of one size, only a network that samples shows how those go on beyond that size.
+        """
+        if isinstance(value, Sized) if not self.sizing.declared else self._samples:
+            return as_ramp(self.views, partial(at_size, value), like)
+        return None
 
 
 def stored_tensors(graph: onnx.GraphProto) -> dict[str, Any]:
@@ -129,6 +146,19 @@ def _label(node: onnx.NodeProto) -> str:
     return str(node.name or next(iter(node.output), node.op_type))
 
 
+def _refuse_attention(node: onnx.NodeProto, pictures: set[str]) -> None:
+    """This is looked for first, since the reshapes before it would be blamed otherwise."""
+    is_product = (
+        node.op_type in ("MatMul", "Gemm", "Einsum") and sum(each in pictures for each in node.input[:2]) > 1
+    )
+    if is_product or str(node.op_type).endswith("Attention"):
+        raise InputError(
+            f"it has attention (node {_label(node)!r:.80}), which d4r does not read from ONNX. Give its "
+            "checkpoint instead, the .pth or .safetensors file: d4r runs SwinIR, HAT, DRCT, SRFormer, DAT, "
+            "RGT and OmniSR from that"
+        )
+
+
 def _check_supported(nodes: Iterable[onnx.NodeProto], pictures: set[str]) -> None:
     """Whether an If gives a picture is not known yet, so what follows one is checked again in its turn."""
     missing, undecided = set(), set[str]()
@@ -142,6 +172,7 @@ def _check_supported(nodes: Iterable[onnx.NodeProto], pictures: set[str]) -> Non
         elif pictures & read:
             pictures.update(filter(None, node.output))
             known = has_converter
+            _refuse_attention(node, pictures)
         else:
             known = folds
         if not (is_standard and known):
@@ -156,8 +187,10 @@ class Importer:
     def __init__(self, views: Views, opset: int, reader: TensorReader, inputs: dict[str, Value]) -> None:
         self._views, self._opset, self._reader, self._values = views, opset, reader, inputs
         self._folder = ConstantFolder(opset, lambda: reader.bytes_read)
+        self._samples = False
 
     def run(self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> Value | None:
+        self._samples = any(node.op_type == "GridSample" for node in nodes)
         self._run(graph, nodes, self._values)
         self._views.net.label = None
         return self._values.get(graph.output[0].name)
@@ -208,7 +241,7 @@ class Importer:
         return [values[each.name] for each in graph.output]
 
     def _convert(self, node: onnx.NodeProto, inputs: list[Any]) -> Value | list[Any]:
-        call = NodeCall(node, inputs, self._views, self._opset)
+        call = NodeCall(node, inputs, self._views, self._opset, self._samples)
         if node.op_type == "Constant":
             value = helper.get_attribute_value(node.attribute[0])
             if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):

@@ -1,4 +1,4 @@
-"""ONNX's convolutions, poolings, products and resizes."""
+"""ONNX's convolutions, poolings, products, resizes and sampling."""
 
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.formats.graphs.onnx.importer import NodeCall, converts
 from d4r.formats.graphs.views import View
-from d4r.graph import Conv, Length, Pool
+from d4r.graph import Conv, Length, Pool, Warp
 from d4r.graph.windows import Window
 
 AnyWindow = TypeVar("AnyWindow", bound=Window)
@@ -107,7 +107,7 @@ def _pool(call: NodeCall) -> View:
 @converts("MatMul", "Gemm")
 def _product(call: NodeCall) -> View:
     if isinstance(call.inputs[1], View):
-        raise InputError("it multiplies two tensors that both come from the picture, as attention layers do")
+        raise InputError("d4r multiplies a pixel's channels by a matrix, and not a matrix by them")
     weight = call.floats(1) * np.float32(call.attribute("alpha", 1))
     if weight.ndim != 2 or call.attribute("transA"):
         raise InputError("d4r multiplies only a pixel's channels by one matrix")
@@ -164,3 +164,38 @@ def _resize(call: NodeCall) -> View:
     if is_pytorchs and Length.fixed(1) in size:
         raise InputError("ONNX and PyTorch disagree on its resize to a single pixel")
     return call.views.view(call.net.stretch(source, size, mode, **settings), layout)
+
+
+@converts("GridSample")
+def _grid_sample(call: NodeCall) -> View:
+    """The batch's axis may hold groups of channels, each with a grid of its own."""
+    views, net, source = call.views, call.net, call.view()
+    if source.rank != 4 or [source.picture_axis(axis) for axis in (2, 3)] != [0, 1]:
+        raise InputError("d4r samples only pictures, laid out as channels, rows and columns")
+    grid = call.inputs[1]
+    if not isinstance(grid, View):
+        grid = None if grid is None else call.ramp(grid, views.view(source.tensor, "1yxc"))
+    if not grid or grid.rank != 4 or [grid.picture_axis(axis) for axis in (1, 2)] != [0, 1]:
+        raise InputError("its grid is neither computed from the picture nor a plain ramp")
+    mode = _setting(call, "mode", "linear", _MODES | {"bilinear": "bilinear", "bicubic": "bicubic"})
+    border = _setting(
+        call, "padding_mode", "zeros", {"zeros": "constant", "border": "edge", "reflection": "mirror"}
+    )
+    is_aligned = bool(call.attribute("align_corners"))
+    op, factor, term = (
+        Warp("centres" if is_aligned else "edges", mode=mode, border=border),
+        np.ones(2),
+        np.zeros(2),
+    )
+    if call.sizing.declared and border == "mirror":
+        raise InputError("it mirrors the picture at a fixed size; export it with a free width and height")
+    if call.sizing.declared:
+        # The file's numbers are for its one size. In pixels they hold for any.
+        lengths = np.array(views.shape(source)[:1:-1])
+        op, factor, term = replace(op, places="pixels"), (lengths - is_aligned) / 2, (lengths - 1) / 2
+    groups = zip(source.channels[:, :, 0, 0].tolist(), grid.channels[:, 0, 0].tolist(), strict=True)
+    sampled = [
+        net.add(op, net.pick(source.tensor, own), net.affine(net.pick(grid.tensor, places), factor, term))
+        for own, places in groups
+    ]
+    return source._replace(tensor=net.concat(*sampled))
