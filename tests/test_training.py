@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import d4r
+import picture_network
 import scenes
-import train_picture
 import twin_frame
 import twin_network
 from d4r import reference
@@ -84,9 +84,10 @@ def test_the_twin_rounds_as_the_reference_does():
     np.testing.assert_array_equal(twin_network.fp8(torch.tensor(-values)), reference.round_fp8(-values))
 
 
-def test_the_picture_network_is_packaged_as_it_was_trained():
+@pytest.mark.parametrize("scale", [2, 3, 4])
+def test_the_picture_network_is_packaged_as_it_was_trained(scale):
     torch.manual_seed(0)
-    network, image = train_picture.Upscaler(), np.random.default_rng(0).random((9, 11, 3), np.float32)
-    with d4r.Engine(network.as_model(), "cpu") as engine:
-        expected = network(tensor(image).transpose(0, 1))[0].permute(1, 2, 0)
-        np.testing.assert_allclose(engine.run(image), expected, atol=1e-3)
+    network, image = picture_network.Upscaler(), np.random.default_rng(0).random((9, 11, 3), np.float32)
+    with d4r.Engine(network.as_model(scale), "cpu") as engine:
+        expected = network(*[tensor(image).transpose(0, 1)] * 2)[scale][0].permute(1, 2, 0)
+        np.testing.assert_allclose(engine.run(image), expected, atol=1e-4)

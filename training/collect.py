@@ -1,12 +1,13 @@
-"""Gathers the training photographs from unpacked sources into one folder, as lossless WebP.
+"""Gathers the training photographs, as lossless WebP, and typefaces from unpacked sources into one folder.
 
     python training/collect.py PHOTOS SOURCE...
 
-docs/built-in.md says where the sources come from. Only the files named here are taken: all are CC0, CC BY or
-in the public domain.
+docs/built-in.md says where the sources come from. Only the files named here are taken: all have free
+licences.
 """
 
 import argparse
+import shutil
 from pathlib import Path
 
 from PIL import Image
@@ -24,6 +25,10 @@ WANTED = (
     ),
     "500px/*_srgb8.png",
     *(f"data/{name}.png" for name in ("astronaut", "coffee", "brick", "grass", "gravel", "ihc")),
+)
+FACES = (
+    *(f"DejaVu{name}.ttf" for name in ("Sans", "Sans-Bold", "Sans-Oblique", "SansMono", "Serif")),
+    *(f"STIXGeneral{name}.ttf" for name in ("", "Bol", "Italic")),
 )
 JPEG_REDUCTION = 3
 """It takes out the wallpapers' own artefacts and softness."""
@@ -44,6 +49,8 @@ def main() -> None:
         if path.suffix == ".jpg":
             image = image.resize([side // JPEG_REDUCTION for side in image.size], Image.Resampling.LANCZOS)
         image.save(arguments.photos / f"{path.stem}.webp", lossless=True)
+    for path in (path for source in arguments.sources for name in FACES for path in source.rglob(name)):
+        shutil.copy(path, arguments.photos)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Generated pictures: what photographs have too little of. Text is in Aileron (CC0), which Pillow carries."""
+"""Generated pictures: what photographs have too little of."""
 
 import string
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -12,11 +13,14 @@ LETTERS = list(string.ascii_lowercase * 3 + string.ascii_uppercase + string.digi
 FINE = 3
 """Shapes are drawn so many times too large, and then reduced."""
 
-font = cache(ImageFont.load_default)
+
+@cache
+def font(face: Path | None, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(face, size) if face else ImageFont.load_default(size)
 
 
 def read_photos(folder: Path) -> list[Image.Image]:
-    photos = [Image.open(path).convert("RGB") for path in sorted(folder.glob("*.*"))]
+    photos = [Image.open(path).convert("RGB") for path in sorted(folder.glob("*.*")) if path.suffix != ".ttf"]
     if not photos:
         raise SystemExit(f"{folder} holds no photographs; see docs/built-in.md")
     return photos
@@ -33,15 +37,21 @@ def _reduced(random: Generator, image: Image.Image) -> Image.Image:
     return image.resize((image.width // FINE, image.height // FINE), ways[random.integers(3)])
 
 
-def text(random: Generator, side: int) -> Image.Image:
+def text(
+    random: Generator, side: int, faces: Sequence[Path] = (), sizes: tuple[float, float] = (14, 70)
+) -> Image.Image:
+    """Lines of random letters, in Aileron (CC0), which Pillow carries, or in one of the `faces`."""
     paper = (255, 255, 255) if random.random() < 0.4 else colour(random)
     image = Image.new("RGB", (side, side), paper)
     draw, top = ImageDraw.Draw(image), -random.integers(10)
     while top < side:
-        size = int(np.exp(random.uniform(np.log(14), np.log(70))))
+        size = int(np.exp(random.uniform(*np.log(sizes))))
         ink = colour(random) if random.random() < 0.5 else (0,) * 3 if sum(paper) > 380 else (255,) * 3
         line, weight = "".join(random.choice(LETTERS, 3 * side // size)), random.choice([0, size / 30])
-        draw.text((-random.uniform(0, size), top), line, ink, font(size), stroke_width=weight)
+        face = random.choice([None, None, *faces]) if faces else None
+        draw.text(
+            (-random.uniform(0, size), top), line, ink, font(face, size), stroke_width=0 if face else weight
+        )
         top += size * random.uniform(1, 1.5)
     return image
 
@@ -109,3 +119,22 @@ def crop(random: Generator, side: int, photos: list[Image.Image]) -> Image.Image
     return part.resize(
         (side, side), Image.Resampling.LANCZOS if random.random() < 0.5 else Image.Resampling.BICUBIC
     )
+
+
+def collage(random: Generator, side: int, photos: list[Image.Image]) -> Image.Image:
+    """Blots and bands, cut from photographs. Their edges are as hard as a photograph's hardest."""
+    image = crop(random, side, photos)
+    for _ in range(random.integers(1, 5)):
+        cells = np.exp(random.uniform(1, 3) + random.normal(0, 0.4, 2)).astype(int) + 2
+        waves = Image.fromarray(random.normal(size=cells).astype(np.float32))
+        waves = waves.resize((side * 3 // 2,) * 2, Image.Resampling.BICUBIC)
+        height = np.asarray(waves.rotate(random.uniform(0, 180), Image.Resampling.BILINEAR))
+        height = height[side // 4 :, side // 4 :][:side, :side]
+        inside = random.uniform(0.03, 0.4) - np.abs(height) if random.random() < 0.5 else height - 0.4
+        distance = inside / (np.hypot(*np.gradient(height)) + 1e-6)  # From the edge, in pixels.
+        mask = np.uint8(127.5 + 127.5 * np.tanh(distance / random.uniform(0.4, 1.6)))
+        layer = Image.blend(
+            crop(random, side, photos), Image.new("RGB", image.size, colour(random)), random.random() ** 0.7
+        )
+        image.paste(layer, mask=Image.fromarray(mask))
+    return image

@@ -16,7 +16,7 @@ WARM_UP, DECAY = 0.02, 0.7
 """Shares of the steps, in which the rate rises from 0 and falls back to it."""
 
 
-def options(description: str, steps: int, batch: int) -> argparse.Namespace:
+def parser(description: str, steps: int, batch: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -28,7 +28,15 @@ def options(description: str, steps: int, batch: int) -> argparse.Namespace:
     parser.add_argument(
         "--seconds", type=float, default=540, help="stop after so long; the same command goes on"
     )
+    parser.add_argument(
+        "--fit", action="store_true", help="take fewer steps, if need be, to end within --seconds"
+    )
     parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Read the options, start the clock, and set PyTorch up."""
     arguments = parser.parse_args()
     arguments.deadline = time.monotonic() + arguments.seconds
     torch._dynamo.config.recompile_limit = 32  # noqa: SLF001 (PyTorch documents it under this name.)
@@ -124,6 +132,9 @@ def train(
     step, steps, scores, started = _replayed(step), arguments.steps, [], time.monotonic()
     for number in range(first, steps):
         share = (number + 0.5) / steps
+        if arguments.fit:
+            spent = (time.monotonic() - started) / (arguments.deadline - started)
+            share = max(share, min(1, (first + spent * (steps - first)) / steps))
         optimiser.set_rate(arguments.rate * min(share / WARM_UP, 1, (1 - share) / DECAY))
         prepare(number)
         scores.append(step().clone())
@@ -137,6 +148,6 @@ def train(
             with replacing(path, durable=False) as temporary, temporary.open("wb") as file:
                 torch.save(saved | {"momenta": optimiser.momenta, "step": number + 1}, file)
         if is_late and number + 1 < steps:
-            print("out of time; the same command goes on from here")
-            return False
+            print("out of time" + ("" if arguments.fit else "; the same command goes on from here"))
+            return arguments.fit
     return True

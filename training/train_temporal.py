@@ -127,7 +127,7 @@ def judged(
 
 
 def main() -> None:
-    arguments = loop.options(__doc__, steps=4600, batch=32)
+    arguments = loop.start(loop.parser(__doc__, steps=4600, batch=32))
     with Pool() as pool:
         made = pool.map(
             partial(textures_of, arguments.photos, arguments.seed),
