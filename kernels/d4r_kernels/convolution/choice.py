@@ -25,6 +25,8 @@ _MOST_UNROLLED_TAPS = 17
 """The taps are counted along one axis."""
 _MOST_PREFETCHED_TAPS = 25
 _TALL, _SHALLOW = 9, 128
+_MOST_JOINED = 2
+"""The linear schedule waits for each joined tensor's loads in turn, so with more the streamed one wins."""
 _SOFTWARE_RESIDENT_TILES = 9
 """A software driver's compile time grows faster than the unrolled code."""
 
@@ -58,7 +60,7 @@ def candidates(convolution: Convolution, target: Target) -> Iterator[Convolution
         if units := target.matrix:
             # A deep 1×1 layer waits on memory, and only the streamed form has enough loads under way.
             is_deep = convolution.window.taps == (1, 1) and convolution.source.channels > 4 * units.k
-            if is_deep:
+            if is_deep and len(convolution.source.runs) <= _MOST_JOINED:
                 schedules += linear_candidates(convolution, target)
             schedules += _tall(convolution, target, units)
             # A pixel shuffle scatters a tile, and the subgroups then do best to store on their own.
