@@ -42,34 +42,43 @@ def as_jpeg(image: Image.Image) -> Image.Image:
 
 
 def pictures(truths: list[Path], smalls: list[Path], backend: str) -> None:
-    def halved(images: list[Image.Image], way: str) -> list[Image.Image]:
-        return [each.resize((each.width // 2, each.height // 2), Image.Resampling[way]) for each in images]
+    def reduced(images: list[Image.Image], way: str) -> list[Image.Image]:
+        return [each.resize([side // scale for side in each.size], Image.Resampling[way]) for each in images]
 
     large, small = ([Image.open(path).convert("RGB") for path in paths] for paths in (truths, smalls))
+    scale = round(large[0].width / small[0].width)
     large = [
-        each.crop((0, 0, 2 * half.width, 2 * half.height)) for each, half in zip(large, small, strict=True)
+        each.crop((0, 0, scale * part.width, scale * part.height))
+        for each, part in zip(large, small, strict=True)
     ]
     sets = {"as published": (large, small), "then JPEG at 85": (large, list(map(as_jpeg, small)))}
     sets |= {
-        way.lower(): (large, halved(large, way))
+        way.lower(): (large, reduced(large, way))
         for way in ("BOX", "BILINEAR", "HAMMING", "LANCZOS", "NEAREST")
     }
     for draw in (drawings.text, drawings.line_art):
-        drawn = [draw(np.random.default_rng([seed, 9]), 256) for seed in SEEDS]
-        sets[draw.__name__] = drawn, halved(drawn, "BICUBIC")
+        drawn = [draw(np.random.default_rng([seed, 9]), 264) for seed in SEEDS]
+        sets[draw.__name__] = drawn, reduced(drawn, "BICUBIC")
 
     def score(engine: d4r.Engine, truth: Image.Image, given: Image.Image) -> float:
         return psnr(
-            *(luma(each / 255)[2:-2, 2:-2] for each in (engine.run(np.asarray(given)), np.asarray(truth)))
+            *(
+                luma(each / 255)[scale:-scale, scale:-scale]
+                for each in (engine.run(np.asarray(given)), np.asarray(truth))
+            )
         )
 
-    with d4r.Engine(d4r.load("picture"), backend) as ours, d4r.Engine(d4r.load("bicubic"), backend) as plain:
+    ours, plain = (
+        d4r.Engine(d4r.load(name), backend, scale=scale)
+        for name in ("picture", f"bicubic-x{scale}".removesuffix("-x2"))
+    )
+    with ours, plain:
         for name, pairs in sets.items():
             mine, theirs = (
                 np.mean([score(each, *pair) for pair in zip(*pairs, strict=True)]) for each in (ours, plain)
             )
             report(name, mine, "dB", note=f"bicubic {theirs:.2f}")
-    with d4r.Engine(d4r.load("picture"), "cpu") as engine:
+    with d4r.Engine(d4r.load("picture"), "cpu", scale=scale) as engine:
         frame, started = np.asarray(large[0].resize((1920, 1080))), time.perf_counter()
         engine.run(frame)
         report("1920×1080 on cpu", time.perf_counter() - started, "s", 10)
@@ -173,7 +182,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--pictures", type=Path, help="a folder of originals")
-    parser.add_argument("--small", type=Path, help="the same at half the size, in the same order")
+    parser.add_argument("--small", type=Path, help="the same, two to four times smaller, in the same order")
     parser.add_argument("--temporal", action="store_true")
     parser.add_argument("--long", action="store_true", help="still scenes, cuts and 1,000 frames")
     parser.add_argument("--backend", default="auto")

@@ -85,7 +85,7 @@ def headline(path: str, frames: int) -> None:
 def built_in(frames: int) -> None:
     with d4r.Engine(d4r.load("picture"), "vulkan") as engine:
         timing = measure(engine, *FULL_HD, frames)
-    report("picture, GPU time", gpu := timing.gpu_milliseconds, "ms")
+    report("picture, GPU time", gpu := timing.gpu_milliseconds, "ms", 2)
     report("picture, run", timing.host_milliseconds, "ms", round(gpu + 1.8, 2))
     report("picture, stream", timing.stream_milliseconds, "ms", round(gpu + 0.3, 2))
     with d4r.Engine(d4r.load("temporal"), "vulkan") as engine:

@@ -20,6 +20,13 @@ from helpers import ROOT, d4r_command
 from recorder import assert_same_graph
 
 RENDER, OUTPUT = (64, 64), (128, 128)
+PICTURES = {2: "picture", 3: "picture-x3", 4: "picture-x4"}
+SMALL = np.random.default_rng(0).random((10, 12, 3), np.float32)
+
+
+def enlarged(model, image, backend="cpu", **options):
+    with d4r.Engine(model, backend, **options) as engine:
+        return engine.run(image)
 
 
 @pytest.fixture
@@ -31,26 +38,71 @@ def temporal():
 def test_they_are_small_and_licensed():
     paths = list((ROOT / "core/d4r/built_in").glob("*.d4r"))
     assert sum(path.stat().st_size for path in paths) < 4e6
-    assert [d4r.load(path).licence for path in paths] == ["CC-BY-4.0"] * 2
-    assert (d4r.load().name, d4r.load().safe_precision) == ("picture", "f16")
+    assert [d4r.load(path).licence for path in paths] == ["CC-BY-4.0"] * len(paths)
+    assert d4r.load().name == "picture"
+    assert {d4r.load(name).safe_precision for name in PICTURES.values()} == {"f16"}
 
 
+@pytest.mark.parametrize("scale", PICTURES)
 @pytest.mark.parametrize("way", ["BICUBIC", "BOX", "BILINEAR", "LANCZOS", "JPEG"])
-def test_the_picture_upscaler_beats_bicubic(way):
-    cat = Image.open(ROOT / "examples/chelsea.png").convert("RGB").crop((120, 60, 248, 188))
-    for truth in (cat, drawings.text(np.random.default_rng(1), 128)):
-        small = truth.resize((64, 64), Image.Resampling[way.replace("JPEG", "BICUBIC")])
+def test_the_picture_upscaler_beats_bicubic(way, scale):
+    cat = Image.open(ROOT / "examples/chelsea.png").convert("RGB").crop((120, 60, 252, 192))
+    for truth in (cat, drawings.text(np.random.default_rng(1), 132)):
+        small = truth.resize((132 // scale,) * 2, Image.Resampling[way.replace("JPEG", "BICUBIC")])
         small = np.asarray(quality.as_jpeg(small) if way == "JPEG" else small)
-        ours, plain = (d4r.Engine(d4r.load(name), "cpu").run(small) for name in ("picture", "bicubic"))
+        ours, plain = (enlarged(d4r.load(name), small, scale=scale) for name in ("picture", "bicubic"))
         assert psnr(ours, np.asarray(truth)) > psnr(plain, np.asarray(truth))
 
 
-def test_flat_colours_stay_as_they_are():
-    """But for the rim, as its card says."""
-    with d4r.Engine(d4r.load(), "cpu") as engine:
-        for colour in np.ndindex(3, 3, 3):
-            flat = np.full((20, 20, 3), np.multiply(colour, 127.5), np.uint8)
-            assert np.abs(engine.run(flat)[4:-4, 4:-4] - flat[0, 0].astype(int)).max() <= 1
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "cpu") for name in PICTURES.values()),
+        ("picture", "vulkan"),
+        *(pytest.param(name, "wgpu", marks=pytest.mark.full) for name in PICTURES.values()),
+    ],
+)
+def test_flat_colours_come_back_exactly_to_the_border(name, backend):
+    with d4r.Engine(d4r.load(name), backend) as engine:
+        for colour in (*np.random.default_rng(0).integers(256, size=(12, 3)), 0, 255):
+            assert (engine.run(np.full((5, 7, 3), colour, np.uint8)) == colour).all()
+
+
+@pytest.mark.parametrize("name", PICTURES.values())
+def test_brightness_and_tint_pass_through(name):
+    model, tint = d4r.load(name), np.float32([0.5, 2, -1])
+    plain = enlarged(model, SMALL)
+    np.testing.assert_allclose(enlarged(model, SMALL * 1000) / 1000, plain, atol=1e-4)
+    np.testing.assert_allclose(enlarged(model, SMALL + tint) - tint, plain, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "scales"),
+    [
+        ({"scale": 3}, [3]),
+        ({"scale": 4}, [4]),
+        ({"output_size": (36, None)}, [3]),
+        ({"scale": 6}, [3, 2]),
+        ({"scale": 8}, [4, 2]),
+        ({"scale": 2.4}, [2]),
+        ({"scale": 2.5}, [3]),
+        ({"scale": 3.5}, [4]),
+    ],
+)
+def test_the_size_picks_the_native_scales(options, scales):
+    """A package of the same network has no others to pick."""
+    series = d4r.load([ROOT / f"core/d4r/built_in/{PICTURES[each]}.d4r" for each in scales], fx="(invert)")
+    picked, expected = (
+        enlarged(each, SMALL, **options) for each in (d4r.load("picture", fx="(invert)"), series)
+    )
+    np.testing.assert_allclose(picked, expected, atol=1e-5)
+
+
+def test_a_changed_network_has_no_stand_ins():
+    model = d4r.load("picture", residual="nearest")
+    np.testing.assert_allclose(
+        enlarged(model, SMALL, scale=4), enlarged(model, enlarged(model, SMALL)), atol=1e-4
+    )
 
 
 def test_the_temporal_upscaler_beats_the_plain_ones_on_another_renderer(temporal):

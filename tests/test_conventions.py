@@ -17,7 +17,17 @@ from d4r.testing.graphs import Sketch
 from d4r.tools.probes import natural_picture
 from helpers import d4r_command
 
-PICTURE, IMAGE = d4r.load("picture"), natural_picture(3, 20, 12)
+IMAGE = natural_picture(3, 20, 12)
+
+
+def upscaler():
+    """The built-in one suits any range. This one is blind in the dark, so its range matters."""
+    net = Sketch(3)
+    Section.of(d4r.load("picture")).add_to(net, net.clip(net.input, 0.01, None))
+    return net.model()
+
+
+PICTURE = upscaler()
 
 
 def ranged(model, takes, gives):
@@ -26,7 +36,7 @@ def ranged(model, takes, gives):
 
 def residual(mode):
     net = Sketch(3)
-    whole = Section(PICTURE.graph.input, PICTURE.graph.nodes[1:], 2).add_to(net, net.input)
+    whole = Section.of(PICTURE).add_to(net, net.input)
     net.apply("sub", whole, net.add(Resize(2, mode), net.input))
     return net.model()
 

@@ -175,6 +175,7 @@ def test_the_probes_flag_a_network_that_is_touchy_in_f16(shared, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("vulkan", marks=pytest.mark.full)])
-def test_the_built_in_upscaler_on_set5(shared, backend):
-    with d4r.Engine(d4r.load(), backend) as engine:
-        assert np.mean(set5_scores(shared, engine)) >= 37.0
+@pytest.mark.parametrize(("name", "least"), [("picture", 37.6), ("picture-x4", 31.5)])
+def test_the_built_in_upscaler_on_set5(shared, backend, name, least):
+    with d4r.Engine(d4r.load(name), backend) as engine:
+        assert np.mean(set5_scores(shared, engine)) >= least

@@ -107,7 +107,7 @@ def test_only_the_upscaler_runs_again_even_in_a_package(tmp_path):
     np.testing.assert_allclose(run(model, RGB, scale=4), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("times", [2, 4])
+@pytest.mark.parametrize("times", [2, 3, 4])
 def test_the_picture_to_blend_with_may_have_the_size_of_either_pass(times):
     other = np.full((RGB.shape[0] * times, RGB.shape[1] * times, 3), 0.25, np.float32)
     result = run(d4r.load("picture", fx="(blend :amount 1)"), RGB, values={"other": other}, scale=4)
@@ -118,7 +118,7 @@ def test_the_picture_to_blend_with_may_have_the_size_of_either_pass(times):
     ("arguments", "loaded", "options"),
     [
         (("-m", "picture", "-m", "bicubic-x3"), {"source": ["picture", "bicubic-x3"]}, {}),
-        (("--fx", "(invert)", "--scale", 4), {"source": ["picture"] * 2, "fx": "(invert)"}, {}),
+        (("--fx", "(invert)", "--scale", 4), {"source": "picture-x4", "fx": "(invert)"}, {}),
         (("--fx", "(invert)", "--size", "4x"), {"fx": "(invert)"}, {"output_size": (4, None)}),
     ],
 )

@@ -91,3 +91,12 @@ def test_the_picture_network_is_packaged_as_it_was_trained(scale):
     with d4r.Engine(network.as_model(scale), "cpu") as engine:
         expected = network(*[tensor(image).transpose(0, 1)] * 2)[scale][0].permute(1, 2, 0)
         np.testing.assert_allclose(engine.run(image), expected, atol=1e-4)
+
+
+def test_training_can_go_on_from_the_shipped_weights():
+    network, image = picture_network.Upscaler(), np.random.default_rng(0).random((9, 11, 3), np.float32)
+    models = {scale: d4r.load(name) for scale, name in picture_network.NAMES.items()}
+    network.take_weights(models)
+    for scale, result in network(*[tensor(image).transpose(0, 1)] * 2).items():
+        expected = reference.evaluate(models[scale].graph, image)
+        np.testing.assert_allclose(result[0].permute(1, 2, 0), expected, atol=1e-4)

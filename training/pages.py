@@ -18,7 +18,7 @@ TILE, ACROSS = 128, 3
 SIDE = TILE * ACROSS
 """In small pixels."""
 FILTERS = {"BICUBIC": 0.62, "BOX": 0.2, "BILINEAR": 0.04, "LANCZOS": 0.1, "NEAREST": 0.04}
-JPEG_SHARE = 0.15
+JPEG_SHARE = 0.22
 LUMA = (0.299, 0.587, 0.114)
 
 photos: list[Image.Image] = []
@@ -61,11 +61,16 @@ def with_original(seed: int, scale: int, number: int) -> tuple[np.ndarray, np.nd
     # A shift keeps the tiles' seams off the small pixels' grid.
     large = np.roll(large, random.integers(scale * TILE, size=2), (0, 1))
     small = Image.fromarray(large).resize((SIDE, SIDE), Image.Resampling[_one_of(random, FILTERS)])
-    if random.random() < JPEG_SHARE:
-        file, subsampling = io.BytesIO(), int(random.choice([0, 2, 2]))
-        small.save(file, "jpeg", quality=int(random.integers(75, 97)), subsampling=subsampling)
-        small = Image.open(file)
     return np.asarray(small), large
+
+
+def as_saved(random: Generator, small: np.ndarray) -> np.ndarray:
+    """Some pages have been a JPEG, whose faults must not be sharpened."""
+    if random.random() >= JPEG_SHARE:
+        return small
+    file, subsampling = io.BytesIO(), int(random.choice([0, 2, 2]))
+    Image.fromarray(small).save(file, "jpeg", quality=int(random.integers(70, 96)), subsampling=subsampling)
+    return np.asarray(Image.open(file))
 
 
 def _one_of(random: Generator, shares: dict):

@@ -21,6 +21,7 @@ WIDTH, SHARED_LAYERS = 32, 10
 TAILS = {(2,): [WIDTH] * 3, (3, 4): [64] * 3}
 """For scales that have the same features, the widths of the layers that are theirs alone."""
 OUTPUT_GAIN = 1 / 8
+NAMES = {2: "picture", 3: "picture-x3", 4: "picture-x4"}
 
 
 class Chain(nn.Module):
@@ -90,10 +91,28 @@ class Upscaler(nn.Module):
                 Conv(weight, None), net.add(Elementwise("prelu", _in_f16(slope)), x), name=f"layer{at}"
             )
         net.apply("add", net.shuffle(x, scale), net.add(Resize(scale, "bilinear"), net.input))
-        graph, name = net.build(), "picture" if scale == 2 else f"picture-x{scale}"
+        graph = net.build()
         return Model(
-            name=name, architecture="Plain", graph=graph, licence="CC-BY-4.0", f16_psnr=worst_f16_psnr(graph)
+            name=NAMES[scale],
+            architecture="Plain",
+            graph=graph,
+            licence="CC-BY-4.0",
+            f16_psnr=worst_f16_psnr(graph),
         )
+
+    @torch.no_grad()
+    def take_weights(self, models: dict[int, Model]) -> None:
+        """Undo `as_model`, given its result for each scale."""
+        for scales, tail, ends in zip(TAILS, self.tails, self.ends, strict=True):
+            for scale, end in zip(scales, ends.split(_outputs(scales)), strict=True):
+                mine = [self.first, self.first_slope]
+                for chain in (self.trunk, tail):
+                    for layer, slope in zip(chain.layers, chain.slopes, strict=True):
+                        mine += [layer.weight, slope]
+                given = [each for node in models[scale].graph.nodes for each in node.op.arrays.values()]
+                for weight, array in zip([*mine, end], given, strict=True):
+                    weight.copy_(torch.tensor(array))
+                end /= OUTPUT_GAIN
 
 
 def _outputs(scales: tuple[int, ...]) -> list[int]:

@@ -16,10 +16,8 @@ import d4r
 import loop
 import pages
 from d4r.formats import package
-from picture_network import Upscaler
+from picture_network import NAMES, Upscaler
 
-SIDE = 96
-"""Of a sample, in small pixels."""
 SHARES = {2: 5 / 8, 4: 3 / 8}
 """Of a batch. ×3 learns from the samples of ×4."""
 TAUGHT_SHARE = 0.72
@@ -28,6 +26,7 @@ TAUGHT_SHARE = 0.72
 def make_pages(arguments: argparse.Namespace) -> dict[int, tuple[Tensor, Tensor]]:
     """Return the small and the large pages for each scale, on the device, in 8 bits."""
     count, taught, made = arguments.pages, round(arguments.pages * TAUGHT_SHARE), {}
+    random = np.random.default_rng(arguments.seed)
     with Pool(initializer=pages.read_sources, initargs=[arguments.photos]) as pool:
         untaught = pool.map(partial(pages.for_a_teacher, arguments.seed), range(taught), 8)
         for scale, teacher in zip(SHARES, arguments.teachers, strict=True):
@@ -38,15 +37,16 @@ def make_pages(arguments: argparse.Namespace) -> dict[int, tuple[Tensor, Tensor]
             )
             with d4r.Engine(d4r.load(teacher)) as engine:
                 for at in range(count):
-                    pair = (untaught[at], engine.run(untaught[at])) if at < taught else next(pairs)
+                    small, large = (untaught[at], engine.run(untaught[at])) if at < taught else next(pairs)
+                    pair = pages.as_saved(random, small), large
                     smalls[at], larges[at] = (torch.from_numpy(each.copy()) for each in pair)
     return made
 
 
-def cut(stack: Tensor, picks: Tensor) -> Tensor:
+def cut(stack: Tensor, picks: Tensor, side: int) -> Tensor:
     """Each pick is a page's number, a top and a left in small pixels, and whether to flip each axis."""
     scale = stack.shape[1] // pages.SIDE
-    steps = torch.arange(scale * SIDE, device=picks.device)
+    steps = torch.arange(scale * side, device=picks.device)
     rows, columns = (
         scale * picks[:, 1:3, None] + torch.where(picks[:, 3:, None] > 0, steps.flip(0), steps)
     ).unbind(1)
@@ -71,34 +71,38 @@ def judge_all(network: Upscaler, to_thirds: Tensor, *samples: Tensor) -> tuple[T
 
 
 def main() -> None:
-    parser = loop.parser(__doc__, steps=140_000, batch=32)
+    parser = loop.parser(__doc__, steps=105_000, batch=32)
     parser.add_argument("--teachers", nargs=2, required=True, metavar=("X2_MODEL", "X4_MODEL"))
     parser.add_argument("--pages", type=int, default=2000, help="how many; each takes 10 MB on the device")
+    parser.add_argument("--side", type=int, default=96, help="of a sample, in small pixels")
+    parser.add_argument("--go-on", action="store_true", help="start from the weights that d4r ships")
     arguments = loop.start(parser)
-    made = make_pages(arguments)
-    network = Upscaler().to(loop.DEVICE, memory_format=torch.channels_last)
+    made, side, network = make_pages(arguments), arguments.side, Upscaler()
+    if arguments.go_on:
+        network.take_weights({each.scale: each for each in map(d4r.load, NAMES.values())})
+    network.to(loop.DEVICE, memory_format=torch.channels_last)
     optimiser = loop.Optimiser(network, network.matrices(), (0.0016, 0.0008), decay=0.02)
-    limits = (arguments.pages, *[pages.SIDE - SIDE + 1] * 2, 2, 2)
+    limits = (arguments.pages, *[pages.SIDE - side + 1] * 2, 2, 2)
     order = torch.stack([torch.randint(each, (arguments.steps + 1, arguments.batch)) for each in limits], 2)
     order[..., 3:] *= order[..., :1] < round(arguments.pages * TAUGHT_SHARE)  # Text is not mirrored.
     order = order.to(loop.DEVICE)
     picks, judge, split = order[0].clone(), loop.compiled(judge_all), round(SHARES[2] * arguments.batch)
-    reduction = Image.fromarray(np.eye(4 * SIDE, dtype=np.float32)).resize(
-        (4 * SIDE, 3 * SIDE), Image.Resampling.LANCZOS
+    reduction = Image.fromarray(np.eye(4 * side, dtype=np.float32)).resize(
+        (4 * side, 3 * side), Image.Resampling.LANCZOS
     )
     to_thirds = torch.tensor(np.asarray(reduction), device=loop.DEVICE)
     gain = 16384  # It keeps small gradients within f16's range. Neither optimiser depends on their scale.
 
     def step() -> Tensor:
-        samples = [cut(each, picks[:split]) for each in made[2]] + [
-            cut(each, picks[split:]) for each in made[4]
+        samples = [cut(each, picks[:split], side) for each in made[2]] + [
+            cut(each, picks[split:], side) for each in made[4]
         ]
         loss, psnr = judge(network, to_thirds, *samples)
         optimiser.step(loss * gain, 0.2 * gain)
         return psnr
 
     if loop.train(arguments, optimiser, lambda number: picks.copy_(order[number]), step):
-        for model in map(network.as_model, (2, 3, 4)):
+        for model in map(network.as_model, NAMES):
             package.write(model, arguments.package.with_stem(model.name))
 
 

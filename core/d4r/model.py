@@ -1,6 +1,6 @@
 """A network together with what is known about it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,6 +46,8 @@ class Model:
     """These were found or given at load, and are part of the graph already."""
     is_on_demand: bool = False
     """If this is set, its network is left out for a result that is no larger than the picture."""
+    other_scales: Mapping[int, Callable[[], "Model"]] = field(default_factory=dict, repr=False)
+    """These load networks that stand in for its last upscaler at other scales. Packages do not keep them."""
 
     def __post_init__(self) -> None:
         if not is_fitted(self.graph):

@@ -42,8 +42,15 @@ def _shipped(name: str) -> Model:
     return _through_plugins(Path(__file__).parents[1] / "built_in" / f"{name}.d4r")
 
 
+def _at_every_scale(name: str) -> Model:
+    others = {scale: partial(_shipped, f"{name}-x{scale}") for scale in (3, 4)}
+    return replace(_shipped(name), other_scales=others)
+
+
 _BUILT_IN: dict[str, Callable[[str], Model]] = {
-    DEFAULT_MODEL: _shipped,
+    DEFAULT_MODEL: _at_every_scale,
+    f"{DEFAULT_MODEL}-x3": _shipped,
+    f"{DEFAULT_MODEL}-x4": _shipped,
     DEFAULT_TEMPORAL_MODEL: _shipped,
     "bicubic": partial(bicubic, scale=2),
     "bicubic-x3": partial(bicubic, scale=3),

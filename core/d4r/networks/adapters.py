@@ -55,7 +55,7 @@ def with_conventions(model: Model, conventions: Conventions) -> Model:
         return net.apply("add", result, net.add(Resize(model.scale, residual), net.input))
 
     graph = _around(model.graph, model.input_channels, adapt)
-    return replace(model, graph=graph, f16_psnr=None, conventions=conventions)
+    return replace(model, graph=graph, f16_psnr=None, conventions=conventions, other_scales={})
 
 
 def is_grey(graph: Graph) -> bool:

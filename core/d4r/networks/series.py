@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -23,6 +23,10 @@ class Section(NamedTuple):
     source: str
     nodes: Sequence[Node]
     scale: int
+
+    @classmethod
+    def of(cls, model: Model) -> "Section":
+        return cls(model.graph.input, model.graph.nodes[1:], model.scale)
 
     @property
     def is_effects(self) -> bool:
@@ -100,8 +104,8 @@ def in_series(models: Sequence[Model]) -> Model:
         with error_context(f"{each.name} cannot follow {models[number - 2].name}"):
             if (given := net.channels(picture)) != each.input_channels:
                 raise InputError(f"it takes {each.input_channels} channels, and would be given {given}")
-            whole = Section(each.graph.input, each.graph.nodes[1:], each.scale)
-            picture, scale = whole.add_to(net, picture, f"model {number}/", scale), scale * each.scale
+            picture = Section.of(each).add_to(net, picture, f"model {number}/", scale)
+            scale *= each.scale
     licences = [each.licence for each in models if each.licence]
     return Model(
         name="+".join(each.name for each in models),
@@ -110,30 +114,34 @@ def in_series(models: Sequence[Model]) -> Model:
         licence=" AND ".join(dict.fromkeys(licences)) if len(licences) == len(models) else None,
         kernels={name: code for each in models for name, code in each.kernels.items()},
         value_places={name: place for each in models for name, place in each.value_places.items()},
+        other_scales=models[-1].other_scales,
     )
 
 
-def with_passes(graph: Graph, passes: int) -> Graph:
-    """Run the last network that enlarges so many times, or as often as a graph's limits allow.
+def with_passes(graph: Graph, scales: tuple[int, ...], others: Mapping[int, Callable[[], Model]]) -> Graph:
+    """Run the last network that enlarges once for each of the `scales`, as far as a graph's limits allow.
 
-    All else runs once, so that a denoiser or an effect is not doubled. Only effects may follow no pass.
+    The `others` stand in for it at scales that are not its own. All else runs once, so that a denoiser or an
+    effect is not doubled. Only effects may follow no pass.
     """
-    parts = [] if passes == 1 else sections(graph)
+    parts = sections(graph)
     upscaler = _upscaler(parts)
-    if upscaler is None:
+    if upscaler is None or scales == (upscaler.scale,):
         return graph
     net = GraphBuilder(graph.input_channels)
     picture, larger = net.input, 1.0
+    passes = [upscaler if scale == upscaler.scale else Section.of(others[scale]()) for scale in scales]
     with suppress(InputError):
         for part in parts:
             if part is not upscaler:
                 picture = part.add_to(net, picture, larger=larger)
                 continue
-            for count in range(passes):
-                picture = part.add_to(net, picture, f"pass {count + 1}/" * bool(count), part.scale**count)
-            larger = part.scale ** (passes - 1)
+            for count, each in enumerate(passes):
+                place = f"pass {count + 1}/" * bool(count)
+                picture = each.add_to(net, picture, place, math.prod(scales[:count]))
+            larger = math.prod(scales) / part.scale
         return net.build(picture)
-    return with_passes(graph, passes - 1) if passes else graph
+    return with_passes(graph, scales[:-1], others) if scales[1:] else graph
 
 
 def for_alpha(graph: Graph) -> Graph:

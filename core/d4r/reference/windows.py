@@ -1,15 +1,12 @@
 """Convolution and pooling."""
 
-import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from d4r.graph import Conv, Pool
 from d4r.graph.ops import Floats
 from d4r.graph.windows import Window
+from d4r.reference.bands import in_bands
 from d4r.reference.geometry import padded
 
 _BAND_BYTES = 4 << 20
@@ -17,7 +14,6 @@ _BAND_BYTES = 4 << 20
 _LONE_PRODUCTS, _SHORTEST_RUN = 1 << 18, 24
 """OpenBLAS keeps so few products in the calling thread. A narrow layer waits on the copying of its patches,
 so it is cut into such runs of pixels, and our threads share the copying too."""
-_THREADS = min(8, os.cpu_count() or 1)
 
 
 def _patches(op: Window, source: Floats) -> Floats:
@@ -49,23 +45,15 @@ def _multiplied(patches: Floats, weight: Floats) -> Floats:
     is_narrow = matrix.size * _SHORTEST_RUN <= _LONE_PRODUCTS
     rows = max(1, (_BAND_BYTES // 8 if is_narrow else _BAND_BYTES) // (4 * width * len(matrix)))
 
-    def multiply(tops: Iterable[int]) -> None:
-        with np.errstate(all="ignore"):
-            for top in tops:
-                lines = patches[top : top + rows].reshape(-1, len(matrix))
-                band = result[top : top + rows].reshape(-1, len(weight))
-                run = _LONE_PRODUCTS // matrix.size if is_narrow else len(lines)
-                whole = len(lines) // run * run
-                runs = band[:whole].reshape(-1, run, len(weight))
-                np.matmul(lines[:whole].reshape(-1, run, len(matrix)), matrix, out=runs)
-                np.matmul(lines[whole:], matrix, out=band[whole:])
+    def multiply(band: slice) -> None:
+        lines, sums = patches[band].reshape(-1, len(matrix)), result[band].reshape(-1, len(weight))
+        run = _LONE_PRODUCTS // matrix.size if is_narrow else len(lines)
+        whole = len(lines) // run * run
+        runs = sums[:whole].reshape(-1, run, len(weight))
+        np.matmul(lines[:whole].reshape(-1, run, len(matrix)), matrix, out=runs)
+        np.matmul(lines[whole:], matrix, out=sums[whole:])
 
-    tops = range(0, height, rows)
-    if is_narrow and len(tops) > _THREADS:
-        with ThreadPoolExecutor(_THREADS) as threads:
-            list(threads.map(multiply, (tops[first::_THREADS] for first in range(_THREADS))))
-    else:
-        multiply(tops)
+    in_bands(multiply, height, rows, threaded=is_narrow)
     return result
 
 
