@@ -9,13 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import d4r
-import picture_network
+import damage
+import drawings
 import scenes
 import twin_frame
 import twin_network
 from d4r import reference
 from d4r.metrics import psnr
 from d4r.networks.temporal import preset_of
+from pages import LUMA
+from picture_network import Upscaler
+from train_picture import RECIPES
 
 
 @pytest.fixture(autouse=True)
@@ -84,19 +88,35 @@ def test_the_twin_rounds_as_the_reference_does():
     np.testing.assert_array_equal(twin_network.fp8(torch.tensor(-values)), reference.round_fp8(-values))
 
 
-@pytest.mark.parametrize("scale", [2, 3, 4])
-def test_the_picture_network_is_packaged_as_it_was_trained(scale):
+@pytest.mark.parametrize(
+    ("recipe", "scale"), [("picture", 2), ("picture", 3), ("picture", 4), ("restore", 1)]
+)
+def test_the_picture_network_is_packaged_as_it_was_trained(recipe, scale):
     torch.manual_seed(0)
-    network, image = picture_network.Upscaler(), np.random.default_rng(0).random((9, 11, 3), np.float32)
+    network, image = Upscaler(RECIPES[recipe].design), np.random.default_rng(0).random((9, 11, 3), np.float32)
     with d4r.Engine(network.as_model(scale), "cpu") as engine:
         expected = network(*[tensor(image).transpose(0, 1)] * 2)[scale][0].permute(1, 2, 0)
         np.testing.assert_allclose(engine.run(image), expected, atol=1e-4)
 
 
 def test_training_can_go_on_from_the_shipped_weights():
-    network, image = picture_network.Upscaler(), np.random.default_rng(0).random((9, 11, 3), np.float32)
-    models = {scale: d4r.load(name) for scale, name in picture_network.NAMES.items()}
+    network, image = (
+        Upscaler(RECIPES["picture"].design),
+        np.random.default_rng(0).random((9, 11, 3), np.float32),
+    )
+    models = {scale: d4r.load(name) for scale, name in network.design.names.items()}
     network.take_weights(models)
     for scale, result in network(*[tensor(image).transpose(0, 1)] * 2).items():
         expected = reference.evaluate(models[scale].graph, image)
         np.testing.assert_allclose(result[0].permute(1, 2, 0), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("harm", [damage.blurred, damage.noisy, damage.filmed, damage.chain])
+def test_damage_neither_moves_nor_dims_a_picture(harm):
+    """A network would learn to undo either, and then spoil clean pictures."""
+    randoms = [np.random.default_rng(seed) for seed in range(24)]
+    clean = np.array([np.asarray(drawings.leaves(each, 64)) // 2 + 64 for each in randoms])
+    harmed = np.array(list(map(harm, randoms, clean)), float)
+    errors = [np.square(np.roll(harmed, (y - 1, x - 1), (1, 2)) - clean).mean() for y, x in np.ndindex(3, 3)]
+    assert np.argmin(errors) == 4 and errors[4] > 0
+    assert abs(((harmed - clean) @ LUMA).mean()) < 0.4

@@ -1,10 +1,10 @@
-"""What the picture upscaler learns from: pages of small tiles, each with its enlargement.
+"""What the picture networks learn from: pages of small tiles, each with its enlargement.
 
 The photographs are few, so most pages are enlarged by a teacher, a larger network that has seen many more.
 The others are reduced from a known original, in several ways.
 """
 
-import io
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +18,9 @@ TILE, ACROSS = 128, 3
 SIDE = TILE * ACROSS
 """In small pixels."""
 FILTERS = {"BICUBIC": 0.62, "BOX": 0.2, "BILINEAR": 0.04, "LANCZOS": 0.1, "NEAREST": 0.04}
-JPEG_SHARE = 0.22
 LUMA = (0.299, 0.587, 0.114)
+
+Damage = Callable[[Generator, np.ndarray], np.ndarray]
 
 photos: list[Image.Image] = []
 faces: list[Path] = []
@@ -29,8 +30,8 @@ def read_sources(folder: Path) -> None:
     photos[:], faces[:] = drawings.read_photos(folder), sorted(folder.glob("*.ttf"))
 
 
-def for_a_teacher(seed: int, number: int) -> np.ndarray:
-    """A small page, reduced as the teachers' own training pictures were."""
+def for_a_teacher(damage: Damage, seed: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """A small page with its damage, and without. It is reduced as the teachers' own pictures were."""
     random = np.random.default_rng([seed, 0, number])
 
     def tile() -> np.ndarray:
@@ -44,10 +45,11 @@ def for_a_teacher(seed: int, number: int) -> np.ndarray:
         large = _turned(random, _recoloured(random, _one_of(random, makers)(random, 2 * TILE)))
         return np.asarray(Image.fromarray(large).resize((TILE, TILE), Image.Resampling.BICUBIC))
 
-    return _page([tile() for _ in range(ACROSS**2)])
+    small = _page([tile() for _ in range(ACROSS**2)])
+    return damage(random, small), small
 
 
-def with_original(seed: int, scale: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+def with_original(damage: Damage, seed: int, scale: int, number: int) -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng([seed, scale, number])
     text = partial(drawings.text, faces=faces, sizes=(5.5 * scale, 30 * scale))
     crop = partial(drawings.crop, photos=[each for each in photos if min(each.size) >= scale * TILE])
@@ -61,16 +63,7 @@ def with_original(seed: int, scale: int, number: int) -> tuple[np.ndarray, np.nd
     # A shift keeps the tiles' seams off the small pixels' grid.
     large = np.roll(large, random.integers(scale * TILE, size=2), (0, 1))
     small = Image.fromarray(large).resize((SIDE, SIDE), Image.Resampling[_one_of(random, FILTERS)])
-    return np.asarray(small), large
-
-
-def as_saved(random: Generator, small: np.ndarray) -> np.ndarray:
-    """Some pages have been a JPEG, whose faults must not be sharpened."""
-    if random.random() >= JPEG_SHARE:
-        return small
-    file, subsampling = io.BytesIO(), int(random.choice([0, 2, 2]))
-    Image.fromarray(small).save(file, "jpeg", quality=int(random.integers(70, 96)), subsampling=subsampling)
-    return np.asarray(Image.open(file))
+    return damage(random, np.asarray(small)), large
 
 
 def _one_of(random: Generator, shares: dict):

@@ -1,4 +1,4 @@
-"""The network behind `picture`, `picture-x3` and `picture-x4`, and how it becomes packages.
+"""A network for single pictures, whose scales share their first layers, and how it becomes packages.
 
 It has no biases, and its only curve is PReLU, so scaling the input scales the output. Each filter of the
 first layer sums to zero over each colour, so a flat picture gives no features at all. The network predicts
@@ -6,6 +6,7 @@ what bilinear enlargement lacks.
 """
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +18,16 @@ from d4r import Model
 from d4r.engine.rounding_trials import worst_f16_psnr
 from d4r.graph import Conv, Elementwise, GraphBuilder, Resize
 
-WIDTH, SHARED_LAYERS = 32, 10
-TAILS = {(2,): [WIDTH] * 3, (3, 4): [64] * 3}
-"""For scales that have the same features, the widths of the layers that are theirs alone."""
 OUTPUT_GAIN = 1 / 8
-NAMES = {2: "picture", 3: "picture-x3", 4: "picture-x4"}
+
+
+class Design(NamedTuple):
+    names: dict[int, str]
+    """Of the packages, by scale."""
+    width: int
+    shared_layers: int
+    tails: dict[tuple[int, ...], list[int]]
+    """For scales that have the same features, the widths of the layers that are theirs alone."""
 
 
 class Chain(nn.Module):
@@ -43,14 +49,16 @@ class Chain(nn.Module):
 
 
 class Upscaler(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, design: Design) -> None:
         super().__init__()
-        self.first = nn.Parameter(torch.randn(WIDTH, 3, 3, 3) / 2)
-        self.first_slope = nn.Parameter(torch.full([WIDTH], 0.3))
-        self.trunk = Chain([WIDTH] * (SHARED_LAYERS + 1))
-        self.tails = nn.ModuleList(Chain([WIDTH, *widths]) for widths in TAILS.values())
+        self.design, width = design, design.width
+        self.first = nn.Parameter(torch.randn(width, 3, 3, 3) / 2)
+        self.first_slope = nn.Parameter(torch.full([width], 0.3))
+        self.trunk = Chain([width] * (design.shared_layers + 1))
+        self.tails = nn.ModuleList(Chain([width, *widths]) for widths in design.tails.values())
         self.ends = nn.ParameterList(
-            torch.randn(sum(_outputs(scales)), widths[-1], 3, 3) / 300 for scales, widths in TAILS.items()
+            torch.randn(sum(_outputs(scales)), widths[-1], 3, 3) / 300
+            for scales, widths in design.tails.items()
         )
 
     def matrices(self) -> list[Tensor]:
@@ -68,7 +76,9 @@ class Upscaler(nn.Module):
         with torch.autocast(loop.DEVICE, torch.float16, enabled=loop.DEVICE == "cuda"):
             shared = self.trunk(_prelu(functional.conv2d(x, first), self.first_slope))
             parts = shared.split([len(each) for each in batches])
-            for scales, tail, end, x, batch in zip(TAILS, self.tails, self.ends, parts, batches, strict=True):
+            for scales, tail, end, x, batch in zip(
+                self.design.tails, self.tails, self.ends, parts, batches, strict=True
+            ):
                 padded = functional.pad(end, (0, 0, 0, 0, 0, 0, 0, -len(end) % 8))
                 details = functional.conv2d(tail(x), padded, padding=1)[:, : len(end)].float() * OUTPUT_GAIN
                 for scale, detail in zip(scales, details.split(_outputs(scales), 1), strict=True):
@@ -79,7 +89,7 @@ class Upscaler(nn.Module):
     def as_model(self, scale: int) -> Model:
         """This is all it takes to bring a network of one's own, short of exporting it to ONNX."""
         scales, tail, ends = next(
-            each for each in zip(TAILS, self.tails, self.ends, strict=True) if scale in each[0]
+            each for each in zip(self.design.tails, self.tails, self.ends, strict=True) if scale in each[0]
         )
         weights = [_in_f16(each.weight) for each in (*self.trunk.layers, *tail.layers)]
         weights.append(_in_f16(ends.split(_outputs(scales))[scales.index(scale)] * OUTPUT_GAIN))
@@ -90,10 +100,13 @@ class Upscaler(nn.Module):
             x = net.add(
                 Conv(weight, None), net.add(Elementwise("prelu", _in_f16(slope)), x), name=f"layer{at}"
             )
-        net.apply("add", net.shuffle(x, scale), net.add(Resize(scale, "bilinear"), net.input))
+        if scale > 1:
+            net.apply("add", net.shuffle(x, scale), net.add(Resize(scale, "bilinear"), net.input))
+        else:
+            net.apply("add", x, net.input)
         graph = net.build()
         return Model(
-            name=NAMES[scale],
+            name=self.design.names[scale],
             architecture="Plain",
             graph=graph,
             licence="CC-BY-4.0",
@@ -103,7 +116,7 @@ class Upscaler(nn.Module):
     @torch.no_grad()
     def take_weights(self, models: dict[int, Model]) -> None:
         """Undo `as_model`, given its result for each scale."""
-        for scales, tail, ends in zip(TAILS, self.tails, self.ends, strict=True):
+        for scales, tail, ends in zip(self.design.tails, self.tails, self.ends, strict=True):
             for scale, end in zip(scales, ends.split(_outputs(scales)), strict=True):
                 mine = [self.first, self.first_slope]
                 for chain in (self.trunk, tail):

@@ -1,0 +1,98 @@
+"""What happens to pictures before anyone enlarges them. Each function takes and gives 8-bit RGB."""
+
+import io
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation
+from numpy.random import Generator
+from PIL import Image
+
+JPEG_SHARE = 0.22
+CLEAN_SHARE = 0.14
+CODECS = {
+    "libx264": (0.55, 18, 38),
+    "libx265": (0.1, 20, 38),
+    "libvpx-vp9": (0.1, 25, 55),
+    "mpeg2video": (0.15, 3, 14),
+    "mpeg4": (0.1, 3, 14),
+}
+"""Each has its share, and its finest and coarsest quality."""
+LONGEST_CLIP, FASTEST_PAN = 6, 3
+"""In frames; and in pixels a frame."""
+_CAREFUL = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+"""FFmpeg's quick conversions darken a picture by a code or two, which a network would learn to undo."""
+
+
+def slight(random: Generator, pixels: np.ndarray) -> np.ndarray:
+    """Some pictures have been a good JPEG, whose faults must not be sharpened."""
+    return saved(random, pixels, "jpeg", 70, 96) if random.random() < JPEG_SHARE else pixels
+
+
+def chain(random: Generator, pixels: np.ndarray) -> np.ndarray:
+    """A lens, a sensor, and one or two compressions, each of which may be left out."""
+    if random.random() < CLEAN_SHARE:
+        return pixels
+    if random.random() < 0.3:
+        pixels = blurred(random, pixels)
+    if random.random() < 0.3:
+        pixels = noisy(random, pixels)
+    for _ in range(random.choice(3, p=[0.12, 0.73, 0.15])):
+        kind = random.choice(["jpeg", "webp", "video"], p=[0.56, 0.06, 0.38])
+        pixels = filmed(random, pixels) if kind == "video" else saved(random, pixels, kind, 20, 96)
+    return pixels
+
+
+def blurred(random: Generator, pixels: np.ndarray) -> np.ndarray:
+    """By a Gaussian that may be oblong, at any angle."""
+    down, across = np.fft.fftfreq(len(pixels))[:, None], np.fft.rfftfreq(pixels.shape[1])
+    turned = (across + 1j * down) * np.exp(1j * random.uniform(0, np.pi))
+    long, short = random.uniform(0.3, 1.3) * np.array([1, min(1, random.uniform(0.3, 1.6))])
+    response = np.exp(-2 * np.pi**2 * ((long * turned.real) ** 2 + (short * turned.imag) ** 2))
+    spectrum = np.fft.rfft2(pixels, axes=(0, 1)) * response[..., None]
+    return _codes(np.fft.irfft2(spectrum, pixels.shape[:2], axes=(0, 1)))
+
+
+def noisy(random: Generator, pixels: np.ndarray) -> np.ndarray:
+    """Grey or coloured, fine or clumped as demosaicing leaves it, and perhaps growing with the light."""
+    noise = random.normal(size=(*pixels.shape[:2], 4))
+    noise = noise[..., :3] * random.random() + noise[..., 3:] * random.random() ** 2
+    clumping = random.choice([0, random.uniform(0, 0.5)])
+    for axis in (0, 1):
+        noise = noise + clumping * (np.roll(noise, 1, axis) + np.roll(noise, -1, axis))
+    level = np.exp(random.uniform(np.log(1.5), np.log(18))) * (pixels / 128 + 0.1) ** random.choice([0, 0.5])
+    return _codes(pixels + level * noise / noise.std())
+
+
+def saved(random: Generator, pixels: np.ndarray, kind: str, worst: int, best: int) -> np.ndarray:
+    file, subsampling = io.BytesIO(), int(random.choice([0, 2, 2]))
+    Image.fromarray(pixels).save(
+        file, kind, quality=int(random.integers(worst, best)), subsampling=subsampling
+    )
+    return np.asarray(Image.open(file))
+
+
+def filmed(random: Generator, pixels: np.ndarray) -> np.ndarray:
+    """As a frame of a short pan, so that key frames and predicted ones both occur."""
+    codec = list(CODECS)[random.choice(len(CODECS), p=[each[0] for each in CODECS.values()])]
+    level, count = str(random.integers(*CODECS[codec][1:])), int(random.integers(1, LONGEST_CLIP + 1))
+    options = {
+        "libx264": {"crf": level, "preset": "veryfast"},
+        "libx265": {"crf": level, "preset": "veryfast", "x265-params": "log-level=none:pools=none"},
+        "libvpx-vp9": {"crf": level, "b": "0", "cpu-used": "5"},
+    }.get(codec, {"qmin": level, "qmax": level})
+    wanted, pan = random.integers(count), random.integers(-FASTEST_PAN, FASTEST_PAN + 1, 2)
+    with av.open(file := io.BytesIO(), "w", "matroska") as clip:
+        track = clip.add_stream(codec, 25, options | {"threads": "1"})
+        track.height, track.width = pixels.shape[:2]
+        for number in range(count):
+            frame = av.VideoFrame.from_ndarray(np.roll(pixels, pan * (number - wanted), (0, 1)), "rgb24")
+            clip.mux(track.encode(frame.reformat(format="yuv420p", interpolation=_CAREFUL)))
+        clip.mux(track.encode())
+    file.seek(0)
+    with av.open(file) as clip:
+        return list(clip.decode(video=0))[wanted].to_ndarray(format="rgb24", interpolation=_CAREFUL)
+
+
+def _codes(values: np.ndarray) -> np.ndarray:
+    return np.uint8(np.rint(values).clip(0, 255))
