@@ -23,6 +23,8 @@ os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
 os.environ["VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT"] = "false"
 # The tests' pictures are so small that lavapipe's time goes into compiling, not running.
 os.environ["GALLIVM_PERF"] = "nopt"
+# Workers fill the cores already, and OpenMP's threads spin while they wait for one.
+os.environ["OMP_NUM_THREADS"] = "1"
 # Many tests start the command, and compiling its source anew would double their time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -59,23 +59,36 @@ def test_the_truth_of_a_still_scene_is_the_mean_of_its_jittered_samples():
     assert not frames[3]["motion"].any()
 
 
-@pytest.mark.parametrize("output", [(128, 192), (96, 144)])
-def test_the_twin_gives_the_runtimes_frames(output):
-    model, render = d4r.load("temporal"), (64, 96)
+@pytest.mark.parametrize(
+    ("output", "is_hdr", "has_fine_motion"),
+    [
+        ((128, 192), True, False),
+        ((96, 144), False, True),
+        pytest.param((96, 144), True, False, marks=pytest.mark.full),
+        pytest.param((64, 96), False, False, marks=pytest.mark.full),
+        pytest.param((96, 144), True, True, marks=pytest.mark.full),
+    ],
+)
+def test_the_twin_gives_the_runtimes_frames(output, is_hdr, has_fine_motion):
+    model, render = d4r.load("temporal", ldr=not is_hdr), (64, 96)
     preset, large = preset_of(model), tuple(3 * each // 2 for each in output)
     weights, state = twin_network.weights_of(preset), twin_frame.blank_state(1, render, large)
+    films = zip(scenes.film(5, render, output), scenes.film(5, output, output), strict=True)
     with d4r.Engine(model, "cpu", output_size=output) as engine:
-        for number, each in enumerate(islice(scenes.film(5, render, output), 4)):
+        for number, (each, fine) in enumerate(islice(films, 4)):
             each["jitter"] = np.multiply(each["jitter"], 0.97) + 0.004  # Off the ties at texels' edges.
-            expected = engine.run(**each)
-            exposure = engine.save_state().tensors["previous_exposure"].item()
+            each["color"] /= 1 if is_hdr else 1 + each["color"]
+            expected = engine.run(
+                **each | ({"motion": fine["motion"], "depth": None} if has_fine_motion else {})
+            )
+            exposure = engine.save_state().tensors["previous_exposure"].item() if is_hdr else 1
             noise = tensor(np.tile(preset.dither[number] // 512, (6, 4)))
             each["depth"] = each["depth"] * (-1 if preset.swaps_near_and_far else 1)  # The twin never swaps.
             images = (tensor(each[name]) for name in ("color", "motion", "depth"))
             rest = (pair([exposure]), torch.tensor(number == 0), noise, pair(large), pair([96])[0])
-            result, state = twin_frame.run(
-                weights, twin_frame.Frame(*images, pair(each["jitter"]), *rest), state, number % 2
-            )
+            kinds = (torch.tensor(is_hdr), tensor(fine["motion"]), torch.tensor(has_fine_motion))
+            frame = twin_frame.Frame(*images, pair(each["jitter"]), *rest, *kinds)
+            result, state = twin_frame.run(weights, frame, state, number % 2)
             ours, theirs = (
                 light / (1 + light) for light in (result.numpy(), tensor(expected * exposure).numpy())
             )

@@ -29,6 +29,11 @@ TRUTH_SAMPLES = 16
 TEXTURE_BATCHES, TEXTURES_A_BATCH = 64, 8
 CUT_CHANCE, RESET_SHARE = 0.11, 0.4
 """At each step; and of the cuts, those that the renderer announces."""
+RATIOS = {2: 0.38, 1: 0.1}
+"""The shares of these. The other films take any ratio from 1 to 3."""
+HDR_SHARE, FINE_MOTION_SHARE = 0.7, 0.25
+LASTING = ("output", "height", "is_hdr")
+"""These change only at a reset."""
 
 
 def textures_of(folder, seed: int, number: int) -> np.ndarray:
@@ -45,9 +50,8 @@ class Films:
 
     def _fresh(self, random: np.random.Generator) -> dict[str, np.ndarray]:
         batch = self._batch
-        ratio = np.where(
-            random.random(batch) < 0.45, 2, np.exp(random.uniform(np.log(1.5), np.log(3), batch))
-        )
+        ratio = random.choice([*RATIOS, 0], batch, p=[*RATIOS.values(), 1 - sum(RATIOS.values())])
+        ratio = np.where(ratio, ratio, 3 ** random.random(batch))
         return {
             "table": scenes.draw_scenes(random, batch, self._textures, 1.5 * OUTPUT),
             "time": np.zeros(batch),
@@ -57,6 +61,8 @@ class Films:
             "signs": random.choice([-1, 1], (2, batch)),
             "height": np.exp(random.uniform(np.log(64), np.log(1080), batch)),
             "exposure": np.exp(random.normal(0, 0.45, batch)),
+            "is_hdr": random.random(batch) < HDR_SHARE,
+            "has_fine_motion": random.random(batch) < FINE_MOTION_SHARE,
             "grain": (random.random(batch) < 0.08) * random.uniform(0, 0.15, batch),
         }
 
@@ -65,9 +71,7 @@ class Films:
         is_cut = (random.random(self._batch) < CUT_CHANCE) | is_new
         resets = is_cut & ((random.random(self._batch) < RESET_SHARE) | is_new)
         for name, values in fresh.items():
-            changes = (
-                is_cut[:, None] if name == "table" else resets if name in ("output", "height") else is_cut
-            )
+            changes = is_cut[:, None] if name == "table" else resets if name in LASTING else is_cut
             self._now[name] = np.where(changes, values, self._now.get(name, values))
         now = dict(self._now)
         self._now["time"] = now["time"] + FRAMES
@@ -100,27 +104,41 @@ def shoot(table: Tensor, textures: Tensor, time: Tensor, jitter: Tensor, output:
     )[:, :, 0]
 
 
+def _displayed(light: Tensor) -> Tensor:
+    return (light / (1 + light) + 0.004) ** (1 / 2.2)
+
+
+def _given(light: Tensor, bias: Tensor, is_hdr: Tensor) -> Tensor:
+    """A renderer that works in LDR maps each sample's tones before it is filtered."""
+    return torch.where(is_hdr, light, _displayed(light * bias))
+
+
 @loop.compiled
-def supersample(table: Tensor, textures: Tensor, time: Tensor, offsets: Tensor) -> Tensor:
+def supersample(
+    table: Tensor, textures: Tensor, time: Tensor, offsets: Tensor, bias: Tensor, is_hdr: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The truth, and the motion at its size."""
     pixels = torch.arange(OUTPUT, device=table.device) + 0.5 - OUTPUT / 2
-    return torch.stack(
-        scenes.colour_at(torch, table, textures, time, pixels + offsets[0], pixels[:, None] + offsets[1])
-    )
+    light = scenes.colour_at(torch, table, textures, time, pixels + offsets[0], pixels[:, None] + offsets[1])
+    *motion, _ = scenes.guides_at(torch, table, time, pixels, pixels[:, None])
+    return _given(torch.stack(light), bias[:, None], is_hdr[:, None]).mean(2), torch.stack(motion)[:, :, 0]
 
 
-def _tones(light: Tensor) -> Tensor:
+def _tones(colour: Tensor, is_hdr: Tensor) -> Tensor:
     """As a display would show it, and with more weight on the highlights."""
-    return torch.cat([(light / (1 + light) + 0.004) ** (1 / 2.2), light / (1 + 0.5 * light)])
+    return torch.cat(
+        [torch.where(is_hdr, each, colour) for each in (_displayed(colour), colour / (1 + 0.5 * colour))]
+    )
 
 
 @loop.compiled
 def judged(
-    result: Tensor, truth: Tensor, last_error: Tensor, output: Tensor, calm: Tensor
+    result: Tensor, truth: Tensor, last_error: Tensor, output: Tensor, calm: Tensor, is_hdr: Tensor
 ) -> tuple[Tensor, ...]:
     """The loss, the PSNR and the errors. `calm` is the weight of flicker."""
     pixels = torch.arange(OUTPUT, device=result.device)
     counts = (pixels < output - 2) & (pixels[:, None] < output - 2)
-    error = (_tones(result) - _tones(truth)) * counts
+    error = (_tones(result, is_hdr) - _tones(truth, is_hdr)) * counts
     squares, flicker = (each.square().mean((0, 2, 3)) for each in (error, error - last_error))
     loss = (squares + 1e-6).sqrt().mean() + 0.7 * error.abs().mean() + (calm * (flicker + 1e-7).sqrt()).mean()
     return loss, -10 * (squares.detach() + 1e-6).log10().mean(), error
@@ -170,6 +188,7 @@ def main() -> None:
         output, height, bias, grain = (
             given[name].view(-1, 1, 1) for name in ("output", "height", "exposure", "grain")
         )
+        is_hdr, has_fine_motion = (given[name].view(-1, 1, 1) > 0 for name in ("is_hdr", "has_fine_motion"))
         losses, scores = [], []
         for at in range(FRAMES):
             time, jitter = (
@@ -180,17 +199,16 @@ def main() -> None:
                 each.clone()
                 for each in shoot(table, textures, time, jitter[:, :, None], output[:, None]).split([3, 2, 1])
             )
-            color = color * (1 + grain * torch.randn_like(depth)).clamp(min=0)
-            exposure = twin_frame.exposure_of(color) * bias
+            color = _given(color * (1 + grain * torch.randn_like(depth)).clamp(min=0), bias, is_hdr)
+            exposure = torch.where(is_hdr, twin_frame.exposure_of(color) * bias, 1)
+            truth, fine_motion = supersample(table, textures, time, offsets, bias, is_hdr)
             reset, noise = given["reset"][at].view(-1, 1, 1) > 0, pages[given["page"][at : at + 1]]
-            frame = Frame(
-                color, motion, depth, jitter, exposure, reset, noise, torch.stack([1.5 * output] * 2), height
-            )
+            sizes, kinds = (torch.stack([1.5 * output] * 2), height), (is_hdr, fine_motion, has_fine_motion)
+            frame = Frame(color, motion, depth, jitter, exposure, reset, noise, *sizes, *kinds)
             result, state = twin_frame.run(weights, frame, state, at % 2)
-            truth = supersample(table, textures, time, offsets).mean(2) * exposure
             is_still = motion.abs().mean((0, 2, 3)) < 0.05
             calm = torch.where(is_still, 0.6, 0.1) * (1 - given["cut"] * (at == 0))
-            loss, score, error = judged(result, truth, error, output, calm)
+            loss, score, error = judged(result, truth * exposure, error, output, calm, is_hdr)
             losses.append(loss)
             scores.append(score)
         optimiser.step(sum(losses), 1.0)

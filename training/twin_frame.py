@@ -1,7 +1,8 @@
-"""Preset M's whole recurrent HDR frame in PyTorch. docs/temporal-network.md gives the maths.
+"""Preset M's whole recurrent frame in PyTorch. docs/temporal-network.md gives the maths.
 
 Images are [channel][batch][y][x], and pairs [x or y][batch][1][1]. Each member of a batch has its own
-ratio. They share one canvas for the reconstruction, which a small one does not fill and a large one overruns.
+ratio, range and size of motion. They share one canvas for the reconstruction, which a small one does not fill
+and a large one overruns.
 """
 
 import math
@@ -18,7 +19,7 @@ from twin_network import GATES, MIX, SHAPE, fp8, octave, straight_through
 
 config.unroll_reductions_threshold = 17  # Sums over taps then fuse with what gathers them.
 
-_RANGE = 2.45
+_HDR_RANGE = 2.45
 _DOWNSAMPLE = torch.tensor([0xA94B, 0x2D96, 0x38F6, 0x35F4, 0xA8E7]).to(torch.int16).view(torch.half).tolist()
 
 
@@ -35,6 +36,11 @@ class Frame(NamedTuple):
     """The reconstruction's size."""
     height: Tensor
     """Of the whole render that this stands for a part of."""
+    is_hdr: Tensor
+    """Where it is not, the exposure must be 1."""
+    fine_motion: Tensor
+    """At the output's size and in its pixels."""
+    has_fine_motion: Tensor
 
 
 class State(NamedTuple):
@@ -66,12 +72,16 @@ def exposure_of(color: Tensor) -> Tensor:
     )
 
 
-def _compress(colour: Tensor) -> Tensor:
-    return 0.36 * torch.log10((1 + 100 * colour).clamp(min=1e-4))
+def _compress(colour: Tensor, is_hdr: Tensor) -> Tensor:
+    return torch.where(is_hdr, 0.36 * torch.log10((1 + 100 * colour).clamp(min=1e-4)), colour)
 
 
-def _expand(colour: Tensor) -> Tensor:
-    return (torch.exp(colour.clamp(1e-4, 3) * (math.log(10) / 0.36)) - 1) / 100
+def _expand(colour: Tensor, is_hdr: Tensor) -> Tensor:
+    return torch.where(is_hdr, (torch.exp(colour.clamp(1e-4, 3) * (math.log(10) / 0.36)) - 1) / 100, colour)
+
+
+def _range(is_hdr: Tensor) -> Tensor:
+    return torch.where(is_hdr, _HDR_RANGE, 1)
 
 
 def _coded(values: Tensor, largest: float) -> Tensor:
@@ -120,6 +130,12 @@ def _cubic(image: Tensor, place: Tensor, size: Tensor) -> Tensor:
     return (_texels(image, left + i, top + k, size) * weights).sum(1) / weights.sum(0)
 
 
+def _unless_fine(frame: Frame, place: Tensor, *motions: Tensor) -> list[Tensor]:
+    """Motion at the output's size replaces them all. `place` is in the reconstruction."""
+    fine = 1.5 * _texels(frame.fine_motion, *(place / 1.5), frame.large / 1.5)
+    return [torch.where(frame.has_fine_motion, fine, each) for each in motions]
+
+
 def _is_usable(place: Tensor, frame: Frame, state: State) -> Tensor:
     inside = (place >= 0) & (place <= torch.minimum(frame.large, _size(state.history)))
     return inside[0] & inside[1] & ~frame.reset
@@ -145,10 +161,12 @@ def observe(frame: Frame, state: State) -> tuple[Tensor, ...]:
     for depth, motion in zip(around[0], around[1:].unbind(1), strict=True):
         near, far = torch.where(depth > highest, motion, near), torch.where(depth < lowest, motion, far)
         lowest, highest = torch.minimum(depth, lowest), torch.maximum(depth, highest)
-    colours, scene = [_compress(frame.exposure * frame.color)], (centre - frame.jitter) * ratio
+    is_hdr, scene = frame.is_hdr, (centre - frame.jitter) * ratio
+    near, own, far = _unless_fine(frame, scene, near, own, far)
+    colours = [_compress(frame.exposure * frame.color, is_hdr)]
     for place in (scene + near, scene + own, scene + far, centre * ratio + own):
         half = _linear(state.half, place * (frame.large // 2 / frame.large), frame.large // 2)
-        history = _compress(_expand(_RANGE * half) * frame.exposure / state.exposure)
+        history = _compress(_expand(_range(is_hdr) * half, is_hdr) * frame.exposure / state.exposure, is_hdr)
         colours.append(torch.where(_is_usable(place, frame, state), history, colours[0]))
     before = (scene + near) / ratio + state.jitter
     difference = torch.hypot(*((near - _linear(state.near, before)) / ratio)) * ~frame.reset
@@ -189,7 +207,7 @@ def resample(frame: Frame, guides: Tensor, history: Tensor) -> tuple[Tensor, Ten
     dx, dy, shape = column + 0.5 - x, row + 0.5 - y, _texels(guides[6:], column, row)
     weights = torch.exp(-0.5 * (shape[0] * dx * dx + shape[1] * dy * dy) - shape[2] * dx * dy)
     total = weights.sum(0)
-    parts = (_compress(frame.exposure * frame.color), guides[:6])
+    parts = (_compress(frame.exposure * frame.color, frame.is_hdr), guides[:6])
     return total, torch.cat([(_texels(each, column, row) * weights).sum(1) for each in parts]) / total.clamp(
         min=1e-15
     )
@@ -203,9 +221,10 @@ def blend(
     centre, (compressed, mix, gates) = _centres(state.history), means.split(3)
     place = centre / (frame.large / _size(frame.color)) + frame.jitter
     near, own, far = _texels(motions[0], *place), _linear(motions[1], place), _texels(motions[2], *place)
+    (near, own, far), is_hdr = _unless_fine(frame, centre, near, own, far), frame.is_hdr
     drops_far = (mix[2] <= mix[0]) & (mix[2] <= mix[1])
     drops_near = ~drops_far & (mix[0] < mix[1])
-    fallback = _compress(state.exposure * _texels(frame.color, *place))
+    fallback = _compress(state.exposure * _texels(frame.color, *place), is_hdr)
     mixed = claims = 0
     for takes_own, share, motion in ((drops_near, mix[0], near), (drops_far, mix[2], far)):
         before = centre + torch.where(takes_own, own, motion)
@@ -215,13 +234,14 @@ def blend(
         )
         mixed, claims = mixed + claim * sample, claims + claim
     old, current = (
-        _expand(mixed / claims.clamp(min=1e-6)) * frame.exposure / state.exposure,
-        _expand(compressed),
+        _expand(mixed / claims.clamp(min=1e-6), is_hdr) * frame.exposure / state.exposure,
+        _expand(compressed, is_hdr),
     )
     trust = (M_CONSTANTS.gate_gain * total * gates[0]).clamp(0, 1)
     keep, show = (torch.lerp(old, current, gate + trust * (1 - gate)) for gate in gates[1:])
-    half = _compress(torch.nn.functional.avg_pool2d(keep.detach(), 2)) / _RANGE
-    return _compress(show).clamp(0, _RANGE), _compress(keep), _coded(half.clamp(0, 1), 1023)
+    half = _compress(torch.nn.functional.avg_pool2d(keep.detach(), 2), is_hdr) / _range(is_hdr)
+    shown = torch.minimum(_compress(show, is_hdr).clamp(min=0), _range(is_hdr))
+    return shown, _compress(keep, is_hdr), _coded(half.clamp(0, 1), 1023)
 
 
 def _narrowed(image: Tensor) -> Tensor:
@@ -238,9 +258,9 @@ def _narrowed(image: Tensor) -> Tensor:
 
 
 @loop.compiled
-def downsample(shown: Tensor) -> Tensor:
+def downsample(shown: Tensor, is_hdr: Tensor) -> Tensor:
     """As exposed linear light."""
-    return _expand(_narrowed(_narrowed(shown).mT).mT)
+    return _expand(_narrowed(_narrowed(shown).mT).mT, is_hdr)
 
 
 def run(weights: dict, frame: Frame, state: State, parity: int) -> tuple[Tensor, State]:
@@ -250,4 +270,6 @@ def run(weights: dict, frame: Frame, state: State, parity: int) -> tuple[Tensor,
     feature, guides = heads(twin_network.forward(weights, given, parity), old)
     total, means = resample(frame, guides, state.history.detach())
     shown, history, half = blend(frame, state._replace(feature=state.near), motions, total, means)
-    return downsample(shown), State(history, half, motions[0].clone(), feature, frame.exposure, frame.jitter)
+    return downsample(shown, frame.is_hdr), State(
+        history, half, motions[0].clone(), feature, frame.exposure, frame.jitter
+    )
