@@ -1,10 +1,11 @@
 """`d4r verify`."""
 
+import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
@@ -22,6 +23,10 @@ from d4r.reference import to_unit
 from d4r.tools.probes import companions, natural_picture, rendered_frame
 from d4r.tools.verify import Expected, Verdict, judge
 from d4r.tools.verify_temporal import judge_temporal
+
+if TYPE_CHECKING:
+    from d4r.media.sequence import Sequence
+    from d4r.tools.motion.check import Findings
 
 _COLUMNS = ("backend", "device", "precision", "largest error", "PSNR", "probes", "ms", "result")
 
@@ -46,7 +51,11 @@ def verify(
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Run a model on every device and hold each to the reference. Exits with 1 if any differs."""
+    """Run a model on every device and hold each to the reference. Exits with 1 if any differs.
+
+    It also checks the motion and jitter of a frames.json, and exits with 1 if either is wrong.
+    With --backend cpu it does only that.
+    """
     from d4r.media.pictures import writable_format, write_difference
 
     model = load(model_name, fx=fx)
@@ -57,14 +66,25 @@ def verify(
         check_destination(difference, overwrite=overwrite, sources=inputs)
         writable_format(difference.suffix, name=difference)
     choices = every_match(backend, device)
-    if not choices:
+    report: dict[str, Any] = {"model": model.name, "devices": []}
+    sequence, is_input_wrong = None, False
+    if model.is_temporal and source:
+        from d4r.media.sequence import read_sequence
+        from d4r.tools.motion.check import check_sequence
+
+        sequence = read_sequence(source, frame_rules(model.graph), any_jitter=True)
+        findings = check_sequence(sequence)
+        report["frames"] = asdict(findings)
+        is_input_wrong = "wrong" in (findings.motion.result, findings.jitter.result)
+        _print_findings(findings, source, with_table=not as_json)
+    if not choices and not (sequence and backend == "cpu"):
         raise InputError(
             f"there is no device to hold against the cpu backend, which is the reference; {DRIVER_ADVICE}"
         )
     options: dict[str, Any] = {"matrix_units": matrix_units, "prebuilt": prebuilt, "exact": exact}
     judging: Callable[[Engine], Verdict]
     if model.is_temporal:
-        frames, options["output_size"] = _frames(source, frame_rules(model.graph))
+        frames, options["output_size"] = _frames(sequence, frame_rules(model.graph))
         named = companions(model.graph, 0, 0)
         judging = partial(judge_temporal, frames=[each | named for each in frames])
     else:
@@ -79,8 +99,8 @@ def verify(
             outcomes.append(error)
     rows = [_describe(choice, precision, outcome) for choice, outcome in zip(choices, outcomes, strict=True)]
     if as_json:
-        common.print_json({"model": model.name, "devices": rows})
-    else:
+        common.print_json(report | {"devices": rows})
+    elif rows:
         common.print_table(_COLUMNS, map(_cells, rows))
     for row in rows:
         if advice := _advice(row):
@@ -90,19 +110,35 @@ def verify(
     if difference and differing:
         write_difference(difference, (differing[0].first_stage or differing[0]).difference)
         common.say(f"wrote {difference}")
-    if any(row["result"] != "same" for row in rows):
+    if is_input_wrong or any(row["result"] != "same" for row in rows):
         raise typer.Exit(1)
 
 
-def _frames(source: Path | None, rules: FrameRules) -> tuple[list[dict[str, Any]], tuple[int, int] | None]:
+def _print_findings(findings: "Findings", source: Path, *, with_table: bool) -> None:
+    parts = {"motion": findings.motion, "jitter": findings.jitter}
+    if with_table:
+        rows = ((name, each.result, each.reason) for name, each in parts.items())
+        common.print_table(("input", "result", "reason"), rows)
+        sys.stdout.flush()
+    for name, each in parts.items():
+        if each.change:
+            common.say(f"to mend the {name} of {source}, {each.change}")
+    for number in findings.breaks:
+        common.say(f'frame {number} does not follow from frame {number - 1}; at a cut, give it "reset": true')
+
+
+def _frames(
+    sequence: "Sequence | None", rules: FrameRules
+) -> tuple[list[dict[str, Any]], tuple[int, int] | None]:
     """Return a reset and a frame with history, and the output's size."""
-    if source is None:
+    if sequence is None:
         width, height = (max(side, rules.smallest_output // 2) for side in (96, 64))
         return [rendered_frame(width, height, number) for number in range(2)], None
-    from d4r.media.sequence import read_sequence
-
-    sequence = read_sequence(source, rules)
-    return list(islice(sequence.frames(), 2)), sequence.output_size
+    # A jitter that is out of range has been reported, and should not fail the devices too.
+    frames = map(sequence.read, range(min(len(sequence), 2)))
+    return [
+        each | {"jitter": tuple(np.clip(each["jitter"], -0.5, 0.5))} for each in frames
+    ], sequence.output_size
 
 
 def _picture(model: Model, source: Path | None) -> Floats:

@@ -31,13 +31,16 @@ _FRAME_KEYS = (
     *("render", "bits", "jitter", "motion_scale", "motion_offset", "depth_inverted", "reset"),
     *(*GIVEN_EXPOSURE, "sharpness"),
 )
+_JITTER = "[x, y] in render pixels, from -0.5 to 0.5"
 _EXR_NAME = re.compile(r"(.*?\.exr)(?:#(.*))?", re.IGNORECASE | re.DOTALL)
 
 _Image = RawImage | ExrImage
 
 
 @dataclass(frozen=True)
-class _Frame:
+class Entry:
+    """A frame as it is listed. Sizes and images go by their keys, and settings are `Engine.run`'s."""
+
     sizes: dict[str, Size]
     images: dict[str, _Image]
     settings: dict[str, Any]
@@ -47,23 +50,23 @@ class _Frame:
 class Sequence:
     path: Path
     output_size: Size
-    _frames: tuple[_Frame, ...]
+    entries: tuple[Entry, ...]
 
     def __len__(self) -> int:
-        return len(self._frames)
+        return len(self.entries)
 
     @property
     def files(self) -> set[Path]:
         """Every file that the sequence reads."""
-        return {self.path, *(image.path for frame in self._frames for image in frame.images.values())}
+        return {self.path, *(image.path for frame in self.entries for image in frame.images.values())}
 
     def frames(self) -> Generator[dict[str, Any], None, None]:
         """Yield each frame as the keywords of `Engine.run`. The next few are read in the background."""
-        pixels = max(width * height for frame in self._frames for width, height in frame.sizes.values())
-        return overlapped(self._read, range(len(self)), lambda _: pixels * _PIXEL_BYTES)
+        pixels = max(width * height for frame in self.entries for width, height in frame.sizes.values())
+        return overlapped(self.read, range(len(self)), lambda _: pixels * _PIXEL_BYTES)
 
-    def _read(self, number: int) -> dict[str, Any]:
-        frame = self._frames[number]
+    def read(self, number: int) -> dict[str, Any]:
+        frame = self.entries[number]
         with _reading(f"{self.path}, frame {number}"):
             arrays = {
                 role: image.read(frame.sizes[role])
@@ -75,8 +78,11 @@ class Sequence:
         return arrays | frame.settings
 
 
-def read_sequence(path: Path, rules: FrameRules = M_RULES) -> Sequence:
-    """Check every key, and that every image is there and has the right size."""
+def read_sequence(path: Path, rules: FrameRules = M_RULES, *, any_jitter: bool = False) -> Sequence:
+    """Check every key, and that every image is there and has the right size.
+
+    With `any_jitter`, a jitter beyond half a pixel is let through, for the caller to explain.
+    """
     with _reading(str(path)):
         top = _parse(path)
         _check_keys(top, _TOP_KEYS, required=_TOP_KEYS)
@@ -89,6 +95,8 @@ def read_sequence(path: Path, rules: FrameRules = M_RULES) -> Sequence:
     for number, entry in enumerate(top["frames"]):
         with _reading(f"{path}, frame {number}"):
             frames.append(_frame(entry, path.parent, output, rules, is_first=number == 0))
+            if not any_jitter:
+                _check_jitter(entry)
     return Sequence(path, output, tuple(frames))
 
 
@@ -178,7 +186,7 @@ def _flag(entry: dict[str, Any], key: str, *, default: bool) -> bool:
     return flag
 
 
-def _frame(entry: Any, folder: Path, output: Size, rules: FrameRules, *, is_first: bool) -> _Frame:
+def _frame(entry: Any, folder: Path, output: Size, rules: FrameRules, *, is_first: bool) -> Entry:
     _check_keys(entry, _FRAME_KEYS, required=_ROLES[:2])
     if entry.get("bits", 16) not in (16, 32):
         raise _wrong(entry, "bits", "16 or 32")
@@ -211,7 +219,7 @@ def _frame(entry: Any, folder: Path, output: Size, rules: FrameRules, *, is_firs
         each * own / whole for each, own, whole in zip(scale, sizes["motion"], output, strict=True)
     )
     settings = {
-        "jitter": _pair(entry, "jitter", "[x, y] in render pixels, from -0.5 to 0.5", 0.5),
+        "jitter": _pair(entry, "jitter", _JITTER),
         "reset": reset,
         "motion_scale": to_own if any(scale) else (1.0, 1.0),
         "motion_offset": _pair(entry, "motion_offset", "[x, y], finite numbers within ±1e9"),
@@ -219,7 +227,12 @@ def _frame(entry: Any, folder: Path, output: Size, rules: FrameRules, *, is_firs
     }
     if rules.is_k:  # The file's exposure is always a given one.
         settings |= {key: entry.get(key, 1) for key in GIVEN_EXPOSURE} | {"sharpness": entry.get("sharpness")}
-    return _Frame(sizes, images, settings)
+    return Entry(sizes, images, settings)
+
+
+def _check_jitter(entry: dict[str, Any]) -> None:
+    if max(map(abs, _pair(entry, "jitter", _JITTER))) > 0.5:
+        raise InputError(f"{_wrong(entry, 'jitter', _JITTER)}; `d4r verify` on this file says what to change")
 
 
 def _image(entry: dict[str, Any], role: str, folder: Path) -> _Image:
