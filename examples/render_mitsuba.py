@@ -2,7 +2,7 @@
 
 pip install mitsuba
 python examples/render_mitsuba.py room
-d4r verify temporal room/frames.json
+d4r verify temporal room/frames.json --backend cpu
 d4r run room/frames.json --format png
 
 The camera starts as the scene's first sensor, and circles round what it looks at. Other programs can take
@@ -91,7 +91,7 @@ def film(
     truth_samples: int = 0,
     seed: int = 0,
 ) -> Iterator[dict[str, Any]]:
-    """Yield frames without end, as the keywords of `Engine.run`, but with depth as nearness.
+    """Yield frames without end, as the keywords of `Engine.run`.
 
     `camera_at` takes a frame's number, from −1 on. With `truth_samples` paths in each output pixel, a frame
     also has its `truth`. The scene itself stays still.

@@ -124,7 +124,7 @@ def _print_findings(findings: "Findings", source: Path, *, with_table: bool) -> 
         if each.change:
             common.say(f"to mend the {name} of {source}, {each.change}")
     for number in findings.breaks:
-        common.say(f'frame {number} does not follow from frame {number - 1}; at a cut, give it "reset": true')
+        common.say(f'frame {number} fits frame {number - 1} poorly; if it is a cut, give it "reset": true')
 
 
 def _frames(

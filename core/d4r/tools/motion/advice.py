@@ -119,7 +119,7 @@ def on_jitter(reading: Reading, listing: Listing) -> tuple[list[str], list[str]]
         return [f"it reaches {reach:.3g} pixels"], [
             'render with a "jitter" from -0.5 to 0.5 render pixels, and list that'
         ]
-    if reach > 0.5:
+    if reach > 0.5 or (reach > 0.49999 and (scales.round(4) != scales).any()):  # Printing rounds a factor.
         scales = scales * 0.49999 / reach
     if axes != AS_LISTED or centres.any():
         terms = []

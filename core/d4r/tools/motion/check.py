@@ -89,7 +89,7 @@ class _Judge:
             unknown = Finding(
                 "unknown", f"only {share:.0%} of the corners move as listed, for no clear reason"
             )
-            return unknown, out_of_range or unknown, strays
+            return unknown, out_of_range or unknown, []
         is_motion_best = best.with_listed_jitter() == reading.with_listed_jitter()
         is_jitter_best = best.with_listed_motion() == reading.with_listed_motion()
         if reading != reading.with_listed_jitter():
@@ -130,7 +130,14 @@ class _Judge:
         new, old = (each.motion_scales(self._listing)[self._frames[0]] for each in (best, Reading()))
         is_doubtful = self._is_short or _is_slight(np.divide(old, new, out=np.zeros(2), where=new != 0))
         losses, listed = (self._losses(each, is_shaken) for each in (best, best.with_listed_motion()))
-        if not search.routs(losses, listed, is_doubtful=is_doubtful) or (losses < MISS).mean() < 0.5:
+        # An offset that follows the jitter is as small as the jitter, and no shadow mimics it.
+        is_offset = best.offset == 0 and best.motion == AS_LISTED and not best.is_motion_early
+        is_won = (
+            search.beats(losses, listed)
+            if is_offset
+            else search.routs(losses, listed, is_doubtful=is_doubtful)
+        )
+        if not is_won or (losses < MISS).mean() < 0.5:
             best = best.with_listed_motion()
         factors = best.jitter.factors
         is_slight = best.with_listed_motion() == Reading(jitter=Axes(factors=factors)) and _is_slight(
@@ -144,10 +151,11 @@ class _Judge:
     def _strays(self, losses: Array) -> list[int]:
         """The frames in which most corners miss. Zero vectors claim more, so less refutes them."""
         frames, purity = self._evidence.frame, self._evidence.purity
-        limit, share = (MISS, 0.8) if self._has_vectors else (MISS / 2, 0.5)
-        is_stray = np.bincount(frames, purity) >= _FEWEST_TO_BLAME
+        has_vectors = np.bincount(frames, self._evidence.stored.any((1, 2))) > 0
+        is_miss = losses > np.where(has_vectors, MISS, MISS / 2)[frames]
+        is_stray, shares = np.bincount(frames) >= _FEWEST_TO_BLAME, np.where(has_vectors, 0.8, 0.5)
         for says in (purity, np.ones_like(purity)):
-            is_stray &= np.bincount(frames, says * (losses > limit)) > share * np.bincount(frames, says)
+            is_stray &= np.bincount(frames, says * is_miss) > shares * np.bincount(frames, says)
         return [int(each) for each in np.flatnonzero(is_stray)]
 
     def _is_drifting(self, reading: Reading) -> bool:
@@ -165,16 +173,18 @@ class _Judge:
         misses = Reading().predict(self._listing, evidence)[:, 0] - evidence.displacement
         miss = _length(misses[np.isin(evidence.frame, strays or self._frames)])
         is_common = len(strays) >= max(min(count, 2), count / 3)
-        if is_common and count > 1:
+        if self._is_short:
+            is_common &= miss > 1  # Less may be the jitter's fault.
+        elif is_common and np.ptp(self._listing.jitter, axis=0).any():
             # Real motion lasts, but the steps of an aliased line jump about with the jitter.
             numbers = strays if self._has_vectors else self._frames
             usual = [np.median(misses[evidence.frame == each], 0) for each in numbers]
             is_common = _length(np.diff(usual, axis=0)) < 0.6 * miss
         if self._has_vectors and is_common:
             frames = f"frame{'s' * (len(strays) > 1)} {', '.join(map(str, strays))}"
-            reason = f"it misses by about {miss:.2g} render pixels in {frames}, whatever its signs and scale"
+            reason = f"it misses by about {miss:.1f} render pixels in {frames}, whatever its signs and scale"
         elif not self._has_vectors and (is_common or self._is_drifting(reading)):
-            reason = f"it is missing: the vectors are zero, but the picture moves {miss:.2g} render pixels"
+            reason = f"it is missing: the vectors are zero, but the picture moves {miss:.1f} render pixels"
         else:
             return None
         return Finding("wrong", reason, f'{_RENDER_MOTION}, and name their file or layer as "motion"')
@@ -199,7 +209,7 @@ class _Judge:
         if len(blind) < 2:
             return Finding("right", f"{share:.0%} of {len(self._evidence)} corners move as listed{remark}")
         if share < 0.95 and not self._has_vectors:
-            reason = f"the vectors are zero, but {1 - share:.0%} of the corners move; only light may do that"
+            reason = f"the vectors are zero, but {1 - share:.0%} of the corners move, as only shadows should"
             return Finding("unknown", reason)
         return Finding("unknown", "too little moves to show its sign or scale")
 

@@ -67,7 +67,7 @@ class Evidence:
     @cached_property
     def _terms(self) -> Array:
         # A patch's pixels differ in their motion, and the more so the faster they are.
-        weight = self.weight / (1 + 0.01 * np.square(self.displacement).sum(1))[:, None, None]
+        weight = self.weight / (1 + 0.002 * np.square(self.displacement).sum(1))[:, None, None]
         return np.stack([weight[:, 0, 0], 2 * weight[:, 0, 1], weight[:, 1, 1]])
 
     def losses(self, predicted: Array) -> Array:

@@ -1,6 +1,6 @@
 """Finds the plainest reading of motion and jitter that fits the evidence as well as any."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -48,8 +48,8 @@ class Search:
         but some corners still move as listed, or much of the miss remains.
         """
         gains, says = others - losses, self._says * (np.minimum(losses, others) < MISS)
-        is_unopposed = gains.clip(0).sum() > -10 * gains.clip(None, 0).sum()
-        share_left = 0.2 if is_doubtful else 0.37
+        is_unopposed = gains.clip(0).sum() > -8 * gains.clip(None, 0).sum()
+        share_left = 0.2 if is_doubtful else 0.5 if self._evidence.purity.mean() > 0.6 else 1 / 3
         is_large = losses @ says < share_left * (others @ says) or (gains > MISS).mean() > 0.25
         return bool(is_unopposed and is_large) and self.beats(losses, others)
 
@@ -68,7 +68,7 @@ class Search:
         return self._first_as_good(found)
 
     def shifts(self, reading: Reading) -> Array:
-        """For each frame, what the reading leaves over of the whole picture's shift, as far as jitter goes."""
+        """For each frame, the whole picture's shift that the reading leaves over, up to a jitter's."""
         evidence = self._evidence
         misses = evidence.displacement - reading.predict(self._listing, evidence)[:, 0]
         steps = reading.jitter_steps(self._listing)
@@ -111,17 +111,11 @@ class Search:
         return calmest if calmest and shaking(calmest) < 0.7 * shaking(reading) else reading
 
     def _first_as_good(self, readings: list[Reading]) -> Reading:
+        """The likelier readings come first."""
         least = min(map(self.losses, readings), key=lambda each: each @ self._says)
         return next(
             each for each in readings if not self.beats(least, self.losses(each), lead=2, deviations=3)
         )
-
-    def _plainest(self, *ranks: Iterable[Reading]) -> Reading:
-        """The likelier readings come first in a rank, and a later rank must win by a wide margin."""
-        chosen, *others = (self._first_as_good(rank) for rank in map(list, ranks) if rank)
-        for other in others:
-            chosen = other if self.routs(self.losses(other), self.losses(chosen)) else chosen
-        return chosen
 
     def _best_motion(self, reading: Reading) -> Reading:
         offsets: list[float | None] = [None]
@@ -142,8 +136,13 @@ class Search:
             fitted += [
                 replace(start, motion=replace(axes, factors=each)) for each in self._fits(values, -steps)
             ]
-        early = (replace(each, is_motion_early=True) for each in usual if not each.motion.is_swapped)
-        return self._plainest(usual, early, fitted)
+        early = [replace(each, is_motion_early=True) for each in usual if not each.motion.is_swapped]
+        chosen = self._first_as_good(usual)
+        for other in (self._first_as_good(each) for each in (early, fitted) if each):
+            # What merely beats the listed motion is no proof of a fault, but leaves the question open.
+            wins = self.beats if chosen.motion == AS_LISTED else self.routs
+            chosen = other if wins(self.losses(other), self.losses(chosen)) else chosen
+        return chosen
 
     def _best_jitter(self, reading: Reading) -> Reading:
         reading = reading.with_listed_jitter()
@@ -159,7 +158,11 @@ class Search:
                 steps = Reading(jitter=Axes(is_swapped=is_swapped)).jitter_steps(self._listing)
                 fits = self._fits(-steps[self._evidence.frame, None], motions)
                 fitted += [replace(reading, jitter=Axes("listed", each, is_swapped)) for each in fits]
-        return self._plainest([replace(reading, jitter=each) for each in usual] + lagged, fitted)
+        chosen = self._first_as_good([replace(reading, jitter=each) for each in usual] + lagged)
+        # Jitter spans a pixel, so a factor that makes it span much more has fitted something else.
+        fitted = [each for each in fitted if np.ptp(each.jitters(self._listing), axis=0).max() < 1.1]
+        other = self._first_as_good(fitted or [chosen])
+        return other if self.is_better(other, chosen) else chosen
 
     def _fits(self, values: Array, rest: Array) -> Iterator[Pair]:
         """Yield factors for which factors × values + rest predicts well: of one size, and then of two."""

@@ -116,7 +116,7 @@ def find_corners(picture: Picture) -> Array:
     """
     spans = np.subtract(picture.size, 2 * RADIUS + 2)
     cell = max(_SMALLEST_CELL, int(np.sqrt(spans.prod() / _CELLS)))
-    counts, tries = np.maximum(spans // cell, 1), min(4, cell // 3)
+    counts, tries = np.maximum(spans // cell, 1), min(6, cell // 3)
     x, y = (
         RADIUS + 1 + np.arange(count * tries).reshape(count, tries) * span // (count * tries)
         for count, span in zip(counts, spans, strict=True)
