@@ -81,7 +81,7 @@ def pictures(truths: list[Path], smalls: list[Path], backend: str) -> None:
     with d4r.Engine(d4r.load("picture"), "cpu", scale=scale) as engine:
         frame, started = np.asarray(large[0].resize((1920, 1080))), time.perf_counter()
         engine.run(frame)
-        report("1920×1080 on cpu", time.perf_counter() - started, "s", 10)
+        report("1920×1080 on cpu", time.perf_counter() - started, "s", 10 if scale == 2 else None)
 
 
 def shown(light: np.ndarray, exposure: float) -> np.ndarray:

@@ -163,13 +163,18 @@ def _noise_sign(graph: Graph, white: float) -> int:
 def heeds_noise_level(graph: Graph) -> bool:
     """Tell whether a network removes noise when it is told of it, and leaves it when it is told of none."""
     clean, level = _scene(graph.input_channels, 1), _NOISES[0]
-    noisy = clean + np.random.default_rng(0).normal(0, level, clean.shape).astype(np.float32)
+    noise = np.random.default_rng(0).normal(0, level, clean.shape).astype(np.float32)
     if not _is_affordable(graph) or graph.value_names != (NOISE,):
         return False
-    told, untold = (
-        _rms(reference.evaluate(graph, noisy, None, **{NOISE: each}) - clean) for each in (255 * level, 0)
-    )
-    return told < _MOST_NOISE_LEFT * level < untold
+
+    def noise_left(told: float) -> float:
+        """Negating the noise leaves out what the network does to the picture's edges."""
+        first, second = (
+            reference.evaluate(graph, clean + each, None, **{NOISE: told}) for each in (noise, -noise)
+        )
+        return _rms(first - second) / 2 if _rms(first - clean) < _BROKEN else math.nan
+
+    return noise_left(255 * level) < _MOST_NOISE_LEFT * level < noise_left(0)
 
 
 def _probe(graph: Graph, white: float | None, base: str | None) -> Conventions | None:
