@@ -130,6 +130,15 @@ def test_a_killed_server_is_a_lost_device_that_closes_quietly():
         assert round_trip(device) == CONTENT
 
 
+def test_a_device_opens_although_the_last_server_is_just_ending():
+    open_device().close()
+    (server,) = servers()
+    server.suspend()
+    threading.Timer(0.3, server.kill).start()
+    with open_device() as device:
+        assert round_trip(device) == CONTENT
+
+
 def test_refusals_have_their_types_and_leave_the_device_working(faults):
     shader = SimpleNamespace(name="broken", buffers=[])
     with open_device() as device:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from d4r.device.contract import Backend, Device, DeviceInfo
+from d4r.errors import DeviceLostError
 from d4r.hooks import hookimpl
 from d4r_shaders import Kernel, Target
 from d4r_shaders.wgsl import emit_wgsl
@@ -30,7 +31,10 @@ class WgpuBackend(Backend):
     def open(self, info: DeviceInfo) -> Device:
         from d4r_wgpu.device import WgpuDevice
 
-        return WgpuDevice(info.index, info.target)
+        try:
+            return WgpuDevice(info.index, info.target)
+        except DeviceLostError:  # A server that is ending looks alive until it is asked. The next is new.
+            return WgpuDevice(info.index, info.target)
 
     def compile(self, kernel: Kernel, target: Target) -> bytes:
         return emit_wgsl(kernel).encode()
