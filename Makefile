@@ -13,22 +13,23 @@ run-temporal: .venv/installed
 	$(BIN)/python examples/make_frames.py build/scene
 	$(BIN)/d4r run build/scene/frames.json -o build/scene-large --format png --overwrite
 
-test: lint .tools/env
+test: lint .tools/env .tools/chromium/run
 	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Adds whole-set scores and large pictures. Meant for a machine with a GPU.
-test-full: lint .tools/env
+test-full: lint .tools/env .tools/chromium/run
 	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not installed_hip" $(ARGS)
 
 # The equivalence suite on this machine's own HIP runtime and card, in place of the stand-in.
 test-hip: .venv/installed-dev
 	$(BIN)/pytest -m installed_hip tests/test_hip.py $(ARGS)
 
-lint: .venv/installed-dev
+lint: .venv/installed-dev hosts/node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(WITH_TOOLS) cd hosts && npx --no biome ci --error-on-warnings && npx --no tsc
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/wall_time.py $(MODEL)
@@ -37,7 +38,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/realtime.py
 
 clean:
-	rm -rf .venv .tools build
+	rm -rf .venv .tools build hosts/node_modules
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -50,3 +51,10 @@ clean:
 
 .tools/env: scripts/install_tools.py | .venv/installed-dev
 	$(BIN)/python scripts/install_tools.py .tools
+
+.tools/chromium/run: | .tools/env
+	scripts/install_browser.sh .tools/chromium
+
+hosts/node_modules: hosts/package.json | .tools/env
+	$(WITH_TOOLS) cd hosts && npm install --no-package-lock --no-audit --no-fund --silent
+	touch $@

@@ -85,3 +85,12 @@ def no_pauses(monkeypatch):
 @pytest.fixture
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright keeps an event loop running in this thread, so it must not outlast the tests that use it."""
+    from browser import launched
+
+    with launched() as chromium:
+        yield chromium

@@ -51,10 +51,14 @@ class Copy(Schedule):
     """If this is set, the source repeats beyond its right and bottom edges."""
 
     def grid(self, width: int, height: int) -> Grid:
-        """The width counts the result's samples. Threads loop, so any grid would do."""
+        """Threads loop, so any grid would do."""
+        across, down, _ = self.full_grid(width, height)
+        return min(across, self.target.grid_size), min(down, self.target.grid_size), 1
+
+    def full_grid(self, width: int, height: int) -> Grid:
+        """Give each word a thread. The width counts the result's samples."""
         words = ceil_div(width * _bits(self.result), 32) + 1
-        most = self.target.grid_size
-        return min(ceil_div(words, _ACROSS), most), min(ceil_div(height, _DOWN), most), 1
+        return ceil_div(words, _ACROSS), ceil_div(height, _DOWN), 1
 
     def trace(self) -> Kernel:
         bits = _bits(self.result)

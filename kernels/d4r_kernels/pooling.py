@@ -26,6 +26,8 @@ class Pooling(Gather):
     def sums(self, output: Output, x: Index, y: Index, group: Index) -> Sequence[Value]:
         window, (rows, columns), channels = self.window, self.window.taps, output.channels(group)
         width, height, _ = self.source.extent()
+        if output.run > 1:  # A run may pass the edge, where an empty window would look like an overflow.
+            x = x.at_most(output.extent()[0] - 1)
         totals, count = [self.accumulator.start() for _ in channels], Variable(typed(0.0, f32))
         for row in map(Index.of, range(rows) if rows * columns <= self.unrolled else loop(rows)):
             for column in map(Index.of, range(columns) if columns <= self.unrolled else loop(columns)):

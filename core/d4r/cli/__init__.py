@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from d4r.cli import bench, compare, devices, export, inspect, models, pack, replay, run, tune, verify
+from d4r.cli import bench, compare, demo, devices, export, inspect, models, pack, replay, run, tune, verify
 from d4r.cli.common import say
 from d4r.cli.groups import with_groups
 from d4r.errors import Error, InputError
@@ -21,6 +21,7 @@ for command in (
     run.run,
     pack.pack,
     export.export,
+    demo.demo,
     inspect.inspect,
     verify.verify,
     replay.replay,

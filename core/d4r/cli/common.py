@@ -48,6 +48,10 @@ SizeOption = Annotated[str, typer.Option("--size", metavar="WxH", help="The inpu
 FramesOption = Annotated[
     int, typer.Option("--frames", min=1, max=100_000, help="Frames to take the median of.")
 ]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=NUMBER", help="A named value of the model or the effects."),
+]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -57,6 +61,17 @@ def lengths_of(option: str, text: str) -> tuple[int, int]:
     if not lengths:
         raise InputError(f"{option} must look like 1280x720, not {text!r}")
     return int(lengths[1]), int(lengths[2])
+
+
+def named_values(settings: Sequence[str] | None) -> dict[str, float]:
+    values = {}
+    for text in settings or ():
+        name, _, number = text.partition("=")
+        try:
+            values[name.strip().replace("-", "_")] = float(number)
+        except ValueError:
+            raise InputError(f"--set takes NAME=NUMBER, not {text!r:.80}") from None
+    return values
 
 
 def memory_bytes(text: str | None) -> int | None:

@@ -66,10 +66,7 @@ def run(
     scale: file_options.Scale = None,
     size: file_options.Size = None,
     wrap: file_options.Wrap = False,
-    named_values: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=NUMBER", help="A named value of the model or the effects."),
-    ] = None,
+    named_values: common.SetOption = None,
     seconds: Annotated[
         float | None, typer.Option("--time", help="`t` in the effects, for a picture.")
     ] = None,
@@ -106,7 +103,7 @@ def run(
     """Run a model or effects on pictures or video, or a temporal model on rendered frames."""
     started = time.perf_counter()
     names = model_names or []
-    values = dict(map(_setting, named_values or ())) | ({} if seconds is None else {"t": seconds})
+    values = common.named_values(named_values) | ({} if seconds is None else {"t": seconds})
     if NOISE in values and shaping.noise_plane is None:
         shaping = replace(shaping, noise_plane=True)
     model = _model(names, shaping, source, may_enlarge=size is not None or (scale or 1) > 1)
@@ -215,11 +212,3 @@ def _check_fit(
         choices = known.get(kind, [*WRITABLE, *CONTAINERS])
         if settings.suffix not in choices:
             raise InputError(f"--format for {kind} is one of {', '.join(each[1:] for each in choices)}")
-
-
-def _setting(text: str) -> tuple[str, float]:
-    name, _, number = text.partition("=")
-    try:
-        return name.strip().replace("-", "_"), float(number)
-    except ValueError:
-        raise InputError(f"--set takes NAME=NUMBER, not {text!r:.80}") from None

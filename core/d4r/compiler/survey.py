@@ -101,9 +101,12 @@ class Survey:
         self._costs = list(accumulate(costs, initial=0))
         self.cost = self._costs[-1]
         """The whole picture costs so much."""
-        boundaries = self._boundaries()
-        self.candidates = [each for at in range(len(boundaries)) for each in self._from(boundaries[at:])]
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
         """They are in the order of their first steps."""
+        boundaries = self.boundaries()
+        return [each for at in range(len(boundaries)) for each in self._from(boundaries[at:])]
 
     def total(self, tensors: Iterable[Stored]) -> int:
         return sum(map(self.bytes.__getitem__, tensors))
@@ -132,7 +135,7 @@ class Survey:
             {each: margin for each in self.flow.dies if margin and each not in bare},
         )
 
-    def _boundaries(self) -> list[int]:
+    def boundaries(self) -> list[int]:
         """Take the boundaries that steps force, and of each stretch the one that the fewest bytes cross."""
         count, largest = len(self.flow.steps), math.inf
         chosen = {0, count}

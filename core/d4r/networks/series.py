@@ -144,6 +144,13 @@ def with_passes(graph: Graph, scales: tuple[int, ...], others: Mapping[int, Call
     return with_passes(graph, scales[:-1], others) if scales[1:] else graph
 
 
+def can_sharpen_alpha(graph: Graph) -> bool:
+    """Alpha can go through networks that give as many channels as they take."""
+    networks = [each for each in sections(graph) if not each.is_styling]
+    ends = (name for each in networks for name in (each.source, each.nodes[-1].name))
+    return {graph.shapes[name].channels for name in ends} in ({1}, {3}) and graph.output_channels != 4
+
+
 def for_alpha(graph: Graph) -> Graph:
     """Keep the networks and the effects that move pixels, and leave out what only styles the colour."""
     net = GraphBuilder(graph.input_channels)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +25,7 @@ from d4r.media.pictures import (
     writable_format,
     write_frames,
 )
-from d4r.networks.series import sections
+from d4r.networks.series import can_sharpen_alpha
 from d4r.pipelines import Report, Settings
 from d4r.pipelines.enlargement import Enlargement, is_grey
 from d4r.reference import from_unit
@@ -50,16 +49,7 @@ class RunContext:
         self.has_effects = any(isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes)
         self.may_tint = graph.input_channels > 1 and self.has_effects
         self.moves_pixels = any(isinstance(each.op, Effects) and not each.op.is_local for each in graph.nodes)
-
-    @cached_property
-    def sharpens_alpha(self) -> bool:
-        """Alpha can go through networks that give as many channels as they take."""
-        graph = self.engine.model.graph
-        networks = [each for each in sections(graph) if not each.is_styling]
-        channels = {
-            graph.shapes[name].channels for each in networks for name in (each.source, each.nodes[-1].name)
-        }
-        return channels in ({1}, {3}) and graph.output_channels != 4
+        self.sharpens_alpha = not graph.is_temporal and can_sharpen_alpha(graph)
 
     def check_destination(self, source: Path, output: Path) -> None:
         inputs = (source, *self.settings.protected, *self.settings.extra_inputs.values())

@@ -62,6 +62,13 @@ class BackendSuite(TemporalSuite, SteppedSuite, PresetKSuite, EffectsSuite, Conv
             for size in _SIZES[1:]:
                 assert_same_picture(engine, picture(model.graph, *size, dtype))
 
+    def test_pooling_past_the_edge_of_a_picture_is_no_overflow(self) -> None:
+        """Its pixels are written in runs of four, and a window far beyond the last one is empty."""
+        model = alone(3, lambda net, x: net.add(Pool("mean", (3, 3)), x))
+        with self.engine(model, "f16") as engine:
+            assert_same_picture(engine, picture(model.graph, 9, 2, "uint8"))
+            assert engine.precision == "f16"
+
     @pytest.mark.parametrize("seed", range(10))
     def test_random_graph(self, seed: int) -> None:
         model = random_model(seed)
