@@ -19,7 +19,9 @@ HOSTILE = '<img src=x onerror="throw 1"></h1>'
 CAT = Image.open(ROOT / "examples/chelsea.png").convert("RGB").crop((150, 90, 190, 120))
 KEEP_DEVICES = """
 const request = GPUAdapter.prototype.requestDevice;
-GPUAdapter.prototype.requestDevice = async function (about) { return window.device = await request.call(this, about); };
+GPUAdapter.prototype.requestDevice = async function (about) {
+    return window.device = await request.call(this, about);
+};
 """
 expect.set_options(timeout=300_000)
 

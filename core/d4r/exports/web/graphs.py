@@ -27,7 +27,7 @@ def colour_graph(model: Model) -> Graph:
 
 
 def alpha_graph(network: Graph) -> Graph:
-    """Enlarge alpha as `media/alpha.py` does: by the network, but within the range of the pixels around it."""
+    """Enlarge alpha as `media/alpha.py` does: by the network, within the range of the pixels around it."""
     nodes = [Node(_ALPHA, Input(1))]
 
     def add(op: Op, *inputs: str) -> str:
