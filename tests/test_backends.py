@@ -1,11 +1,14 @@
 """The equivalence suite, on each built-in backend and on the paths that other devices would take."""
 
 import subprocess
+from dataclasses import replace
 from typing import ClassVar
 
 import pytest
 
+from d4r.device.selection import select
 from d4r.testing import BackendSuite
+from d4r_shaders import MatrixUnits
 from d4r_vulkan import VulkanBackend
 from d4r_wgpu import WgpuBackend
 
@@ -78,6 +81,30 @@ class TestVulkan11(BackendSuite):
         "workgroup_size": 128,
     }
     in_quick_runs = r"(17to33-3x3|compact-x2|attention)-f16|nearest_even|effects\[geometry-uint8"
+
+
+class OnArcsTiles(BackendSuite):
+    """lavapipe multiplies tiles of any multiple of its own shape, though it lists only that."""
+
+    backend = ValidatedVulkan()
+
+    @pytest.fixture(autouse=True)
+    def on_lavapipe(self):
+        if select(self.backend, self.device).info.kind != "software":
+            pytest.skip("a card has only its own tiles")
+
+
+ARC = MatrixUnits(m=8, n=8, k=16, subgroup_size=8, operand_registers=8, registers=128, has_known_lanes=False)
+
+
+class TestVulkanOnArcATiles(OnArcsTiles):
+    target_changes: ClassVar = {"matrix": replace(ARC, has_narrow_sums=False), "workgroup_size": 512}
+    in_quick_runs = r"\[(residual|windows-of-blocks)-f16"
+
+
+class TestVulkanOnArcBTiles(OnArcsTiles):
+    target_changes: ClassVar = {"matrix": replace(ARC, n=16)}
+    in_quick_runs = r"17to33-3x3-f16"
 
 
 class TestWgpuAtDefaultLimits(Thorough):

@@ -16,9 +16,12 @@ _KINDS: dict[int, DeviceKind] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
 }
-_AMD, _NVIDIA = 0x1002, 0x10DE
+_AMD, _INTEL, _NVIDIA = 0x1002, 0x8086, 0x10DE
+_PASSING_THREADS = 512
+"""A workgroup whose tiles pass through its memory has at most so many threads."""
 ROBUSTNESS, HOST_MEMORY = "VK_EXT_pipeline_robustness", "VK_EXT_external_memory_host"
-BUDGET = "VK_EXT_memory_budget"
+PORTABILITY = "VK_KHR_portability_subset"
+BUDGET, STATISTICS = "VK_EXT_memory_budget", "VK_KHR_pipeline_executable_properties"
 EXPORTS = frozenset({"VK_KHR_external_memory_fd", "VK_KHR_external_semaphore_fd"})
 
 
@@ -38,6 +41,8 @@ class Adapter:
     timestamp_bits: int
     can_skip_bounds_checks: bool
     """NVIDIA's driver checks each access unless told not to, though robust access is never asked for."""
+    is_asked_for_spills: bool
+    """NVIDIA's driver is not: the schedules were timed on it, and asking would delay its first frame."""
     cache_id: bytes
     """This changes whenever the driver's compiled pipelines stop being valid."""
 
@@ -114,20 +119,26 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
     )
     kind, limits = _KINDS.get(properties.deviceType, "integrated"), properties.limits
     allocation = _properties(handle, vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize
+    # MoltenVK keeps f16 maths from being fused by turning its optimiser off. Apple's f32 is as fast.
     has_f16 = bool(
-        properties.apiVersion >= _VULKAN_1_3
+        PORTABILITY not in extensions
+        and properties.apiVersion >= _VULKAN_1_3
         and _features(handle, vk.VkPhysicalDeviceVulkan12Features()).shaderFloat16
         and _properties(handle, vk.VkPhysicalDeviceVulkan12Properties()).shaderRoundingModeRTEFloat16
     )
     has_matrices = has_f16 and "VK_KHR_cooperative_matrix" in extensions
+    matrix = _matrix_units(handle, properties, extensions) if has_matrices else None
+    threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+    if matrix and not matrix.has_narrow_sums:
+        threads = min(threads, _PASSING_THREADS)
     target = Target(
-        workgroup_memory=limits.maxComputeSharedMemorySize,
-        workgroup_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        workgroup_memory=limits.maxComputeSharedMemorySize - (matrix.passage_bytes(threads) if matrix else 0),
+        workgroup_size=threads,
         binding_size=min(limits.maxStorageBufferRange, allocation),
         bindings=max(8, min(limits.maxPerStageDescriptorStorageBuffers, 16)),
         grid_size=min(limits.maxComputeWorkGroupCount),
         has_f16=has_f16,
-        matrix=_matrix_units(handle, properties.vendorID, extensions) if has_matrices else None,
+        matrix=matrix,
         compute_units=_compute_units(handle, extensions),
         software=kind == "software",
     )
@@ -168,6 +179,9 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
         timestamp_bits=families[family].timestampValidBits,
         can_skip_bounds_checks=ROBUSTNESS in extensions
         and bool(_features(handle, vk.VkPhysicalDevicePipelineRobustnessFeaturesEXT()).pipelineRobustness),
+        is_asked_for_spills=STATISTICS in extensions
+        and kind != "software"
+        and properties.vendorID != _NVIDIA,
         cache_id=bytes(properties.pipelineCacheUUID),
     )
 
@@ -187,8 +201,8 @@ def _compute_units(handle: Handle, extensions: frozenset[str]) -> int | None:
     return None
 
 
-def _matrix_shapes(handle: Handle) -> list[tuple[int, int, int]]:
-    """Return the m, n and k of subgroup matrices that multiply f16, with sums that can be f32 and f16."""
+def _matrix_shapes(handle: Handle) -> list[tuple[bool, int, int, int]]:
+    """List the subgroup matrices that multiply f16 into f32: whether sums can be f16 too, m, n and k."""
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     # The package's wrapper leaves sType unset, so the function is called bare.
     query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(_instance(), name.encode()))
@@ -209,10 +223,10 @@ def _matrix_shapes(handle: Handle) -> list[tuple[int, int, int]]:
         }
         for sums in (f16, f32)
     )
-    return [shape for shape in with_f16_sums & with_f32_sums if set(shape) <= {8, 16, 32}]
+    return [(shape in with_f16_sums, *shape) for shape in with_f32_sums if set(shape) <= {8, 16, 32}]
 
 
-def _matrix_units(handle: Handle, vendor: int, extensions: frozenset[str]) -> MatrixUnits | None:
+def _matrix_units(handle: Handle, properties: Any, extensions: frozenset[str]) -> MatrixUnits | None:
     recent = _features(handle, vk.VkPhysicalDeviceVulkan13Features())
     usable = (
         _features(handle, vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()).cooperativeMatrix
@@ -224,12 +238,26 @@ def _matrix_units(handle: Handle, vendor: int, extensions: frozenset[str]) -> Ma
     shapes = _matrix_shapes(handle) if usable else []
     if not shapes or not sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
         return None
-    m, n, k = max(shapes)
-    subgroup_size = max(min(32, sizes.maxSubgroupSize), sizes.minSubgroupSize)
+    vendor, (has_narrow_sums, m, n, k) = properties.vendorID, max(shapes)
+    # AMD's own drivers emulate matrices on cards before RDNA3, which came with this dot product too.
+    if vendor == _AMD and not sizes.integerDotProduct4x8BitPackedMixedSignednessAccelerated:
+        return None
+    # Intel's threads have 128 registers as wide as their narrowest subgroup. A wider one has fewer a lane.
+    lanes = (
+        sizes.minSubgroupSize
+        if vendor == _INTEL
+        else max(min(32, sizes.maxSubgroupSize), sizes.minSubgroupSize)
+    )
     # Vulkan does not tell what a tile costs. RDNA3 keeps each operand twice, once in each half of a
-    # wave; RDNA4 does not, and is told apart by its FP8 extension.
+    # wave; RDNA4 does not, and is told apart by its FP8 extension. That guess may cost speed, and no more.
     copies = 2 if vendor == _AMD and "VK_EXT_shader_float8" not in extensions else 1
-    operand_registers = copies * n * k // (2 * subgroup_size)
     return MatrixUnits(
-        m=m, n=n, k=k, subgroup_size=subgroup_size, operand_registers=operand_registers, registers=255
+        m=m,
+        n=n,
+        k=k,
+        subgroup_size=lanes,
+        operand_registers=copies * n * k // (2 * lanes),
+        registers=128 if vendor == _INTEL else 255,
+        has_narrow_sums=has_narrow_sums,
+        has_known_lanes=vendor == _NVIDIA or properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU,
     )

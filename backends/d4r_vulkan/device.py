@@ -19,7 +19,16 @@ from d4r.device.contract import (
 )
 from d4r.errors import DeviceError
 from d4r.executable import Shader
-from d4r_vulkan.adapters import BUDGET, EXPORTS, HOST_MEMORY, ROBUSTNESS, Adapter, free_memory
+from d4r_vulkan.adapters import (
+    BUDGET,
+    EXPORTS,
+    HOST_MEMORY,
+    PORTABILITY,
+    ROBUSTNESS,
+    STATISTICS,
+    Adapter,
+    free_memory,
+)
 from d4r_vulkan.cuda import CudaInterop, ordinal_of
 from d4r_vulkan.memory import Allocator, VulkanBuffer, VulkanStaging, memory_types, pinned
 from d4r_vulkan.native import Owner, checked
@@ -31,7 +40,7 @@ from d4r_vulkan.recording import VulkanRecording
 def _wanted(adapter: Adapter) -> tuple[list[str], list[Any]]:
     """Return the extensions, and a chain of features in which each points to the one before."""
     target = adapter.info.target
-    extensions = list(adapter.extensions & {"VK_KHR_portability_subset", HOST_MEMORY, BUDGET})
+    extensions = list(adapter.extensions & {PORTABILITY, HOST_MEMORY, BUDGET})
     extensions += EXPORTS if adapter.cuda_uuid else ()
     features: list[Any] = [None]
 
@@ -53,6 +62,9 @@ def _wanted(adapter: Adapter) -> tuple[list[str], list[Any]]:
     if adapter.can_skip_bounds_checks:
         extensions.append(ROBUSTNESS)
         enable(vk.VkPhysicalDevicePipelineRobustnessFeaturesEXT, pipelineRobustness=True)
+    if adapter.is_asked_for_spills:
+        extensions.append(STATISTICS)
+        enable(vk.VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR, pipelineExecutableInfo=True)
     return extensions, features
 
 

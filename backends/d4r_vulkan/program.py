@@ -8,6 +8,7 @@ from d4r.errors import CompileError
 from d4r.executable import Shader
 from d4r_vulkan.adapters import Adapter
 from d4r_vulkan.native import Handle, Owner
+from d4r_vulkan.statistics import CAPTURE_STATISTICS
 
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _REQUIRE_FULL_SUBGROUPS = 0x2  # The package lacks this VkPipelineShaderStageCreateFlagBits value.
@@ -17,7 +18,7 @@ _NO_BOUNDS_CHECKS = vk.VkPipelineRobustnessCreateInfoEXT(storageBuffers=_UNCHECK
 
 
 class VulkanProgram(Owner, Program):
-    def __init__(self, device: Handle, adapter: Adapter, kernel: Shader, code: bytes) -> None:
+    def __init__(self, device: Handle, adapter: Adapter, kernel: Shader, code: bytes, flags: int = 0) -> None:
         super().__init__(device)
         self.descriptor_types = [_UNIFORM if each.uniform else _STORAGE for each in kernel.buffers]
         with self.making(f"compile {kernel.name}", CompileError), Owner(device) as scaffold:
@@ -45,7 +46,9 @@ class VulkanProgram(Owner, Program):
                 stage=_COMPUTE, module=module, pName="main", **subgroups
             )
             checks = _NO_BOUNDS_CHECKS if adapter.can_skip_bounds_checks else None
-            info = vk.VkComputePipelineCreateInfo(pNext=checks, stage=stage, layout=self.layout)
+            # With the same flags each time, the pipeline that was asked for spills is found in the cache.
+            flags |= CAPTURE_STATISTICS * adapter.is_asked_for_spills
+            info = vk.VkComputePipelineCreateInfo(pNext=checks, flags=flags, stage=stage, layout=self.layout)
 
             entry = CacheEntry("vulkan", adapter.cache_id, code)
             compiled = entry.read()

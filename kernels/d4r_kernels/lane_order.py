@@ -26,7 +26,8 @@ from d4r_shaders import (
 def suits_lane_order(units: MatrixUnits) -> bool:
     """Tell whether a lane's part of either operand is one vector, and no two lanes hold the same."""
     return (
-        units.m == units.n
+        units.has_known_lanes
+        and units.m == units.n
         and units.operand_registers == 4
         and units.n * units.k == GROUP * units.subgroup_size
     )

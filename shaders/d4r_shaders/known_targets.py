@@ -35,10 +35,16 @@ AMD_SUMMARY = (
 
 _NVIDIA = replace(_RDNA2, workgroup_memory=48 << 10)
 
+
+def _through_vulkan(target: Target) -> Target:
+    assert target.matrix
+    return replace(target, matrix=replace(target.matrix, has_known_lanes=False))
+
+
 VULKAN = {
     "tensor-cores": _with_tiles(_NVIDIA, 4),
-    "rdna4": _RDNA4,
-    "rdna3": _RDNA3,
+    "rdna4": _through_vulkan(_RDNA4),
+    "rdna3": _through_vulkan(_RDNA3),
     "f16": _NVIDIA,
     "plain": replace(_NVIDIA, has_f16=False),
 }

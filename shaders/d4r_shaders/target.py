@@ -15,6 +15,18 @@ class MatrixUnits:
     """The number of 32-bit registers that each lane spends on one k×n tile."""
     registers: int
     """The number of 32-bit registers that a lane can use before it spills."""
+    has_narrow_sums: bool = True
+    """If this is False, no tile of sums can be f16, and such tiles pass through workgroup memory as f32."""
+    has_known_lanes: bool = True
+    """True if `operand_registers` is certain, so that kernels may take an operand tile apart."""
+
+    @property
+    def has_few_registers(self) -> bool:
+        return self.registers <= 128
+
+    def passage_bytes(self, workgroup_size: int) -> int:
+        """Return the workgroup memory that such tiles take. A target's own count leaves it out."""
+        return 0 if self.has_narrow_sums else workgroup_size // self.subgroup_size * self.m * self.n * 4
 
 
 @dataclass(frozen=True, kw_only=True)

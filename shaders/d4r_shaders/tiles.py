@@ -7,11 +7,13 @@ value is the target's secret. Indices and strides count the array's own elements
 
 from collections.abc import Callable
 
-from d4r_shaders.control import loop
+from d4r_shaders.control import lane_index, loop, subgroup_barrier, subgroup_index
+from d4r_shaders.half import pack_half, unpack_half
 from d4r_shaders.ir import TileAccess
-from d4r_shaders.memory import Array, Tile, Variable
+from d4r_shaders.memory import Array, Shared, Tile, Variable
+from d4r_shaders.target import MatrixUnits
 from d4r_shaders.tracer import Tracer, tracer
-from d4r_shaders.types import TileRole, TileType, f16, f16x2, f32, u32, u32x4
+from d4r_shaders.types import TileRole, TileType, f16, f16x2, f32, f32x4, u32, u32x4
 from d4r_shaders.values import Value, index_of, typed, vector
 
 _SUM, _NARROW = TileType("sum"), TileType("narrow")
@@ -22,6 +24,12 @@ def _tile_tracer() -> Tracer:
         raise TypeError("this target has no matrix units")
     tracer().uses_tiles = True
     return tracer()
+
+
+def _units() -> MatrixUnits:
+    units = _tile_tracer().target.matrix
+    assert units
+    return units
 
 
 def zero_tile() -> Tile:
@@ -36,6 +44,8 @@ def load_tile(role: TileRole, array: Array, index: Value | int, stride: int, *, 
     """
     if role != "sum" and not half:
         raise TypeError(f"a {role} tile is f16")
+    if half and role in ("sum", "narrow") and not _units().has_narrow_sums:
+        return _converted(_load_through_passage(array, index, stride), TileType(role))
     access = TileAccess(array.memory, half)
     emit = _tile_tracer().effect if access.memory.writable else _tile_tracer().pure
     return Tile(emit("tile_load", TileType(role), index_of(index), index_of(stride), detail=access))
@@ -65,9 +75,51 @@ def _converted(tile: Tile, type: TileType) -> Tile:
 
 def store_tile(tile: Tile, array: Array, index: Value | int, stride: int) -> None:
     """Write a `sum` or a `narrow` tile by rows."""
+    if tile.instruction.type == _NARROW and not _units().has_narrow_sums:
+        _store_through_passage(widen_tile(tile), array, index, stride)
+        return
     place = index_of(index), index_of(stride)
     access = TileAccess(array.memory, tile.instruction.type == _NARROW)
     _tile_tracer().effect("tile_store", None, *place, tile.instruction, detail=access)
+
+
+def _passage(index: Value | int, stride: int) -> tuple[Shared, Value, list[tuple[Value, Value]]]:
+    """Return memory for a tile of f32, where this subgroup's starts, and this lane's vectors of f16.
+
+    Each of those has its first place in the passage, and its place in an array of that index and stride.
+    """
+    units = _units()
+    passage = Shared("passage", f32x4, units.passage_bytes(tracer().workgroup_size) // 16)
+    start, across = subgroup_index() * (units.m * units.n // 4), units.n // 8
+    items = (lane_index() + first for first in range(0, units.m * across, units.subgroup_size))
+    return passage, start, [(start + 2 * at, at // across * stride + at % across + index) for at in items]
+
+
+def _wait_for_lanes() -> None:
+    """A software driver's lanes run as one, and it cannot take a barrier that some subgroups skip."""
+    if not tracer().target.software:
+        subgroup_barrier()
+
+
+def _load_through_passage(array: Array, index: Value | int, stride: int) -> Tile:
+    passage, start, places = _passage(index, stride)
+    _wait_for_lanes()
+    for inside, outside in places:
+        words = array[outside]
+        for part in (0, 1):
+            passage[inside + part] = vector(*unpack_half(words[2 * part]), *unpack_half(words[2 * part + 1]))
+    _wait_for_lanes()
+    return load_tile("sum", passage, start, _units().n // 4, half=False)
+
+
+def _store_through_passage(tile: Tile, array: Array, index: Value | int, stride: int) -> None:
+    passage, start, places = _passage(index, stride)
+    _wait_for_lanes()
+    store_tile(tile, passage, start, _units().n // 4)
+    _wait_for_lanes()
+    for inside, outside in places:
+        values = [*passage[inside], *passage[inside + 1]]
+        array[outside] = vector(*map(pack_half, values[::2], values[1::2]))
 
 
 def tile_words(operand: Tile) -> Value:
@@ -95,7 +147,7 @@ def map_tiles(function: Callable[..., Value], *tiles: Tile) -> Tile:
     emit = _tile_tracer().effect
     held = [Variable(tile).instruction for tile in tiles]
     result = Variable(tiles[0])
-    length = Value(tracer().pure("tile_length", u32))
+    length = Value(tracer().pure("tile_length", u32, detail=tiles[0].instruction.type))
     if tiles[0].instruction.type == _SUM:
         for place in loop(length, unroll=True):
             value = function(*(Value(emit("tile_get", f32, each, place.instruction)) for each in held))

@@ -10,8 +10,8 @@ from d4r_shaders.types import TileType, Type
 
 
 class Tracer:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, workgroup_size: int) -> None:
+        self.target, self.workgroup_size = target, workgroup_size
         self.memories: dict[str, Memory] = {}
         self.uses_tiles = False
         self.blocks: list[list[Instruction]] = [[]]
@@ -69,7 +69,7 @@ def kernel(target: Target, *, workgroup_size: int) -> Callable[[Callable[[], Non
     """Decorator that traces a function into a Kernel. Its bindings are the buffers that it touches."""
 
     def trace(function: Callable[[], None]) -> Kernel:
-        traced = Tracer(target)
+        traced = Tracer(target, workgroup_size)
         token = _active.set(traced)
         try:
             function()

@@ -1,6 +1,6 @@
 """Where a kernel's code comes from: a package that carries it, or else the backend's compiler."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 from d4r.compiler.tuned import Tuned, problem_of
@@ -26,9 +26,19 @@ class Emitter(Protocol):
 
 
 class CodeSource:
-    """`prebuilt` and `used` are by the names that kernels have in a package."""
+    """`prebuilt` and `used` are by the names that kernels have in a package.
 
-    def __init__(self, backend: Emitter, target: Target, prebuilt: Mapping[str, bytes]) -> None:
+    With a device at hand, `spills` asks its driver. Otherwise they are read from the code.
+    """
+
+    def __init__(
+        self,
+        backend: Emitter,
+        target: Target,
+        prebuilt: Mapping[str, bytes],
+        spills: Callable[[Shader], int] | None = None,
+    ) -> None:
+        self._spills = spills or (lambda shader: backend.spills(shader.code))
         self.tuned: Mapping[str, Tuned] = {}
         """These are the schedules that tuning chose, by problem."""
         self.offers: dict[Schedule, list[Schedule]] = {}
@@ -52,8 +62,7 @@ class CodeSource:
     def shader(self, kernel: Kernel) -> Shader:
         name = self._name(kernel)
         self.used[name] = self._prebuilt.get(name) or self._compile(kernel)
-        buffers = tuple(Parameter(each.name, each.writable, each.uniform) for each in kernel.buffers)
-        return Shader(kernel.name, kernel.key, kernel.workgroup_size, buffers, kernel.matrix, self.used[name])
+        return _shader(kernel, self.used[name])
 
     def pick(self, schedules: Iterable[AnySchedule]) -> AnySchedule | None:
         if not (listed := list(schedules)):
@@ -63,9 +72,10 @@ class CodeSource:
         return chosen
 
     def _best(self, listed: list[AnySchedule], tuned: Tuned | None) -> AnySchedule:
-        """Take the first prebuilt one, or the tuned one, or the first that does not spill, or the last.
+        """Take the first prebuilt one, or the tuned one, or the first that spills the least.
 
-        Schedules only estimate their registers, and each compiler needs a different number.
+        Schedules only estimate their registers, and each compiler needs a different number. Matrix units
+        are worth more than spills cost, so they are not given up for that.
         """
         if self._prebuilt:
             for schedule in listed:
@@ -75,7 +85,16 @@ class CodeSource:
                     return schedule
         if tuned and (found := tuned.among(listed)):
             return found
-        for schedule in listed[:-1]:
-            if not self._backend.spills(self._compile(schedule.kernel)):
-                return schedule
-        return listed[-1]
+        spills: dict[AnySchedule, int] = {}
+        for schedule in listed:
+            if schedule.kernel.matrix != listed[0].kernel.matrix or not listed[1:]:
+                break
+            spills[schedule] = self._spills(_shader(schedule.kernel, self._compile(schedule.kernel)))
+            if not spills[schedule]:
+                break
+        return min(spills, key=spills.__getitem__, default=listed[0])
+
+
+def _shader(kernel: Kernel, code: bytes) -> Shader:
+    buffers = tuple(Parameter(each.name, each.writable, each.uniform) for each in kernel.buffers)
+    return Shader(kernel.name, kernel.key, kernel.workgroup_size, buffers, kernel.matrix, code)

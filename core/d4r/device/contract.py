@@ -227,3 +227,7 @@ class Backend(ABC):
     def spills(self, code: bytes) -> bool:
         """Say whether compiled code ran out of registers, if that shows. d4r then tries another schedule."""
         return False
+
+    def spills_on(self, info: DeviceInfo, shader: Shader) -> int:
+        """Measure the spills, in any unit, of code that only a device's own driver compiles in full."""
+        return int(self.spills(shader.code))

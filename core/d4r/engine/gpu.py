@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 
 from d4r.compiler import ArraySpec, Compiler, Limits, Plan, Precision, Signature
 from d4r.compiler.code import CodeSource
@@ -66,9 +67,8 @@ class GpuExecutor(DeviceExecutor):
         self._choice, self._memory, self._tile = choice, memory, tile
         self.backend, self.name = choice.backend.name, choice.info.name
         self._runner: Runner | None = Runner(*choice)
-        self.compiler = Compiler(
-            choice.info.target, CodeSource(choice.backend, choice.info.target, prebuilt), exact
-        )
+        target, spills = choice.info.target, partial(choice.backend.spills_on, choice.info)
+        self.compiler = Compiler(target, CodeSource(choice.backend, target, prebuilt, spills), exact)
         self._tuned = CacheEntry("tuned, form 1", self.backend, self.name, choice.info.driver)
         self.compiler.code.tuned = self.read_tuned()
         self._executables: dict[tuple[Signature, Precision], tuple[Plan, Executable]] = {}

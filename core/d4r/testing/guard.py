@@ -63,7 +63,8 @@ class GuardedBackend(Backend):
         return _GuardedDevice(self, self._backend.open(self._backend.devices()[info.index]), info.target)
 
     def compile(self, kernel: Kernel, target: Target) -> bytes:
-        assert kernel.workgroup_memory <= target.workgroup_memory
+        passage = kernel.matrix.passage_bytes(kernel.workgroup_size) if kernel.matrix else 0
+        assert kernel.workgroup_memory - passage <= target.workgroup_memory
         assert kernel.workgroup_size <= target.workgroup_size
         return self._backend.compile(kernel, target)
 

@@ -18,11 +18,11 @@ def candidates(
 ) -> Iterator[AttentionSchedule]:
     """Yield the schedules that fit the target, the fastest first."""
     schedules: list[AttentionSchedule] = []
-    if (units := target.matrix) and units.m == units.n == units.k <= 16:
+    if (units := target.matrix) and max(units.m, units.n, units.k) <= 16:
         keys = attention.key_count if isinstance(attention, InWindows) else 64
         chunk = min((64, 48), key=lambda each: round_up(keys, each))
         shapes = [(2, chunk)] * (attention.query_count > 4 * units.m) + [(1, chunk), (1, 32), (1, 16)]
-        tiles = 0 if bias is None else len(distinct_tiles(bias, units.m)[0])
+        tiles = 0 if bias is None else len(distinct_tiles(bias, units)[0])
         schedules += (
             OnTiles(target, attention, subgroups=subgroups, strips=strips, chunk=chunk, bias_tiles=tiles)
             for subgroups in (4, 2)

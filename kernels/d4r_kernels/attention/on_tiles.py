@@ -1,7 +1,7 @@
 """Attention on matrix units. Each subgroup keeps a few strips of queries, and chunks of keys pass them.
 
 Nothing here knows which lane holds which value of a tile. A row's largest score is found through workgroup
-memory, its sum by a product with ones, and the biases are added by a product with the identity.
+memory, its sum by a product with ones, and square tiles of biases by one with the identity.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from d4r_kernels.attention.bias import distinct_tiles
+from d4r_kernels.attention.bias import distinct_tiles, is_added_by_product
 from d4r_kernels.attention.problem import LOG2_E, NO_KEY, AttentionSchedule, Heads, InWindows, Token
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
@@ -97,14 +97,14 @@ class OnTiles(AttentionSchedule):
     @property
     def arrays(self) -> dict[str, tuple[int, int]]:
         """The lines and the width of all that lies in workgroup memory. Results take the weights' place."""
-        keys, values, side = self.attention.keys.width, self.attention.values.width, self.units.m
+        keys, values, units = self.attention.keys.width, self.attention.values.width, self.units
         return {
             "odds": (self.block, max(self.chunk, keys, values)),
-            "largest": (self.block, side),
+            "largest": (self.block, units.n),
             "keys": (self.chunk, keys),
             "values": (self.chunk, values),
-            "identity": (side, side),
-            "ones": (1, side),
+            "identity": (units.m, units.m),
+            "ones": (1, units.k),
             "mask": (1, self.chunk),
         }
 
@@ -150,7 +150,7 @@ class OnTiles(AttentionSchedule):
         return self.attention.grid(width, height, self.block)
 
     def pack(self, bias: NDArray[np.float32]) -> bytes:
-        (tiles, numbers), each = distinct_tiles(bias, self.units.m), self.chunk // self.units.n
+        (tiles, numbers), each = distinct_tiles(bias, self.units), self.chunk // self.units.n
         padding = (0, 0), (0, self.bias_rows - numbers.shape[1]), (0, -numbers.shape[2] % each)
         vectors = np.pad(np.pad(numbers, padding).reshape(-1, each), ((0, 0), (0, 4 - each)))
         return vectors.astype("<u4").tobytes().ljust(16 * self.first_bias, b"\0") + b"".join(tiles)
@@ -183,7 +183,7 @@ class _Strip:
 
 class _Block:
     def __init__(self, schedule: OnTiles) -> None:
-        self.schedule, self.attention, self.side = schedule, schedule.attention, schedule.units.m
+        self.schedule, self.attention, self.units = schedule, schedule.attention, schedule.units
         self.at = {
             name: Staged(Shared(name, u32x4, lines * pitch_for(width)), width)
             for name, (lines, width) in schedule.arrays.items()
@@ -191,7 +191,8 @@ class _Block:
         self.head, self.block = self.attention.head_and_block()
         self.chunks = (self.attention.key_count + (schedule.chunk - 1)) // schedule.chunk
         self.is_single = isinstance(self.chunks, int) and self.chunks == 1
-        self.first_row = Index(subgroup_index()) * (schedule.strips * self.side)
+        self.has_biases = isinstance(self.attention, InWindows)
+        self.first_row = Index(subgroup_index()) * (schedule.strips * self.units.m)
 
     def _shares(self, count: int) -> list[Index]:
         """Share items among the threads. Those that are left over repeat the first."""
@@ -242,14 +243,14 @@ class _Block:
                 yield
 
     def run(self) -> None:
-        schedule, attention, side = self.schedule, self.attention, self.side
+        schedule, attention, units = self.schedule, self.attention, self.units
         attention.output.read_extents()
         queries, first = (
             self._fetch(attention.queries, schedule.block, self._query),
             self._fetch_chunk(Index()),
         )
-        if isinstance(attention, InWindows):
-            self._fill("identity", side, lambda line, at: select(line.value.equals(at.value), _ONE, 0))
+        if self.has_biases and is_added_by_product(units):
+            self._fill("identity", units.m, lambda line, at: select(line.value.equals(at.value), _ONE, 0))
         self._fill("ones", 1, lambda line, at: typed(_ONE, u32))
         self._put("odds", attention.queries, schedule.block, queries)
         self._put_chunk(Index(), first)
@@ -257,10 +258,10 @@ class _Block:
         strips = [
             _Strip(
                 row,
-                [_load("left", self.at["odds"], row, at) for at in range(0, attention.keys.width, side)],
-                attention.values.width // side,
+                [_load("left", self.at["odds"], row, at) for at in range(0, attention.keys.width, units.k)],
+                attention.values.width // units.n,
             )
-            for row in (self.first_row + at * side for at in range(schedule.strips))
+            for row in (self.first_row + at * units.m for at in range(schedule.strips))
         ]
         if self.is_single:
             self._attend(strips, Index())
@@ -285,24 +286,30 @@ class _Block:
         self._add_values(strips)
 
     def _bias(self, strip: _Strip, chunk: Index, number: int) -> Tile:
-        schedule, side = self.schedule, self.side
-        row = self.head * schedule.bias_rows + (self.block * schedule.block + strip.row) // side
-        at = _BIASES[row.value * self.chunks + chunk.value][number] * (side**2 // GROUP) + schedule.first_bias
+        schedule, m, n = self.schedule, self.units.m, self.units.n
+        row = self.head * schedule.bias_rows + (self.block * schedule.block + strip.row) // m
+        at = _BIASES[row.value * self.chunks + chunk.value][number] * (m * n // GROUP) + schedule.first_bias
+        if not is_added_by_product(self.units):
+            return load_tile("sum", _BIASES, at, n // GROUP)
         if schedule.in_lane_order:
             return tile_from_words("right", _BIASES[at + lane_index()])
-        return load_tile("right", _BIASES, at, side // GROUP)
+        return load_tile("right", _BIASES, at, m // GROUP)
 
     def _score(self, strips: Sequence[_Strip], chunk: Index) -> None:
         """Find the chunk's scores, and stage a tile whose rows hold each query's largest so far."""
-        side, columns = self.side, range(0, self.schedule.chunk, self.side)
+        depth, columns = self.units.k, range(0, self.schedule.chunk, self.units.n)
+        starts_from_bias = self.has_biases and not is_added_by_product(self.units)
         for strip in strips:
-            strip.scores = [Variable(zero_tile()) for _ in columns]
+            strip.scores = [
+                Variable(self._bias(strip, chunk, at) if starts_from_bias else zero_tile())
+                for at in range(len(columns))
+            ]
         for at, key in enumerate(columns):
-            for step in range(self.attention.keys.width // side):
-                keys = _load("right", self.at["keys"], key, step * side)
+            for step in range(self.attention.keys.width // depth):
+                keys = _load("right", self.at["keys"], key, step * depth)
                 for strip in strips:
                     strip.scores[at].value = multiply_add(strip.queries[step], keys, strip.scores[at].value)
-        if isinstance(self.attention, InWindows):
+        if self.has_biases and not starts_from_bias:
             identity = _load("left", self.at["identity"], 0)
             for strip in strips:
                 for at, held in enumerate(strip.scores):
@@ -318,11 +325,11 @@ class _Block:
 
     def _spread_largest(self) -> None:
         """Put each row's largest value in all its places."""
-        largest, rows = self.at["largest"], self.schedule.strips * self.side
+        largest, rows = self.at["largest"], self.schedule.strips * self.units.m
         for first in range(0, rows, self.schedule.units.subgroup_size):
             with when(lane_index() < rows - first):
                 line = self.first_row + lane_index() + first
-                places = [largest.at(line, Index.of(at)).value for at in range(0, self.side, GROUP)]
+                places = [largest.at(line, Index.of(at)).value for at in range(0, self.units.n, GROUP)]
                 pairs = (narrow_pair(word) for at in places for word in largest.array[at])
                 value = reduce(maximum, reduce(maximum, pairs))
                 for at in places:
@@ -340,13 +347,13 @@ class _Block:
         offsets = map_tiles(lambda each: each * -LOG2_E, largest)
         for at, held in enumerate(strip.scores):
             odds = map_tiles(lambda score, offset: exp2(fma(score, LOG2_E, offset)), held.value, offsets)
-            _store(odds, self.at["odds"], strip.row, at * self.side)
+            _store(odds, self.at["odds"], strip.row, at * self.units.n)
 
     def _add_values(self, strips: Sequence[_Strip]) -> None:
-        side, values = self.side, self.at["values"]
+        units, values = self.units, self.at["values"]
         ones = load_tile("right", self.at["ones"].array, 0, 0)
-        for key in range(0, self.schedule.chunk, side):
-            places = (values.at(Index.of(key), Index.of(at)) for at in range(0, values.width, side))
+        for key in range(0, self.schedule.chunk, units.k):
+            places = (values.at(Index.of(key), Index.of(at)) for at in range(0, values.width, units.n))
             tiles = [load_right_by_rows(values.array, each.value, values.stride) for each in places]
             for strip in strips:
                 odds = _load("left", self.at["odds"], strip.row, key)
@@ -359,9 +366,9 @@ class _Block:
         for strip in strips:
             factors = map_tiles(lambda total: 1.0 / total, strip.total.value)
             for at, held in enumerate(strip.sums):
-                _store(map_tiles(Value.__mul__, held.value, factors), odds, strip.row, at * self.side)
+                _store(map_tiles(Value.__mul__, held.value, factors), odds, strip.row, at * self.units.n)
         subgroup_barrier()
-        count = len(strips) * self.side * groups
+        count = len(strips) * self.units.m * groups
         items = (lane_index() + first for first in range(0, count, lanes))
         is_even = count % lanes == 0 and not self.schedule.target.software
         for item in map(Index, items if is_even else loop(count, start=lane_index(), step=lanes)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from d4r_kernels.borders import Window
@@ -196,14 +197,21 @@ def _direct(convolution: Convolution, target: Target) -> Iterator[Direct]:
     pixels = 8 if output.group_sums <= 12 else 4
     can_unroll = not target.software and convolution.kernel_height * convolution.kernel_width <= 9
     groups = _even_share(output.groups, 4)
-    for unroll in (True, False) if can_unroll else (False,):
-        for across, rows in ((4, 8), (2, 8), (2, 4), (1, 4), (1, 1)):
-            yield Direct(
+    # Each form takes fewer registers than the one before.
+    for own_pixels, unroll in dict.fromkeys(
+        [(pixels, can_unroll), (pixels, False), (4, can_unroll), (4, False)]
+    ):
+        shapes = ((4 * pixels // own_pixels, 8), (2, 8), (2, 4), (1, 4), (1, 1))
+        schedules = (
+            Direct(
                 target,
                 convolution,
-                pixels=pixels,
+                pixels=own_pixels,
                 across=across,
                 rows=rows,
                 groups=groups,
                 unroll_rows=unroll,
             )
+            for across, rows in shapes
+        )
+        yield from islice((each for each in schedules if each.fits), 1)

@@ -31,10 +31,12 @@ _IN_THREADS = {
 _SMALLEST_IN_THREADS = [(2, 128, 1, 32), (1, 64, 1, 32)]
 _IN_SOFTWARE = [(2, 128, 1, 64)]
 """With so many subgroups each has a tile or two, which compiles quickly."""
+_IN_FEW_REGISTERS = [(4, 512, 1, 64), (2, 256, 1, 64), (4, 384, 1, 64), (2, 384, 1, 64), (2, 512, 1, 64)]
+"""More threads share the residual, which stays in registers."""
 
 
 def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
-    options: list[tuple[TileMath, list[tuple[int, int, int, int]]]] = []
+    options: list[tuple[TileMath, list[tuple[int, int, int, int]], bool]] = []
     if target.matrix:
         sizes = _ON_MATRIX_UNITS[layer.width]
         if target.software:
@@ -43,12 +45,22 @@ def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
             sizes = _LONE_MERGE_ON_MATRIX_UNITS + sizes
         elif layer.width == 64 and layer.coarse:
             sizes = _EXPANDING_64_ON_MATRIX_UNITS + sizes
-        options.append((SubgroupTiles.of(target.matrix), sizes + _SMALLEST_ON_MATRIX_UNITS))
-    options.append((ThreadTiles(), _IN_THREADS[layer.width] + _SMALLEST_IN_THREADS))
-    for math, sizes in options:
+        tiles = SubgroupTiles.of(target.matrix)
+        if target.matrix.has_few_registers and layer.width > 32:
+            options += [(tiles, _IN_FEW_REGISTERS, unrolls_steps) for unrolls_steps in (False, True)]
+        options.append((tiles, sizes + _SMALLEST_ON_MATRIX_UNITS, False))
+    options.append((ThreadTiles(), _IN_THREADS[layer.width] + _SMALLEST_IN_THREADS, False))
+    for math, sizes, unrolls_steps in options:
         for windows, threads, heads, hidden in sizes:
             schedule = TokenSchedule(
-                target, layer=layer, math=math, windows=windows, threads=threads, heads=heads, hidden=hidden
+                target,
+                layer=layer,
+                math=math,
+                windows=windows,
+                threads=threads,
+                heads=heads,
+                hidden=hidden,
+                unrolls_steps=unrolls_steps,
             )
             if schedule.fits:
                 yield schedule
@@ -62,18 +74,29 @@ _WIDE_ON_MATRIX_UNITS = {
     128: [(256, 128)],
     160: [(256, 64)],
 }
+_WIDE_IN_FEW_REGISTERS = [(512, 64), (384, 64), (640, 64), (256, 64), (1024, 64)]
 _WIDE_OTHERWISE = [(256, 64), (256, 32), (128, 32)]
 
 
 def wide_candidates(layer: WideTokenLayer, target: Target) -> Iterator[WideSchedule]:
-    options: list[tuple[TileMath, list[tuple[int, int]]]] = [(ThreadTiles(), _WIDE_OTHERWISE)]
+    options: list[tuple[TileMath, list[tuple[int, int]], bool]] = []
     if target.matrix and not layer.spilled:
         sizes = [] if target.software else _WIDE_ON_MATRIX_UNITS[layer.channels]
-        options.insert(0, (SubgroupTiles.of(target.matrix), sizes + _WIDE_OTHERWISE))
-    for (math, sizes), is_tight in product(options, (False, True)):
+        tiles = SubgroupTiles.of(target.matrix)
+        if target.matrix.has_few_registers and layer.channels > 32:
+            options += [(tiles, _WIDE_IN_FEW_REGISTERS, unrolls_steps) for unrolls_steps in (False, True)]
+        options.append((tiles, sizes + _WIDE_OTHERWISE, False))
+    options.append((ThreadTiles(), _WIDE_OTHERWISE, False))
+    for (math, sizes, unrolls_steps), is_tight in product(options, (False, True)):
         for threads, hidden in sizes:
             schedule = WideSchedule(
-                target, layer=layer, math=math, threads=threads, hidden=hidden, is_tight=is_tight
+                target,
+                layer=layer,
+                math=math,
+                threads=threads,
+                hidden=hidden,
+                is_tight=is_tight,
+                unrolls_steps=unrolls_steps,
             )
             if schedule.fits:
                 yield schedule

@@ -18,6 +18,8 @@ class TeamSchedule(Schedule):
     layer: Layout
     math: TileMath
     threads: int
+    unrolls_steps: bool = False
+    """The loops over heads and hidden channels are written out. Intel's compiler then needs fewer registers."""
 
     @property
     def teams(self) -> Teams:
@@ -36,11 +38,12 @@ class TeamSchedule(Schedule):
 
 class Workgroup:
     def __init__(self, schedule: TeamSchedule) -> None:
+        self._unrolls_steps = schedule.unrolls_steps
         self.math, self.teams = schedule.math, schedule.teams
         self.weights, self.constants = schedule.layer.weights, schedule.layer.constants
 
     def steps(self, count: int) -> Iterator[Index]:
-        return map(Index, loop(count)) if count > 1 else iter([Index()])
+        return map(Index.of, range(count) if count == 1 or self._unrolls_steps else loop(count))
 
     def dense(self, source: Operand, rows: int, name: str, first: Index | int = 0, columns: int = 0) -> Sums:
         """Compute source · weights + bias, for all the columns or some."""

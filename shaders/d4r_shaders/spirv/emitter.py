@@ -39,7 +39,6 @@ _UNTYPED = {
     "bitcast": Op.Bitcast,
     "vector": Op.CompositeConstruct,
     "get": Op.Load,
-    "tile_convert": Op.FConvert,
     "tile_multiply": Op.CooperativeMatrixMulAddKHR,
 }
 _CONVERSIONS = {
@@ -59,7 +58,6 @@ _BUILTINS = {
     "lane_index": BuiltIn.SubgroupLocalInvocationId,
 }
 _ROUNDING = {"add", "sub", "mul", "fma", "convert"}
-_SUM = TileType("sum")
 
 
 def emit_spirv(kernel: Kernel) -> bytes:
@@ -85,6 +83,7 @@ class _Emitter:
 
     def __init__(self, kernel: Kernel) -> None:
         self.module = module = Module(kernel.matrix)
+        self._has_narrow_sums = not kernel.matrix or kernel.matrix.has_narrow_sums
         self._ids: dict[Instruction, int] = {}
         self._arrays: dict[Memory, int] = {}
         self._builtins: dict[str, int] = {}
@@ -238,6 +237,9 @@ class _Emitter:
         zero = self.module.constant(f32, 0.0)
         return self.module.declare_constant(Op.ConstantComposite, self._type(step), zero)
 
+    def _tile_convert(self, step: Instruction, tile: int) -> int:
+        return self._result(step, Op.FConvert, tile) if self._has_narrow_sums else tile
+
     def _tile_load(self, step: Instruction, index: int, stride: int) -> int:
         assert isinstance(step.type, TileType)
         module, memory = self.module, step.detail.memory
@@ -265,7 +267,7 @@ class _Emitter:
 
     def _tile_from_words(self, step: Instruction, words: int) -> int:
         module = self.module
-        tile = module.declare_constant(Op.ConstantNull, self._type(step))
+        tile = module.declare_constant(Op.ConstantComposite, self._type(step), module.constant(f16, 0.0))
         for word in range(4):
             bits = module.value(Op.CompositeExtract, module.type(u32), words, word)
             pair = module.value(Op.Bitcast, module.type(f16x2), bits)
@@ -275,14 +277,21 @@ class _Emitter:
         return tile
 
     def _tile_length(self, step: Instruction) -> int:
-        return self._result(step, Op.CooperativeMatrixLengthKHR, self.module.type(_SUM))
+        return self._result(step, Op.CooperativeMatrixLengthKHR, self.module.type(step.detail))
 
-    def _tile_value(self, value: Instruction, variable: int, index: int) -> int:
-        pointer = self.module.pointer(StorageClass.Function, self._type(value))
-        return self.module.value(Op.AccessChain, pointer, variable, index)
+    def _tile_value(self, value: Instruction, variable: int, index: int) -> tuple[int, int]:
+        """Return a pointer to a tile's value, and the type that the tile keeps it in."""
+        kept = self._type(value) if self._has_narrow_sums else self.module.type(f32)
+        pointer = self.module.pointer(StorageClass.Function, kept)
+        return self.module.value(Op.AccessChain, pointer, variable, index), kept
 
     def _tile_get(self, step: Instruction, variable: int, index: int) -> int:
-        return self._result(step, Op.Load, self._tile_value(step, variable, index))
+        pointer, kept = self._tile_value(step, variable, index)
+        value = self.module.value(Op.Load, kept, pointer)
+        return value if kept == self._type(step) else self._result(step, Op.FConvert, value)
 
     def _tile_set(self, step: Instruction, variable: int, index: int, value: int) -> None:
-        self.module.statement(Op.Store, self._tile_value(step.operands[2], variable, index), value)
+        pointer, kept = self._tile_value(step.operands[2], variable, index)
+        if kept != self._type(step.operands[2]):
+            value = self.module.value(Op.FConvert, kept, value)
+        self.module.statement(Op.Store, pointer, value)

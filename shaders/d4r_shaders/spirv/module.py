@@ -81,7 +81,9 @@ class Module:
 
     def type(self, type: Type | TileType) -> int:
         if isinstance(type, TileType):
-            return self.tile_type(type, half=type.role != "sum")
+            assert self.matrix
+            is_wide = type.role == "sum" or (type.role == "narrow" and not self.matrix.has_narrow_sums)
+            return self.tile_type(type, half=not is_wide)
         if type.lanes > 1:
             return self.declare_type(Op.TypeVector, self.type(type.element), type.lanes)
         if type.is_integer:
