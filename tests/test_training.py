@@ -1,25 +1,39 @@
 """The training code: its scenes are true to themselves, and its twin is true to the runtime."""
 
-from itertools import islice
+import os
+import shutil
+import signal
+import time
+from contextlib import closing
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import d4r
 import damage
 import drawings
+import films
+import loop
+import rooms
 import scenes
+import stock
+import tracer
+import train_temporal
 import twin_frame
 import twin_network
+import worlds
 from d4r import reference
 from d4r.metrics import psnr
 from d4r.networks.temporal import preset_of
 from pages import LUMA
 from picture_network import Upscaler
-from train_picture import RECIPES
+from train_picture import RECIPES, from_picture
 
 
 @pytest.fixture(autouse=True)
@@ -133,3 +147,192 @@ def test_damage_neither_moves_nor_dims_a_picture(harm):
     errors = [np.square(np.roll(harmed, (y - 1, x - 1), (1, 2)) - clean).mean() for y, x in np.ndindex(3, 3)]
     assert np.argmin(errors) == 4 and errors[4] > 0
     assert abs(((harmed - clean) @ LUMA).mean()) < 0.4
+
+
+@pytest.mark.skipif(not shutil.which("x264"), reason="the x264 program is not installed")
+def test_the_x264_program_stands_in_for_pyav(monkeypatch):
+    monkeypatch.setattr(damage, "av", None)
+    test_damage_neither_moves_nor_dims_a_picture(damage.filmed)
+
+
+def test_restore_starts_as_picture():
+    image = np.random.default_rng(0).random((9, 11, 3), np.float32)
+    results = from_picture(RECIPES["restore"].design)(*[tensor(image).transpose(0, 1)] * 2)
+    for scale, name in ((1, None), (2, "picture"), (4, "picture-x4")):
+        expected = reference.evaluate(d4r.load(name).graph, image) if name else image
+        np.testing.assert_allclose(results[scale][0].permute(1, 2, 0), expected, atol=1e-4)
+
+
+def test_new_pages_replace_old_ones_and_samples_match_their_truths(tmp_path):
+    drawings.clouds(np.random.default_rng(0), 512).save(tmp_path / "clouds.bmp")
+    with closing(stock.Stock(stock.Order(tmp_path, damage.slight, {"photograph": 1}, 0), 1, (), 1)) as pages:
+        before = pages._stacks[0].clone()
+        pages._coming[0].result()
+        pages.refresh()
+        small_2, clean, large_2, small_4, large_4 = (each.numpy() for each in pages.samples(3, 3, 24))
+    assert pages.taken == 2 and not torch.equal(before, pages._stacks[0])
+    for smalls, larges in ((small_2, large_2), (clean, large_2), (small_4, large_4)):
+        reduced = np.array([Image.fromarray(each).resize((24, 24)) for each in larges])
+        error, shifted = (np.abs(np.roll(reduced, by, 2) - smalls.astype(int)).mean() for by in (0, 1))
+        assert error < 0.6 * shifted
+
+
+def staged(world, time):
+    stage = worlds.stage(world, np.full(len(world["focal"]), float(time)))
+    return {name: torch.tensor(each, dtype=torch.float32) for name, each in stage.items()}
+
+
+def test_traced_motion_leads_to_where_the_same_point_was():
+    world = worlds.draw(np.random.default_rng(1), 40, 1, pace=8)
+    x, y = torch.tensor(np.random.default_rng(0).uniform(-64, 64, (2, 40, 200)), dtype=torch.float32)
+
+    def met(stage, x, y):
+        start, way = tracer._from_the_eye(stage, x, y)
+        distance, number = tracer.cast(stage, start, way)
+        things = tracer._Met(stage, number)
+        local = torch.stack(tracer._mapped(things.inward, start + distance * way))
+        return number, local * torch.stack(things.size), distance
+
+    now, before = staged(world, 9), staged(world, 8)
+    across, down, depth = tracer.guides_at(now, x, y)
+    (number, point, distance), (former, was, _) = met(now, x, y), met(before, x + across, y + down)
+    misses = ((point - was).norm(dim=0) / distance * now["focal"])[(number == former) & (number > 0)]
+    assert torch.hypot(across, down).median() > 1 and (number == former).float().mean() > 0.95
+    assert misses.quantile(0.99) < 0.01  # In pixels. The rest has turned away behind its own thing.
+    assert depth[number == 0].max() < depth[number > 0].min()
+    still = staged(worlds.draw(np.random.default_rng(1), 40, 1, pace=0), 9)
+    assert not tracer.guides_at(still, x, y)[:2].any()
+
+
+@pytest.fixture
+def textures():
+    return scenes.make_textures(np.random.default_rng(5), 1)
+
+
+@pytest.fixture
+def small_films(monkeypatch):
+    """Returns a function that shoots a frame of four films of 8×8 pixels, with some settings fixed."""
+    monkeypatch.setattr(films, "RENDER", 8)
+    monkeypatch.setattr(films, "OUTPUT", 16)
+    torch.manual_seed(0)
+
+    def shoot(textures, **settings):
+        (plan,) = films.Films(4, 1).advance(np.random.default_rng(4), 1)
+        plan.stage["focal"] /= 8
+        for name, value in ({"output": 16, "is_hdr": 1, "footprint": 0, "noise": 0} | settings).items():
+            plan.film[name][:] = value
+        tensors = films.send(plan, films.tensors_for(plan))
+        return films.shoot(tensors, torch.tensor(textures), torch.tensor(films.pattern()))
+
+    return shoot
+
+
+def test_a_pixel_shows_the_scene_at_its_centre_less_the_jitter(small_films, textures):
+    """This jitter puts each pixel on a pixel of the truth, which this footprint covers exactly."""
+    shot = small_films(textures, jitter=pair([0.25, -0.25]).numpy(), footprint=0.5, paths=16)
+    torch.testing.assert_close(shot.color, shot.truth[..., 1::2, ::2], rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(2 * shot.motion, shot.fine_motion[..., 1::2, ::2])
+    assert not torch.allclose(shot.color, shot.truth[..., ::2, 1::2], rtol=0.1)
+
+
+def test_the_noise_of_paths_averages_out(small_films, textures):
+    clean = small_films(textures, paths=16)
+    noisy = [small_films(textures, paths=8, noise=1, sun_chance=0.5, fireflies=0.002) for _ in range(8)]
+    ratios = torch.stack([each.color for each in noisy]) / clean.color
+    assert ratios.std(0).mean() > 0.1 and abs(ratios.mean() - 1) < 0.02
+    assert torch.equal(noisy[0].truth, clean.truth)
+
+
+def test_the_temporal_training_can_go_on_from_the_shipped_weights():
+    """Near and far change places both in what the network is given and in what it says."""
+    preset, network = preset_of(d4r.load("temporal")), twin_network.Network()
+    network.take_weights(preset)
+    taken, shipped = (
+        twin_network.weights_of(network.as_preset(preset.dither)),
+        twin_network.weights_of(preset),
+    )
+    given, results = list(range(20)), list(range(20))
+    if preset.swaps_near_and_far:
+        given[3:6], given[9:12], results[11], results[13] = given[9:12], given[3:6], 13, 11
+    features = twin_network.fp8(torch.rand(1, 64, 64, 20, generator=torch.Generator().manual_seed(0)))
+    expected = twin_network.forward(shipped, features, 0)[..., results]
+    difference = twin_network.forward(taken, features[..., given], 0) - expected
+    assert (difference.abs().mean((0, 1, 2)) < 0.03 * expected.abs().mean((0, 1, 2))).all()
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operation, _, arguments=(), keywords=None):
+        self.names.add(operation.overloadpacket.__name__)
+        return operation(*arguments, **keywords or {})
+
+
+def test_a_temporal_step_reaches_every_weight_and_moves_nothing_to_or_from_the_host(monkeypatch, textures):
+    """Either would break the CUDA graph that replays it."""
+    monkeypatch.setattr(films, "SAMPLES", 1)
+    monkeypatch.setattr(train_temporal, "FRAMES", 2)
+    network = twin_network.Network()
+    optimiser = loop.Optimiser(network, network.matrices(), (0, 0), 0)
+    monkeypatch.setattr(optimiser.adam, "step", lambda: None)  # It counts on the host only for a CPU.
+    lessons = train_temporal.Lessons(textures, np.zeros((8, 16, 16)), batch=2, groups=1, seed=0)
+    lessons.prepare(0)
+    with torch.enable_grad(), Operations() as seen:
+        score = lessons.step(network, optimiser)
+    assert 15 < score < 60 and all(each.grad.any() for each in network.parameters())
+    assert "index_select" in seen.names
+    assert not seen.names & {"_local_scalar_dense", "lift_fresh", "nonzero", "masked_select"}
+
+
+@pytest.fixture
+def fit_a_line(tmp_path):
+    """Returns a function that trains a tiny network, and gives the rate of each step and the checkpoint."""
+
+    def train(*options, at_step=lambda number: 1):
+        arguments = loop.parser("", 10, 1).parse_args([".", str(tmp_path / "line.d4r"), *map(str, options)])
+        arguments.started, network, rates = time.time(), torch.nn.Linear(2, 2), []
+        optimiser = loop.Optimiser(network, [network.weight], (1, 1), 0)
+
+        def step():
+            rates.append(optimiser._rate.item())
+            with torch.enable_grad():
+                loss = network(torch.ones(2)).square().sum() * at_step(len(rates) - 1)
+                optimiser.step(loss, 1)
+            return loss.detach()
+
+        loop.train(arguments, optimiser, lambda _: None, step)
+        return rates[1:], torch.load(tmp_path / "line.pt")
+
+    return train
+
+
+def test_the_schedule_fits_the_seconds(fit_a_line):
+    rates, saved = fit_a_line("--steps", 10**9, "--fit", "--seconds", 0.3, "--wait-for", "/")
+    assert rates[-1] == 0 and saved["share"] == 1 and saved["step"] == len(rates)
+    assert fit_a_line("--steps", 10**9, "--fit")[0] == []
+
+
+def test_a_run_that_is_told_to_stop_goes_on_from_its_checkpoint(fit_a_line):
+    first, saved = fit_a_line(
+        at_step=lambda number: (number == 4 and os.kill(os.getpid(), signal.SIGTERM)) or 1
+    )
+    assert (saved["step"], saved["share"]) == (4, 0.4)
+    rest, _ = fit_a_line()
+    assert len(rest) == 6 and all(later < earlier for earlier, later in pairwise([first[-1], *rest]))
+
+
+def test_a_step_that_is_not_finite_spoils_no_weight(fit_a_line, capsys):
+    _, saved = fit_a_line(at_step=lambda number: np.inf if number == 3 else 1)
+    assert all(each.isfinite().all() for each in saved["network"].values())
+    assert "1 steps were not finite" in capsys.readouterr().out
+
+
+def test_an_error_that_moves_with_the_scene_is_no_flicker():
+    error, motion = (
+        np.random.default_rng(0).normal(size=(16, 24, 3)),
+        np.broadcast_to([-1.0, 0.5], (8, 12, 2)),
+    )
+    errors = [error, np.roll(error, (-1, 2), (0, 1))]
+    assert rooms.flicker(errors, [motion]) < 1e-6 < 100 < rooms.flicker(errors, [-motion])

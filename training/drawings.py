@@ -56,6 +56,16 @@ def text(
     return image
 
 
+def askew_text(
+    random: Generator, side: int, faces: Sequence[Path], sizes: tuple[float, float]
+) -> Image.Image:
+    """As a scanner or a camera sees it: turned by a few degrees, and off the pixels' grid."""
+    margin = side // 5
+    large = text(random, 2 * (side + margin), faces, (2 * sizes[0], 2 * sizes[1]))
+    large = large.rotate(random.normal(0, 3), Image.Resampling.BILINEAR)
+    return large.resize((side, side), Image.Resampling.BICUBIC, (margin, margin, *[2 * side + margin] * 2))
+
+
 def line_art(random: Generator, side: int) -> Image.Image:
     """Flat colours with outlines, and curves."""
     large = side * FINE

@@ -1,6 +1,6 @@
 """What the picture networks learn from: pages of small tiles, each with its enlargement.
 
-The photographs are few, so most pages are enlarged by a teacher, a larger network that has seen many more.
+The photographs are few, so most pages may be enlarged by a teacher, a larger network that has seen many more.
 The others are reduced from a known original, in several ways.
 """
 
@@ -49,21 +49,33 @@ def for_a_teacher(damage: Damage, seed: int, number: int) -> tuple[np.ndarray, n
     return damage(random, small), small
 
 
-def with_original(damage: Damage, seed: int, scale: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+def with_original(
+    damage: Damage, kinds: dict[str, float], seed: int, scale: int, number: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A small page with its damage, and without; and the large one. `kinds` gives the tiles' shares."""
     random = np.random.default_rng([seed, scale, number])
-    text = partial(drawings.text, faces=faces, sizes=(5.5 * scale, 30 * scale))
-    crop = partial(drawings.crop, photos=[each for each in photos if min(each.size) >= scale * TILE])
+    large_enough = [each for each in photos if min(each.size) >= scale * TILE]
+    lettering = {"faces": faces, "sizes": (5.5 * scale, 30 * scale)}
+    makers = {
+        "photograph": partial(drawings.crop, photos=large_enough),
+        "collage": partial(drawings.collage, photos=large_enough),
+        "text": partial(drawings.text, **lettering),
+        "askew text": partial(drawings.askew_text, **lettering),
+        "line art": drawings.line_art,
+    }
 
     def tile() -> np.ndarray:
-        make = _one_of(random, {crop: 0.58, text: 0.3, drawings.line_art: 0.12})
-        pixels = _recoloured(random, make(random, scale * TILE))
-        return pixels if make is text and random.random() < 0.9 else _turned(random, pixels)
+        kind = _one_of(random, kinds)
+        pixels = _recoloured(random, makers[kind](random, scale * TILE))
+        return pixels if kind.endswith("text") and random.random() < 0.9 else _turned(random, pixels)
 
     large = _page([tile() for _ in range(ACROSS**2)])
     # A shift keeps the tiles' seams off the small pixels' grid.
     large = np.roll(large, random.integers(scale * TILE, size=2), (0, 1))
-    small = Image.fromarray(large).resize((SIDE, SIDE), Image.Resampling[_one_of(random, FILTERS)])
-    return damage(random, np.asarray(small)), large
+    small = np.asarray(
+        Image.fromarray(large).resize((SIDE, SIDE), Image.Resampling[_one_of(random, FILTERS)])
+    )
+    return damage(random, small), small, large
 
 
 def _one_of(random: Generator, shares: dict):

@@ -127,6 +127,27 @@ class Upscaler(nn.Module):
                     weight.copy_(torch.tensor(array))
                 end /= OUTPUT_GAIN
 
+    @torch.no_grad()
+    def grow_from(self, narrow: "Upscaler") -> None:
+        """Give a narrower network's results at the scales that both have. It must have as many layers.
+
+        The further channels keep their random filters, and nothing that counts reads them yet.
+        """
+
+        def embed(mine: Tensor, given: Tensor) -> None:
+            mine[: len(given)] = 0
+            mine[tuple(map(slice, given.shape))] = given
+
+        pairs = [(self.first, narrow.first), (self.first_slope, narrow.first_slope)]
+        pairs += zip(self.trunk.parameters(), narrow.trunk.parameters(), strict=True)
+        for at, (scales, theirs) in enumerate(zip(self.design.tails, narrow.design.tails, strict=True)):
+            pairs += zip(self.tails[at].parameters(), narrow.tails[at].parameters(), strict=True)
+            ends = dict(zip(theirs, narrow.ends[at].split(_outputs(theirs)), strict=True))
+            for scale, end in zip(scales, self.ends[at].split(_outputs(scales)), strict=True):
+                pairs.append((end, ends.get(scale, torch.zeros_like(end))))
+        for mine, given in pairs:
+            embed(mine, given)
+
 
 def _outputs(scales: tuple[int, ...]) -> list[int]:
     return [3 * scale**2 for scale in scales]

@@ -208,16 +208,17 @@ def _hit(xp: Any, table: Array, time: Array, x: Array, y: Array) -> tuple[Any, A
     return _Columns(table.reshape(len(COLUMNS), -1), _whole(xp, first * LAYERS + top)), top, u, v
 
 
-def _texels(xp: Any, textures: Array, p: Any, u: Array, v: Array) -> list[Array]:
+def texels(xp: Any, textures: Array, number: Array, is_blocky: Array, u: Array, v: Array) -> list[Array]:
+    """Red, green and blue of the texture with that number, which repeats as its mirror image."""
     left, top = xp.floor(u), xp.floor(v)
-    across, down = (xp.where(p.is_blocky > 0, xp.floor(part + 0.5), part) for part in (u - left, v - top))
+    across, down = (xp.where(is_blocky > 0, xp.floor(part + 0.5), part) for part in (u - left, v - top))
 
     def mirrored(place: Array) -> Array:
         return _whole(xp, abs(place % (2 * TEXTURE_SIDE - 2) - (TEXTURE_SIDE - 1)))
 
     taps = [
         (
-            (_whole(xp, p.texture) * TEXTURE_SIDE + mirrored(top + j)) * TEXTURE_SIDE + mirrored(left + i),
+            (_whole(xp, number) * TEXTURE_SIDE + mirrored(top + j)) * TEXTURE_SIDE + mirrored(left + i),
             wide * tall,
         )
         for j, tall in enumerate((1 - down, down))
@@ -231,7 +232,8 @@ def colour_at(xp: Any, table: Array, textures: Array, time: Array, x: Array, y: 
     p, _, u, v = _hit(xp, table, time, x, y)
     whole, veil = _layer(table, 0), _layer(table, LAYERS - 1)
     drift = p.scrolls * time
-    texels = _texels(xp, textures, p, (u + p.scroll_x * drift) / p.texel, (v + p.scroll_y * drift) / p.texel)
+    place = (u + p.scroll_x * drift) / p.texel, (v + p.scroll_y * drift) / p.texel
+    painted = texels(xp, textures, p.texture, p.is_blocky, *place)
     wave = xp.sin(6.2832 * u / p.period) * xp.where(p.is_checked > 0, xp.sin(6.2832 * v / p.period), 1)
     pattern = p.pattern * (0.5 + 0.5 * xp.where(p.is_soft > 0, wave, xp.sign(wave)))
     across, down, _ = _in_cell(xp, u, v, p.gap)
@@ -245,7 +247,7 @@ def colour_at(xp: Any, table: Array, textures: Array, time: Array, x: Array, y: 
     spark_x, spark_y = _onto(xp, veil, time, x, y)
     cover = veil.opacity * _covers(xp, veil, spark_x + veil.scroll_x * time, spark_y + veil.scroll_y * time)
     colours = []
-    for name, texel in zip(RGB, texels, strict=True):
+    for name, texel in zip(RGB, painted, strict=True):
         surface = (1 + p.textured * (2 * texel - 1)) * (1 + pattern * (getattr(p, f"other_{name}") - 1))
         lit = getattr(p, name) * (0.5 * surface * light + shine)
         colours.append(xp.minimum(lit + cover * (getattr(veil, name) - lit), whole.ceiling) * whole.light)

@@ -96,7 +96,7 @@ def _steps(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, device=like.device, dtype=torch.float32).view(-1, 1, 1, 1)
 
 
-def _centres(image: Tensor) -> Tensor:
+def centres(image: Tensor) -> Tensor:
     y, x = (torch.arange(length, device=image.device) + 0.5 for length in image.shape[2:])
     return torch.stack(torch.broadcast_tensors(x[None, None], y[None, :, None]))
 
@@ -110,7 +110,7 @@ def _texels(image: Tensor, x: Tensor, y: Tensor, size: Tensor | None = None) -> 
     return image.flatten(1).index_select(1, at.flatten()).view(-1, *at.shape)
 
 
-def _linear(image: Tensor, place: Tensor, size: Tensor | None = None) -> Tensor:
+def linear(image: Tensor, place: Tensor, size: Tensor | None = None) -> Tensor:
     (left, top), (across, down), tap = (place - 0.5).floor(), (place - 0.5) % 1, _steps(4, image)
     i, k = tap % 2, tap // 2
     return (_texels(image, left + i, top + k, size) * (1 - (i - across).abs()) * (1 - (k - down).abs())).sum(
@@ -153,7 +153,7 @@ def _dithered(values: Tensor, noise: Tensor) -> Tensor:
 @loop.compiled
 def observe(frame: Frame, state: State) -> tuple[Tensor, ...]:
     """The 15 colours, the change, the three motions, and where the last feature lies and whether it does."""
-    centre, ratio = _centres(frame.color), frame.large / _size(frame.color)
+    centre, ratio = centres(frame.color), frame.large / _size(frame.color)
     own = near = far = frame.motion * ratio
     lowest = highest = frame.depth
     tap = _steps(9, own)
@@ -165,11 +165,11 @@ def observe(frame: Frame, state: State) -> tuple[Tensor, ...]:
     near, own, far = _unless_fine(frame, scene, near, own, far)
     colours = [_compress(frame.exposure * frame.color, is_hdr)]
     for place in (scene + near, scene + own, scene + far, centre * ratio + own):
-        half = _linear(state.half, place * (frame.large // 2 / frame.large), frame.large // 2)
+        half = linear(state.half, place * (frame.large // 2 / frame.large), frame.large // 2)
         history = _compress(_expand(_range(is_hdr) * half, is_hdr) * frame.exposure / state.exposure, is_hdr)
         colours.append(torch.where(_is_usable(place, frame, state), history, colours[0]))
     before = (scene + near) / ratio + state.jitter
-    difference = torch.hypot(*((near - _linear(state.near, before)) / ratio)) * ~frame.reset
+    difference = torch.hypot(*((near - linear(state.near, before)) / ratio)) * ~frame.reset
     change = M_CONSTANTS.change_gain * torch.log1p(M_CONSTANTS.change_scale * 540 / frame.height * difference)
     seen = _dithered(torch.cat([*colours, change[None]]), frame.noise)
     return seen, torch.stack([near, own, far]), before, _is_usable(scene + near, frame, state)
@@ -180,7 +180,7 @@ def features(
     seen: Tensor, feature: Tensor, before: Tensor, is_usable: Tensor, noise: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The network's input, and the last feature, moved."""
-    old = _linear(feature, before) * is_usable
+    old = linear(feature, before) * is_usable
     return torch.cat([seen[:15], _dithered(old, noise), seen[15:]]).permute(1, 2, 3, 0).contiguous(), old
 
 
@@ -200,7 +200,7 @@ def heads(values: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
 @loop.compiled
 def resample(frame: Frame, guides: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
     """The taps' total weight, and their mean colour, mix and gates."""
-    centre, ratio = _centres(history), frame.large / _size(frame.color)
+    centre, ratio = centres(history), frame.large / _size(frame.color)
     x, y = centre / ratio + frame.jitter
     tap, above = _steps(9, guides), (centre[1] // 2 * 2 + 0.5) / ratio[1] + frame.jitter[1]
     column, row = (x - 0.5).floor() + tap % 3 - 1, (above - 0.5).floor() + tap // 3 - 1
@@ -218,9 +218,9 @@ def blend(
     frame: Frame, state: State, motions: Tensor, total: Tensor, means: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """What is shown, the history and its half-size copy."""
-    centre, (compressed, mix, gates) = _centres(state.history), means.split(3)
+    centre, (compressed, mix, gates) = centres(state.history), means.split(3)
     place = centre / (frame.large / _size(frame.color)) + frame.jitter
-    near, own, far = _texels(motions[0], *place), _linear(motions[1], place), _texels(motions[2], *place)
+    near, own, far = _texels(motions[0], *place), linear(motions[1], place), _texels(motions[2], *place)
     (near, own, far), is_hdr = _unless_fine(frame, centre, near, own, far), frame.is_hdr
     drops_far = (mix[2] <= mix[0]) & (mix[2] <= mix[1])
     drops_near = ~drops_far & (mix[0] < mix[1])

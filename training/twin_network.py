@@ -13,6 +13,7 @@ from d4r.networks.temporal import KINDS, LAYERS, M_CONSTANTS, Layer, Preset
 SLOTS = [0, 1, 4, 5, 8, 9, 12, 13, 16, 17, 20, 21, 24, 25, 28, 2, 3, 6, 7, 29]
 """Where the twin's 20 features lie among the runtime's 32: five colours, the last feature, and the change."""
 GATES, MIX, SHAPE = (0, 1, 10), (11, 12, 13), (14, 15, 16)
+_NEAR, _FAR = slice(3, 6), slice(9, 12)
 _MERGE_LIMIT = 6.28125
 _SCORE_UNIT = 4.0
 """Scores are in half octaves, so their biases need larger steps than other numbers."""
@@ -156,10 +157,7 @@ class Network(nn.Module):
 
     def weights(self) -> dict[str, dict[str, Tensor]]:
         def weight(name: str, value: Tensor) -> Tensor:
-            factor = (
-                math.sqrt(len(value)) if name.endswith("gain") else _SCORE_UNIT if name == "score_bias" else 1
-            )
-            return _fp8_matrix(value) if value.ndim == 2 else value * factor
+            return _fp8_matrix(value) if value.ndim == 2 else value * _unit(name, value)
 
         weights = {
             layer: {name: weight(name, each) for name, each in own.items()}
@@ -169,6 +167,25 @@ class Network(nn.Module):
         return weights | {
             "first": {"weight": first, "bias": self.layers["first"]["bias"] - self.typical @ first}
         }
+
+    @torch.no_grad()
+    def take_weights(self, preset: Preset) -> None:
+        """Undo `as_preset`. Weights that learnt with near and far swapped have the two exchanged."""
+        weights = weights_of(preset)
+        first, last = weights["first"], weights["last"]
+        if preset.swaps_near_and_far:
+            given, results = list(range(20)), list(range(20))
+            given[_NEAR], given[_FAR] = given[_FAR], given[_NEAR]
+            results[MIX[0]], results[MIX[2]] = MIX[2], MIX[0]
+            first["weight"] = first["weight"].unflatten(0, (4, 20))[:, given].flatten(0, 1)
+            last |= {
+                name: each.unflatten(-1, (4, 20))[..., results].flatten(-2) for name, each in last.items()
+            }
+        first["bias"] = first["bias"] + self.typical.cpu() @ first["weight"]
+        first["weight"] = torch.linalg.solve(self.basis.cpu(), first["weight"])
+        for layer, own in self.layers.items():
+            for name, each in own.items():
+                each.copy_(weights[layer][name] / _unit(name, each))
 
     def as_preset(self, dither: np.ndarray) -> Preset:
         arrays = {
@@ -187,6 +204,11 @@ class Network(nn.Module):
             ],
             last=TokenExpand(**arrays["last"]),
         )
+
+
+def _unit(name: str, value: Tensor) -> float:
+    """A weight is so many times the number that is trained."""
+    return math.sqrt(len(value)) if name.endswith("gain") else _SCORE_UNIT if name == "score_bias" else 1
 
 
 def _fp8_matrix(matrix: Tensor) -> Tensor:
