@@ -23,7 +23,7 @@ CUT_CHANCE, RESET_SHARE = 0.11, 0.4
 RATIOS = {2: 0.45, 1: 0.1}
 """The shares of these. The other films take any ratio from 1 to 3."""
 HDR_SHARE, FINE_MOTION_SHARE = 0.75, 0.2
-NOISY_SHARE, FILTERED_SHARE = 0.5, 0.1
+NOISY_SHARE, FILTERED_SHARE = 0.4, 0.1
 """Films with a path tracer's noise; and those whose samples spread over the render's pixel."""
 LASTING = ("output", "height", "is_hdr")
 """These change only at a reset."""

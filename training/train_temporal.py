@@ -31,8 +31,9 @@ CANVAS = 3 * OUTPUT // 2
 FRAMES = 4
 """In a step."""
 TEXTURES_A_BATCH = 32
-CALM_WHEN_STILL, CALM_WHEN_MOVING = 0.8, 0.35
-"""The weights of flicker in the loss."""
+CALM_WHEN_STILL, CALM_WHEN_MOVING = 0.6, 0.2
+"""The weights of flicker in the loss. A step sees all the flicker of a new sample, but only a few frames of
+its use, so larger ones risk a history that stops taking samples."""
 
 
 def textures_of(folder: Path, seed: int, number: int) -> np.ndarray:
@@ -125,7 +126,7 @@ class Lessons:
 
 
 def main() -> None:
-    parser = loop.parser(__doc__, steps=9000, batch=32)
+    parser = loop.parser(__doc__, steps=4600, batch=32)
     parser.add_argument("--groups", type=int, default=8, help="the batches of films that take turns")
     parser.add_argument("--textures", type=int, default=512)
     arguments = loop.start(parser)

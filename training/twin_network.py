@@ -17,6 +17,8 @@ _NEAR, _FAR = slice(3, 6), slice(9, 12)
 _MERGE_LIMIT = 6.28125
 _SCORE_UNIT = 4.0
 """Scores are in half octaves, so their biases need larger steps than other numbers."""
+_CORRELATION_UNIT = 4.0
+"""The head that turns the filter along an edge has a small gain, so its weights need larger steps too."""
 
 
 def straight_through(value: Tensor, rounded: Tensor) -> Tensor:
@@ -151,6 +153,8 @@ class Network(nn.Module):
         basis[:3, 3:15] = -4 * torch.eye(3).repeat(1, 4)
         self.register_buffer("basis", torch.block_diag(*[basis] * 4))
         self.register_buffer("typical", torch.tensor([0.45] * 15 + [0] * 5).repeat(4))
+        units = [_CORRELATION_UNIT if at == SHAPE[2] else 1.0 for at in range(20)]
+        self.register_buffer("head_units", torch.tensor(units).repeat(4))
 
     def matrices(self) -> list[Tensor]:
         return [each for layer in LAYERS for each in self.layers[layer.name].values() if each.ndim == 2]
@@ -164,8 +168,10 @@ class Network(nn.Module):
             for layer, own in self.layers.items()
         }
         first = fp8(self.basis @ self.layers["first"]["weight"])
+        last, bias = (self.layers["last"][name] * self.head_units for name in ("weight", "bias"))
         return weights | {
-            "first": {"weight": first, "bias": self.layers["first"]["bias"] - self.typical @ first}
+            "first": {"weight": first, "bias": self.layers["first"]["bias"] - self.typical @ first},
+            "last": {"weight": _fp8_matrix(last), "bias": bias},
         }
 
     @torch.no_grad()
@@ -181,6 +187,7 @@ class Network(nn.Module):
             last |= {
                 name: each.unflatten(-1, (4, 20))[..., results].flatten(-2) for name, each in last.items()
             }
+        last |= {name: each / self.head_units.cpu() for name, each in last.items()}
         first["bias"] = first["bias"] + self.typical.cpu() @ first["weight"]
         first["weight"] = torch.linalg.solve(self.basis.cpu(), first["weight"])
         for layer, own in self.layers.items():

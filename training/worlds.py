@@ -122,7 +122,7 @@ def draw(random: Generator, scenes: int, textures: int, pace: float | None = Non
         lambda *bounds, roll=roll: roll(*bounds, 1) for roll in (dice.even, dice.spread, dice.chance)
     )
     pixel, distance = 1 / spread(28, 110), spread(3.2, 12)
-    speed = pixel * (~chance(0.1) * spread(0.35, 18) if pace is None else pace)
+    speed = pixel * (~chance(0.14) * spread(0.35, 18) if pace is None else pace)
     camera, beat = speed * (~chance(0.1) | (pace is not None)), spread(0.015, 0.2)
     is_near, angles = chance(0.35), (even(-0.9, 0.9), spread(0.12, 1), chance(0.15) * even(-0.5, 0.5))
     return (
