@@ -13,9 +13,12 @@ from d4r.networks.temporal import KINDS, LAYERS, M_CONSTANTS, Layer, Preset
 SLOTS = [0, 1, 4, 5, 8, 9, 12, 13, 16, 17, 20, 21, 24, 25, 28, 2, 3, 6, 7, 29]
 """Where the twin's 20 features lie among the runtime's 32: five colours, the last feature, and the change."""
 GATES, MIX, SHAPE = (0, 1, 10), (11, 12, 13), (14, 15, 16)
+_NEAR, _FAR = slice(3, 6), slice(9, 12)
 _MERGE_LIMIT = 6.28125
 _SCORE_UNIT = 4.0
 """Scores are in half octaves, so their biases need larger steps than other numbers."""
+_CORRELATION_UNIT = 4.0
+"""The head that turns the filter along an edge has a small gain, so its weights need larger steps too."""
 
 
 def straight_through(value: Tensor, rounded: Tensor) -> Tensor:
@@ -150,25 +153,46 @@ class Network(nn.Module):
         basis[:3, 3:15] = -4 * torch.eye(3).repeat(1, 4)
         self.register_buffer("basis", torch.block_diag(*[basis] * 4))
         self.register_buffer("typical", torch.tensor([0.45] * 15 + [0] * 5).repeat(4))
+        units = [_CORRELATION_UNIT if at == SHAPE[2] else 1.0 for at in range(20)]
+        self.register_buffer("head_units", torch.tensor(units).repeat(4))
 
     def matrices(self) -> list[Tensor]:
         return [each for layer in LAYERS for each in self.layers[layer.name].values() if each.ndim == 2]
 
     def weights(self) -> dict[str, dict[str, Tensor]]:
         def weight(name: str, value: Tensor) -> Tensor:
-            factor = (
-                math.sqrt(len(value)) if name.endswith("gain") else _SCORE_UNIT if name == "score_bias" else 1
-            )
-            return _fp8_matrix(value) if value.ndim == 2 else value * factor
+            return _fp8_matrix(value) if value.ndim == 2 else value * _unit(name, value)
 
         weights = {
             layer: {name: weight(name, each) for name, each in own.items()}
             for layer, own in self.layers.items()
         }
         first = fp8(self.basis @ self.layers["first"]["weight"])
+        last, bias = (self.layers["last"][name] * self.head_units for name in ("weight", "bias"))
         return weights | {
-            "first": {"weight": first, "bias": self.layers["first"]["bias"] - self.typical @ first}
+            "first": {"weight": first, "bias": self.layers["first"]["bias"] - self.typical @ first},
+            "last": {"weight": _fp8_matrix(last), "bias": bias},
         }
+
+    @torch.no_grad()
+    def take_weights(self, preset: Preset) -> None:
+        """Undo `as_preset`. Weights that learnt with near and far swapped have the two exchanged."""
+        weights = weights_of(preset)
+        first, last = weights["first"], weights["last"]
+        if preset.swaps_near_and_far:
+            given, results = list(range(20)), list(range(20))
+            given[_NEAR], given[_FAR] = given[_FAR], given[_NEAR]
+            results[MIX[0]], results[MIX[2]] = MIX[2], MIX[0]
+            first["weight"] = first["weight"].unflatten(0, (4, 20))[:, given].flatten(0, 1)
+            last |= {
+                name: each.unflatten(-1, (4, 20))[..., results].flatten(-2) for name, each in last.items()
+            }
+        last |= {name: each / self.head_units.cpu() for name, each in last.items()}
+        first["bias"] = first["bias"] + self.typical.cpu() @ first["weight"]
+        first["weight"] = torch.linalg.solve(self.basis.cpu(), first["weight"])
+        for layer, own in self.layers.items():
+            for name, each in own.items():
+                each.copy_(weights[layer][name] / _unit(name, each))
 
     def as_preset(self, dither: np.ndarray) -> Preset:
         arrays = {
@@ -187,6 +211,11 @@ class Network(nn.Module):
             ],
             last=TokenExpand(**arrays["last"]),
         )
+
+
+def _unit(name: str, value: Tensor) -> float:
+    """A weight is so many times the number that is trained."""
+    return math.sqrt(len(value)) if name.endswith("gain") else _SCORE_UNIT if name == "score_bias" else 1
 
 
 def _fp8_matrix(matrix: Tensor) -> Tensor:
