@@ -1,8 +1,9 @@
 """Fetches what the tests need from conda-forge into a folder, without root, and writes its `env` file.
 
-That is a software Vulkan driver, the loader, the validation layers, the SPIR-V tools, a clang that builds
-both AMD code objects and the stand-in HIP runtime, and the real HIP runtime, for its compiler. VapourSynth
-comes from PyPI, into a Python of its own, since it needs a newer one than d4r does.
+That is a software Vulkan driver, the loader and headers, the validation layers, the SPIR-V tools, a clang
+that builds AMD code objects, the stand-in HIP runtime and the C host, its linters, CMake, and the real HIP
+runtime, for its compiler. VapourSynth comes from PyPI, into a Python of its own, since it needs a newer one
+than d4r does.
 """
 
 import asyncio
@@ -17,9 +18,12 @@ from rattler import VirtualPackage, install, solve
 PACKAGES = [
     "mesa-lavapipe >=26.2",
     "libvulkan-loader",
+    "libvulkan-headers",
     "vulkan-validation-layers",
     "spirv-tools",
     "clangxx 22.*",
+    "clang-tools 22.*",
+    "cmake",
     "lld 22.*",
     "llvm-tools 22.*",
 ]

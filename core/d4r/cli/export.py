@@ -1,6 +1,6 @@
 """`d4r export`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,48 +9,118 @@ import typer
 from d4r.captures import presets
 from d4r.cli import common
 from d4r.cli.captures import FrameOption, LdrOption
+from d4r.cli.model_options import ModelOptions
+from d4r.engine.precision import PrecisionChoice
 from d4r.errors import InputError, error_context
 from d4r.files import check_destination, check_folder, replacing, write_folder
 from d4r.formats import cnn2
 from d4r.graph import InputFeatures
-from d4r.loading import load
 from d4r.model import Model
-from d4r.networks.cnn2 import PROFILES, Network, configure, take_apart
+from d4r.networks.cnn2 import PROFILES, Network, take_apart
+
+Form = Literal["c", "cnn2", "preset"]
+
+_FORMATS_OF: dict[str, tuple[Form, ...]] = {
+    "--size": ("c",),
+    "--output-size": ("c",),
+    "--precision": ("c",),
+    "--target": ("c",),
+    "--explicit-gains": ("preset",),
+}
+"""These options are only for some formats."""
 
 
 def export(
-    source: Annotated[str, typer.Argument(metavar="MODEL", help=common.MODEL_HELP)],
+    source: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=common.MODEL_HELP)] = None,
+    *,
     form: Annotated[
-        Literal["cnn2", "preset"],
-        typer.Option("--format", help="cnn2: a weight file. preset: a folder for K, M or L."),
+        Form,
+        typer.Option(
+            "--format", help="c: a folder for Vulkan. cnn2: a weight file. preset: a folder for K, M or L."
+        ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH")],
+    size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="c: the input's size, or the largest render size.")
+    ] = None,
+    output_size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="c: the result's size, if not the model's own.")
+    ] = None,
+    precision: Annotated[
+        PrecisionChoice | None, typer.Option(help="c: how tensors are stored between layers.")
+    ] = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option("--target", metavar="NAME", help="c: only this kind of device. It may be repeated."),
+    ] = None,
     frame: FrameOption = None,
     ldr: LdrOption = False,
     explicit_gains: Annotated[
         bool, typer.Option("--explicit-gains", help="preset K: do not fold the gains into the matrices.")
     ] = False,
-    mip_level: Annotated[
-        int | None, typer.Option("--mip-level", metavar="N", help="cnn2: record this level, 0 to 3, instead.")
-    ] = None,
+    options: ModelOptions,
     overwrite: common.OverwriteOption = False,
 ) -> None:
     """Write a model in another runtime's format."""
-    model = load(source, frame=frame, ldr=ldr)
-    if mip_level is not None:
-        model = configure(model, mip_level=mip_level)
-    if form == "preset":
-        _export_preset(model, source, output, overwrite, explicit_gains)
-    elif explicit_gains:
-        raise InputError("--explicit-gains is for --format preset")
-    else:
-        _export_cnn2(model, source, output, overwrite)
+    given = {
+        "--size": size,
+        "--output-size": output_size,
+        "--precision": precision,
+        "--target": targets or None,
+        "--explicit-gains": explicit_gains or None,
+    }
+    for option, forms in _FORMATS_OF.items():
+        if given[option] is not None and form not in forms:
+            raise InputError(f"{option} is for --format {' or '.join(forms)}")
+    if source is None and options.fx is None:
+        raise InputError("name the model to export, or give effects with --fx")
+    model = options.load(source, frame=frame, ldr=ldr)
+    source = source or model.name
+    match form:
+        case "c":
+            _export_c(model, source, output, overwrite, size, output_size, precision or "auto", targets or ())
+        case "preset":
+            _export_preset(model, source, output, overwrite, explicit_gains)
+        case "cnn2":
+            _export_cnn2(model, source, output, overwrite)
+
+
+def _check_own_folder(source: str, output: Path, overwrite: bool) -> None:
+    if output.exists() and any(map(output.samefile, common.existing(source))):
+        raise InputError(f"{output} is also the input; choose another folder for the output")
+    check_folder(output, overwrite=overwrite)
+
+
+def _export_c(
+    model: Model,
+    source: str,
+    output: Path,
+    overwrite: bool,
+    size: str | None,
+    output_size: str | None,
+    precision: PrecisionChoice,
+    targets: Sequence[str],
+) -> None:
+    from d4r.exports import c
+
+    if size is None:
+        raise InputError("--format c needs the input's size, such as --size 1280x720")
+    lengths = common.lengths_of("--size", size)
+    result = None if output_size is None else common.lengths_of("--output-size", output_size)
+    _check_own_folder(source, output, overwrite)
+    with error_context(f"cannot export {source} for C"):
+        root = c.compile_model(model, lengths, result, precision, targets)
+        files = c.files(root)
+    write_folder(output, files)
+    before, after = ("×".join(map(str, each)) for each in (root.largest, root.output))
+    common.say(
+        f"wrote {', '.join(files)} into {output}: {'up to ' * root.is_temporal}{before} to {after}, "
+        f"{len(files[c.MODEL_FILE]) / 1e6:.1f} MB"
+    )
 
 
 def _export_preset(model: Model, source: str, output: Path, overwrite: bool, explicit_gains: bool) -> None:
-    if output.exists() and Path(source).exists() and output.samefile(source):
-        raise InputError(f"{output} is also the input; choose another folder for the output")
-    check_folder(output, overwrite=overwrite)
+    _check_own_folder(source, output, overwrite)
     with error_context(f"cannot export {source} as a preset"):
         files = presets.write(model, explicit_gains=explicit_gains)
     write_folder(output, files)

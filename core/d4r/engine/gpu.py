@@ -151,7 +151,7 @@ class GpuExecutor(DeviceExecutor):
             self.runner.start(
                 executable,
                 job,
-                _packed(plan, frame.values) if executable.values else b"",
+                packed_values(plan, frame.values) if executable.values else b"",
                 parity,
                 self.depth - 1,
             )
@@ -211,7 +211,7 @@ class GpuExecutor(DeviceExecutor):
         instance = self.runner.load(executable)
         instance.write({port: tensors[port.name].encode(inputs[port.name]) for port in executable.inputs})
         _write(instance, plan, {name: inputs[name] for name in graph.state}, 0)
-        instance.set_values(_packed(plan, frame))
+        instance.set_values(packed_values(plan, frame))
         stages, seconds = iter(plan.stages), 0.0
         stage = next(stages)
         for dispatch in (each for batch in executable.segments[0].batches for each in batch):
@@ -230,7 +230,7 @@ class GpuExecutor(DeviceExecutor):
             stage = next(stages, stage)
 
 
-def _packed(plan: Plan, frame: FrameValues) -> bytes:
+def packed_values(plan: Plan, frame: FrameValues) -> bytes:
     return pack_frame(
         render=frame.sizes.input,
         output=frame.sizes.output,

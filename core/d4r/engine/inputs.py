@@ -42,7 +42,7 @@ class Framer:
         if wraps and any(isinstance(node.op, Cnn2Layer) for node in model.graph.nodes):
             raise InputError("CNN2 depends on a pixel's place, so its borders cannot wrap")
         self._graph, self._sizing, self._wraps, self._packs = model.graph, sizing, wraps, packs
-        self._history, self._pool, self._is_upscaler = history, pool, _is_upscaler(model.graph)
+        self._history, self._pool, self._is_upscaler = history, pool, is_upscaler(model.graph)
         self._with_ends: Callable[[Graph, Ends], Graph] = cache(with_ends)
         self._outline = lru_cache(self._outline_of)
         self._variants = Variants(model)
@@ -194,7 +194,7 @@ class Framer:
         return self._pool.allocate(target.shape, _nearest(result.dtype))
 
 
-def _is_upscaler(graph: Graph) -> bool:
+def is_upscaler(graph: Graph) -> bool:
     inputs = {name: graph.shapes[name] for name in graph.inputs}
     return (
         inputs == {name: IMAGES[name] for name in _TEMPORAL_IMAGES}

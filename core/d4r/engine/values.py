@@ -28,12 +28,13 @@ class NamedValues:
         self._settings = {node.op.name for node in model.graph.nodes if isinstance(node.op, Setting)}
         self._known = {*self._names, *TIME_NAMES, *others}
         steps = [step for node in model.graph.nodes if isinstance(node.op, Effects) for step in node.op.chain]
-        self._divisors = {
+        self.divisors = {
             step[name][0]: f"{step['op']}'s {name}"
             for step in steps
             for name in EFFECTS[step["op"]].nonzero
             if len(step[name]) == 1 and step[name][0] not in TIME_NAMES
         }
+        """These names cannot be 0. Each has the words for where it is used."""
 
     def read(self, given: Mapping[str, Any], count: int = 0) -> dict[str, float]:
         """`count` is the frame's number where the user gives neither that nor its time."""
@@ -61,6 +62,6 @@ class NamedValues:
     def _number(self, name: str, value: object) -> float:
         if not isinstance(value, float | int | Real) or not -LARGEST_NUMBER <= value <= LARGEST_NUMBER:  # type: ignore[operator]
             raise InputError(f"`{name}` must be a finite number, not {value!r:.40}")
-        if name in self._divisors and abs(float(value)) < _SMALLEST_DIVISOR:
-            raise InputError(f"`{name}` cannot be 0, for it is {self._divisors[name]}")
+        if name in self.divisors and abs(float(value)) < _SMALLEST_DIVISOR:
+            raise InputError(f"`{name}` cannot be 0, for it is {self.divisors[name]}")
         return float(value)
