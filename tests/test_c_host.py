@@ -23,8 +23,10 @@ from d4r.exports.c_formats import FORMATS
 from d4r.graph import Conv
 from d4r.graph.motion import with_motion_at_output_size
 from d4r.graph.output_size import frame_rules
+from d4r.metrics import psnr
 from d4r.testing.graphs import Sketch, compact
 from d4r.testing.random_preset_k import short_preset_k
+from d4r.testing.temporal_suite import without_layers
 from d4r.tools.probes import natural_picture, rendered_frame
 from d4r_vulkan import VulkanBackend
 from helpers import DATA, compiled, d4r_command, dispatches, signature_for
@@ -110,10 +112,14 @@ def check_temporal(script, model, largest, output, frames, formats=RENDERED, **e
     assert_same_bytes(run.results()[0], expected)
 
 
-def test_temporal(script):
+@pytest.mark.parametrize("has_layers", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_temporal(script, has_layers):
+    """A software driver takes twenty seconds to compile the layers."""
     frames = [rendered_frame(*size, number) for number, size in enumerate([(67, 65)] * 3 + [(64, 64)] * 2)]
     frames[2] |= {"motion_scale": (0.9, -1), "motion_offset": (0.25, 0), "depth_inverted": False}
-    check_temporal(script, d4r.load("temporal"), (70, 66), (106, 100), frames)
+    check_temporal(
+        script, d4r.load("temporal") if has_layers else without_layers(), (70, 66), (106, 100), frames
+    )
 
 
 @pytest.mark.full
@@ -184,17 +190,16 @@ def test_precision_follows_auto_and_an_overflow_is_reported(script):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("target", "precision", "output"),
-    [("minimal", "f32", None), ("f16", "f16", (47, 31)), (None, "auto", (150, 90))],
+    [("minimal", "f32", None), ("f16-32k", "f16", (47, 31)), (None, "auto", (150, 90))],
 )
-def test_other_targets_and_output_sizes_match_the_reference(script, target, precision, output):
+def test_other_targets_and_output_sizes_agree_with_f32(script, target, precision, output):
     model, image = compact(), natural_picture(3, 33, 20)
     with d4r.Engine(model, "vulkan", "f32", output_size=output) as engine:
         expected = opaque(engine.run(image))
-    target = "f16-32k" if target == "f16" else target or own_target()
-    content = exported(model, (33, 20), output, precision=precision, targets=[target])
+    content = exported(model, (33, 20), output, precision=precision, targets=[target or own_target()])
     run = script().load(content).start(color=RGBA32F, output=RGBA32F)
     (found,), _ = run.frame("general", expected, color=opaque(image)).results()
-    assert d4r.metrics.psnr(found, expected) > (100 if precision == "f32" else 50)
+    assert psnr(found, expected) > (100 if precision == "f32" else 50)
 
 
 def words_of(*fields):
@@ -442,6 +447,19 @@ def errors_of(run):
 def test_a_wrong_call_is_explained(script, words, status, message):
     ((found, said),) = errors_of(script(H100).load(encode(effects_for_all())).start(**PLAIN).say(words))
     assert found == status and message in said
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["picture", "temporal", "preset K"])
+def test_every_target_is_valid_spirv_and_loads(script, name):
+    model = short_preset_k() if name == "preset K" else d4r.load(name, fx="(invert)")
+    root = c.compile_model(model, (200, 130), (300, 260))
+    for code, has_f16 in {
+        (shader.code, each.needs.has_f16) for each in root.variants for shader in each.shaders
+    }:
+        command = ["spirv-val", "--target-env", "vulkan1.3" if has_f16 else "vulkan1.1", "-"]
+        assert subprocess.run(command, input=code).returncode == 0
+    assert script(H100).load(encode(root)).lines() == [f"name {model.name}"]
 
 
 def test_a_wrong_rendering_is_explained(script):

@@ -53,6 +53,7 @@ static VkExtent2D extent(void) {
 static bool passed(d4r_status status) {
     if (status == D4R_OK) return true;
     require(status == error.status, "the error has another status");
+    require(!is_real, error.message);
     printf("error %d %s\n", status, error.message);
     return false;
 }
@@ -111,6 +112,8 @@ static void place(d4r_port port, VkExtent2D size, size_t bytes) {
     }
 }
 
+/* The setup goes alone. In one command buffer with it, the layer's heuristic for shaders takes a binding that
+ * only matrix loads read for one that is written. */
 static void submit(void) {
     gpu_submit(&gpu, commands);
     commands = gpu_begin(&gpu);
@@ -152,7 +155,7 @@ static void take(void) {
     *results[result_count].overflow = 7;
     results[result_count].size = bytes;
     VkBuffer staging = gpu_make_buffer(&gpu, bytes, &results[result_count++].bytes);
-    require(passed(d4r_record(context, commands, &frame, &error)), "a frame was refused");
+    passed(d4r_record(context, commands, &frame, &error));
     if (output->image) {
         gpu_download(commands, output, staging, size);
     } else {

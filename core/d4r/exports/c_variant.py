@@ -71,6 +71,7 @@ class _Builder:
         self._shaders: dict[Shader, int] = {}
         self._sizes: dict[Hashable, int] = dict.fromkeys(_FIRST_BUFFERS, 16)
         """Each buffer goes by its role, its number in the executable, or what else it is for."""
+        self._sizes["weights"] = max(len(plans[0].weights[0]), 16)
         self._sizes["values"] = frame_bytes(len(signature.graph.value_names))
         self._optional: set[Hashable] = set()
         self._constants, self._words = bytearray(), list[Rule]()
