@@ -10,9 +10,9 @@ from itertools import product
 import numpy as np
 import pytest
 
-import c_host
+import c_driver
 import d4r
-from c_host import H100
+from c_driver import H100
 from d4r.compiler import Compiler
 from d4r.compiler.code import CodeSource
 from d4r.engine.gpu import packed_values
@@ -44,12 +44,12 @@ BAD_ARGUMENT, BAD_FILE, UNSUPPORTED, OUT_OF_MEMORY, VULKAN_FAILED = range(1, 6)
 
 @pytest.fixture(scope="session")
 def program(tmp_path_factory):
-    return c_host.build(tmp_path_factory.mktemp("c"))
+    return c_driver.build(tmp_path_factory.mktemp("c"))
 
 
 @pytest.fixture
 def script(program, tmp_path):
-    return lambda card=None: c_host.Script(program, tmp_path, card)
+    return lambda card=None: c_driver.Script(program, tmp_path, card)
 
 
 @cache
@@ -255,14 +255,14 @@ def test_the_example_builds_from_an_export_and_runs(tmp_path):
         "export", "bicubic", "--format", "c", "--size", "19x10", "--target", own_target(), "-o", folder
     )
     assert done.returncode == 0 and "19×10 to 38×20" in done.stderr
-    tools, flags = c_host.tools(), " ".join(c_host.WARNINGS + c_host.SANITIZERS)
+    tools, flags = c_driver.tools(), " ".join(c_driver.WARNINGS + c_driver.SANITIZERS)
     settings = [f"-DD4R_EXPORT={folder}", f"-DCMAKE_PREFIX_PATH={tools}", f"-DCMAKE_C_FLAGS={flags}"]
     cmake, compiler = tools / "bin/cmake", f"-DCMAKE_C_COMPILER={tools}/bin/clang"
-    c_host.run(cmake, "-S", c_host.EXAMPLE, "-B", tmp_path, compiler, *settings)
-    c_host.run(cmake, "--build", tmp_path)
+    c_driver.run(cmake, "-S", c_driver.EXAMPLE, "-B", tmp_path, compiler, *settings)
+    c_driver.run(cmake, "--build", tmp_path)
     (tmp_path / "small.ppm").write_bytes(b"P6\n19 10\n255\n" + image.tobytes())
     command = ["env", "ASAN_OPTIONS=detect_leaks=0", tmp_path / "upscale", folder / c.MODEL_FILE]
-    said = c_host.run(*command, "small.ppm", "large.ppm", cwd=tmp_path)
+    said = c_driver.run(*command, "small.ppm", "large.ppm", cwd=tmp_path)
     assert said.startswith(f"38x20, with the kernels for {own_target()}") and said.count("\n") == 1
     with d4r.Engine(model, "vulkan") as engine:
         assert (tmp_path / "large.ppm").read_bytes() == b"P6\n38 20\n255\n" + engine.run(image).tobytes()
@@ -273,8 +273,8 @@ def test_the_example_builds_from_an_export_and_runs(tmp_path):
 def test_the_header_suits_cpp_and_the_formats_have_vulkans_numbers(tmp_path):
     claims = "".join(f"static_assert(VK_FORMAT_{name} == {each.number});" for name, each in FORMATS.items())
     (tmp_path / "user.cpp").write_text(f'#include "d4r.h"\n{claims}\n')
-    options = ["-fsyntax-only", "-DVK_NO_PROTOTYPES", *c_host.WARNINGS, "-I", c_host.HOST]
-    assert c_host.run(c_host.tools() / "bin/clang++", *options, tmp_path / "user.cpp") == ""
+    options = ["-fsyntax-only", "-DVK_NO_PROTOTYPES", *c_driver.WARNINGS, "-I", c_driver.HOST]
+    assert c_driver.run(c_driver.tools() / "bin/clang++", *options, tmp_path / "user.cpp") == ""
 
 
 # On the mock
@@ -291,7 +291,7 @@ def temporal_for_h100():
 
 
 def recorded_frames(lines):
-    """Yield what each frame wrote into buffers, and its launches as the sum of the code's bytes and a grid."""
+    """Yield what each frame wrote into buffers, and each launch's sum of code bytes and grid."""
     for frame in "\n".join(lines).split("\nend")[:-1]:
         words = [each.split() for each in frame.splitlines() if each]
         updates = [bytes.fromhex(each[1]) for each in words if each[0] == "update"]
@@ -606,4 +606,4 @@ def test_a_folder_is_replaced_only_on_request(tmp_path):
     )
     assert "is not empty" in d4r_command(*command).stderr and (tmp_path / "d4r.c").read_text() == "mine"
     assert d4r_command(*command, "--overwrite").returncode == 0
-    assert (tmp_path / "d4r.c").read_bytes() == (c_host.HOST / "d4r.c").read_bytes()
+    assert (tmp_path / "d4r.c").read_bytes() == (c_driver.HOST / "d4r.c").read_bytes()

@@ -19,6 +19,11 @@
 #ifdef __GNUC__
 __attribute__((format(printf, 3, 4)))
 #endif
+#ifdef __GNUC__
+static void explain(d4r_error *error, d4r_status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+#endif
+
 static void explain(d4r_error *error, d4r_status status, const char *format, ...) {
     if (!error) return;
     va_list arguments;
@@ -143,8 +148,10 @@ static const void *at(const d4r_model *model, Span span) {
 
 /* These need a `model` in scope. */
 #define ITEM(Type, span, index) ((const Type *)at(model, span) + (index))
+/* NOLINTBEGIN(bugprone-macro-parentheses): a declaration cannot have them. */
 #define EACH(Type, item, span)                                                                               \
     for (const Type *item = at(model, span); item != ITEM(Type, span, (span).count); item++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 #define HOLDS(Type, span) holds(model, span, sizeof(Type))
 
 static uint32_t checksum(const unsigned char *bytes, size_t size) {
