@@ -31,6 +31,7 @@ from d4r.tools.probes import natural_picture, rendered_frame
 from d4r_vulkan import VulkanBackend
 from helpers import DATA, compiled, d4r_command, dispatches, signature_for
 from test_precision import detour
+from test_temporal_engine import assert_close
 
 RGBA8, BGRA8, RGBA16F, RGBA32F = (
     *("R8G8B8A8_UNORM", "B8G8R8A8_SRGB"),
@@ -130,6 +131,20 @@ def test_temporal_at_every_ratio_with_effects(script, options):
     frames[4]["reset"] = True
     model = d4r.load("temporal", fx="(brightness :factor glow)")
     check_temporal(script, model, (140, 110), (140, 110), frames, **options)
+
+
+@pytest.mark.full
+def test_temporal_on_the_minimal_target_from_converted_formats(script):
+    """Its inputs share a buffer, so a conversion that overran would spoil the next."""
+    model, frames = without_layers(), [rendered_frame(67, 65, number) for number in range(2)]
+    formats = {"color": RGBA32F, "motion": "R32G32_SFLOAT", "depth": "R32_SFLOAT", "output": RGBA32F}
+    run = script().load(exported(model, (67, 65), (134, 130), targets=["minimal"])).start(**formats)
+    with d4r.Engine(model, "vulkan") as engine:
+        for frame in frames:
+            expected = engine.run(**frame).astype(np.float32)
+            images = {name: frame[name].astype(np.float32) for name in ("color", "motion", "depth")}
+            run.say(jitter=frame["jitter"]).frame("corner", expected, **images)
+    assert_close(run.results()[0][1], expected)
 
 
 @pytest.mark.full

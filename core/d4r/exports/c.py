@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib import resources
 from itertools import product
 
-from d4r.compiler import ArraySpec, Compiler, Signature
+from d4r.compiler import ArraySpec, Compiler, Precision, Signature
 from d4r.compiler.code import CodeSource
 from d4r.compiler.ends import Ends, with_ends
 from d4r.device.selection import named
@@ -16,7 +16,7 @@ from d4r.engine.precision import PrecisionChoice
 from d4r.engine.rounding_trials import wide_operations
 from d4r.engine.values import NamedValues
 from d4r.engine.variants import Variants
-from d4r.errors import InputError
+from d4r.errors import InputError, error_context
 from d4r.exports.c_file import NamedValue, Root, encode
 from d4r.exports.c_rules import Rules
 from d4r.exports.c_variant import PORTS, variant
@@ -74,13 +74,14 @@ def compile_model(
         smallest, sizes = size, Sizes(size, Sizing(model.scale, None, output_size).of(*size))
         signatures = list(_picture_signatures(model, sizes))
     wide = wide_operations(model) if precision == "auto" else frozenset()
+    stored: Precision = "f32" if precision == "f32" else "f16"
     rules, variants = Rules(smallest, sizes), []
     for name in (each for each in TARGETS if each in (targets or TARGETS)):
         compiler = Compiler(TARGETS[name], CodeSource(named("vulkan"), TARGETS[name], {}))
-        variants += [
-            variant(name, compiler, each._replace(wide=wide), "f32" if precision == "f32" else "f16", rules)
-            for each in signatures
-        ]
+        with error_context(f"--target {name}"):
+            variants += [
+                variant(name, compiler, each._replace(wide=wide), stored, rules) for each in signatures
+            ]
     graph, divisors = signatures[0].graph, NamedValues(model, ()).divisors
     values = [
         NamedValue(name, float(graph.defaults.get(name, math.nan)), name in divisors)
