@@ -34,6 +34,7 @@ class NamedValues:
             for name in EFFECTS[step["op"]].nonzero
             if len(step[name]) == 1 and step[name][0] not in TIME_NAMES
         }
+        """These names cannot be 0. Each has the words for where it is used."""
 
     def read(self, given: Mapping[str, Any], count: int = 0) -> dict[str, float]:
         """`count` is the frame's number where the user gives neither that nor its time."""
