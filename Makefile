@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WITH_TOOLS := . .tools/env &&
 
-.PHONY: run run-temporal test test-full test-hip lint bench clean
+.PHONY: run run-temporal test test-full test-hip mesa lint bench clean
 
 run: .venv/installed
 	mkdir -p build
@@ -17,19 +17,21 @@ test: lint .tools/env .tools/chromium/run
 	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Adds whole-set scores and large pictures. Meant for a machine with a GPU.
-test-full: lint .tools/env .tools/chromium/run
+test-full: lint .tools/env .tools/chromium/run mesa
 	$(WITH_TOOLS) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not installed_hip" $(ARGS)
 
 # The equivalence suite on this machine's own HIP runtime and card, in place of the stand-in.
 test-hip: .venv/installed-dev
 	$(BIN)/pytest -m installed_hip tests/test_hip.py $(ARGS)
 
-lint: .venv/installed-dev hosts/node_modules
+lint: .venv/installed-dev .tools/env hosts/node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(WITH_TOOLS) cd hosts && npx --no biome ci --error-on-warnings && npx --no tsc
+	.tools/bin/clang-format --dry-run --Werror hosts/d4r_hosts/c/*.[ch] examples/c/*.[ch] tests/c_driver/*.[ch] benchmarks/*.c
+	.tools/bin/clang-tidy --quiet hosts/d4r_hosts/c/*.c examples/c/*.c -- -std=c99 -Ihosts/d4r_hosts/c -isystem .tools/include
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/wall_time.py $(MODEL)
@@ -51,6 +53,12 @@ clean:
 
 .tools/env: scripts/install_tools.py | .venv/installed-dev
 	$(BIN)/python scripts/install_tools.py .tools
+
+# AMD's and Intel's shader compilers, which run with no card. It needs Debian.
+mesa: .tools/mesa-bookworm/installed .tools/mesa-trixie/installed
+
+.tools/mesa-%/installed: | .tools/env
+	scripts/install_mesa.sh $* $(@D)
 
 .tools/chromium/run: | .tools/env
 	scripts/install_browser.sh .tools/chromium

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 ROOT = Path(__file__).parents[1]
 INTEL_STAND_IN = Path(os.environ.get("D4R_TEST_DATA", ROOT.parent / "shared")) / "tools/i915_stand_in.c"
@@ -53,6 +53,38 @@ PRESETS = ("K", "L", "M")
 MODELS = ("picture", "picture-x3", "picture-x4", "temporal", *NETWORKS, *PRESETS)
 
 _MATRIX = re.compile(r"\b(v_wmma|dpas)")
+_LABEL = re.compile(r"(BB\d+|LABEL\d+):")
+_JUMP = re.compile(r"(?:s_c?branch\w*|while\(\d+\)\s+JIP:)\s+(\w+)")
+_NO_INSTRUCTION = re.compile(r"\s*(|.*MsgDesc.*|START B.*|END B.*|/\*.*)")
+
+
+class Report(NamedTuple):
+    model: str
+    stage: str
+    kernel: str
+    spills: int
+    waves: int | None
+    """A SIMD holds so many subgroups at once. Intel's threads have fixed registers, and it does not tell."""
+    uses_matrix_units: bool
+    matrix_share: float
+
+
+def matrix_share(assembly: str) -> float:
+    """Return the share of matrix instructions in the tightest loop that has most of them, or in the whole."""
+    is_matrix: list[bool] = []
+    labels: dict[str, int] = {}
+    loops: list[list[bool]] = []
+    for line in assembly.splitlines():
+        if label := _LABEL.match(line):
+            labels[label[1]] = len(is_matrix)
+        elif not _NO_INSTRUCTION.fullmatch(line):
+            is_matrix.append(bool(_MATRIX.search(line)))
+            if (jump := _JUMP.search(line)) and jump[1] in labels:
+                loops.append(is_matrix[labels[jump[1]] :])
+    main = max(
+        (each for each in loops if any(each)), key=lambda each: (sum(each), -len(each)), default=is_matrix
+    )
+    return sum(main) / max(len(main), 1)
 
 
 def packaged(name: str, folder: Path) -> str:
@@ -69,7 +101,7 @@ def packaged(name: str, folder: Path) -> str:
     return name
 
 
-def reports(card: Card, models: list[str], folder: Path) -> Iterator[dict[str, Any]]:
+def reports(card: Card, models: list[str], folder: Path) -> Iterator[Report]:
     """Yield each kernel's report. The driver is loaded into another process, with its own C library."""
     mesa = ROOT / f".tools/mesa-{card.suite}"
     shim = "libamdgpu_noop_drm_shim.so"
@@ -90,7 +122,7 @@ def reports(card: Card, models: list[str], folder: Path) -> Iterator[dict[str, A
     command = [loader, "--library-path", libraries, "--preload", shim, sys.executable, __file__, "--inside"]
     command += [packaged(each, folder) for each in models]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
-        yield from map(json.loads, process.stdout)
+        yield from (Report(*json.loads(line)) for line in process.stdout)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
 
@@ -108,7 +140,7 @@ def _graphs(source: str) -> list[Any]:
     return [graph, with_motion_at_output_size(graph)] if graph.is_temporal else [graph]
 
 
-def inside(sources: list[str]) -> None:
+def inside(sources: list[str]) -> NoReturn:
     """Plan each model as an engine would for the first Vulkan device, and print a line for each kernel."""
     from d4r.compiler import IoTypes
     from d4r.device.selection import select
@@ -142,7 +174,7 @@ def inside(sources: list[str]) -> None:
                 matrix_share=matrix_share(assembly),
             )
             print(json.dumps(report), flush=True)
-    os._exit(0)
+    os._exit(0)  # With no card behind it, the driver cannot shut down.
 
 
 def main() -> None:
@@ -152,7 +184,7 @@ def main() -> None:
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
-        return inside(options.models)
+        inside(options.models)
     with tempfile.TemporaryDirectory() as folder:
         for name in options.card or CARDS:
             print(f"## {name}\n{'model':12}{'stage':20}{'kernel':20}spills  waves  matrix")

@@ -1,9 +1,9 @@
 """Fetches what the tests need from conda-forge into a folder, without root, and writes its `env` file.
 
 That is a software Vulkan driver, the loader and headers, the validation layers, the SPIR-V tools, a clang
-that builds AMD code objects, the stand-in HIP runtime and the C host, its linters, CMake, and the real HIP
-runtime, for its compiler. VapourSynth comes from PyPI, into a Python of its own, since it needs a newer one
-than d4r does.
+that builds AMD code objects, the stand-in HIP runtime and the C host, its linters, CMake, Node.js, and the
+real HIP runtime, for its compiler. VapourSynth comes from PyPI, into a Python of its own, since it needs a
+newer one than d4r does.
 """
 
 import asyncio
@@ -24,6 +24,7 @@ PACKAGES = [
     "clangxx 22.*",
     "clang-tools 22.*",
     "cmake",
+    "nodejs 22.*",
     "lld 22.*",
     "llvm-tools 22.*",
 ]
@@ -81,6 +82,7 @@ def write_environment(prefix: Path) -> None:
         f"export LD_LIBRARY_PATH={folder}/exposed${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}\n"
         f"export VK_ADD_DRIVER_FILES={folder}/share/vulkan/icd.d\n"
         f"export VK_ADD_LAYER_PATH={folder}/share/vulkan/explicit_layer.d\n"
+        f"export D4R_TEST_CHROMIUM={folder}/chromium/run\n"
         f"export D4R_TEST_ROCM={folder}/rocm\n"
         f"export D4R_TEST_VSPIPE={folder}/vapoursynth/vspipe\n"
     )

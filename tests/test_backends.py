@@ -77,6 +77,7 @@ class TestVulkan11(BackendSuite):
     target_changes: ClassVar = {
         "matrix": None,
         "has_f16": False,
+        "asks_for_infinities": False,
         "workgroup_memory": 16384,
         "workgroup_size": 128,
     }

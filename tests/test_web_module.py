@@ -22,7 +22,7 @@ from d4r.graph import Sizes
 from d4r.testing.cases import CASES
 from d4r.testing.graphs import alone, compact, picture, pooling, random_model, stretching
 from d4r_shaders.known_targets import WEBGPU
-from helpers import d4r_command
+from helpers import NoCode, d4r_command
 
 BICUBIC = d4r.load("bicubic")
 PHOTO = picture(BICUBIC.graph, 37, 29, np.uint8)
@@ -54,12 +54,8 @@ def page(browser, bicubic):
 
 def planned(name):
     """Return a compiler, a plan and its program. No kernel is compiled."""
-
-    class Silent:
-        name, compile, spills = "wgpu", lambda *_: b"", lambda *_: False
-
     graph = (CASES | OTHERS)[name]().graph
-    compiler = Compiler(WEBGPU, CodeSource(Silent(), WEBGPU, {}))
+    compiler = Compiler(WEBGPU, CodeSource(NoCode(), WEBGPU, {}))
     plan = compiler.plan(graph, "f16", IoTypes.of(graph, "uint8"))
     program = describe(plan, WEBGPU, 0, lambda kernel: kernel.key, lambda _: 0)
     return compiler, plan, json.loads(json.dumps(program))

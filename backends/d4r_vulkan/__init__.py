@@ -28,7 +28,7 @@ class VulkanBackend(Backend):
         return VulkanDevice(adapters()[info.index])
 
     def compile(self, kernel: Kernel, target: Target) -> bytes:
-        return emit_spirv(kernel)
+        return emit_spirv(kernel, target)
 
     def spills_on(self, info: DeviceInfo, shader: Shader) -> int:
         from d4r_vulkan import statistics

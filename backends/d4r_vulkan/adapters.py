@@ -119,12 +119,15 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
     )
     kind, limits = _KINDS.get(properties.deviceType, "integrated"), properties.limits
     allocation = _properties(handle, vk.VkPhysicalDeviceMaintenance3Properties()).maxMemoryAllocationSize
+    floats = vk.VkPhysicalDeviceVulkan12Properties()
+    if properties.apiVersion >= _VULKAN_1_2:
+        _properties(handle, floats)
     # MoltenVK keeps f16 maths from being fused by turning its optimiser off. Apple's f32 is as fast.
     has_f16 = bool(
         PORTABILITY not in extensions
         and properties.apiVersion >= _VULKAN_1_3
         and _features(handle, vk.VkPhysicalDeviceVulkan12Features()).shaderFloat16
-        and _properties(handle, vk.VkPhysicalDeviceVulkan12Properties()).shaderRoundingModeRTEFloat16
+        and floats.shaderRoundingModeRTEFloat16
     )
     has_matrices = has_f16 and "VK_KHR_cooperative_matrix" in extensions
     matrix = _matrix_units(handle, properties, extensions) if has_matrices else None
@@ -138,6 +141,17 @@ def _describe(handle: Handle, index: int) -> Adapter | None:
         bindings=max(8, min(limits.maxPerStageDescriptorStorageBuffers, 16)),
         grid_size=min(limits.maxComputeWorkGroupCount),
         has_f16=has_f16,
+        # NVIDIA's compiler keeps them unasked, and MoltenVK would turn its fast maths off.
+        asks_for_infinities=bool(
+            floats.shaderSignedZeroInfNanPreserveFloat32
+            and (floats.shaderSignedZeroInfNanPreserveFloat16 or not has_f16)
+            and properties.vendorID != _NVIDIA
+            and PORTABILITY not in extensions
+        ),
+        ties_rounding_modes=bool(
+            floats.roundingModeIndependence == vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+            and floats.shaderRoundingModeRTEFloat32
+        ),
         matrix=matrix,
         compute_units=_compute_units(handle, extensions),
         software=kind == "software",

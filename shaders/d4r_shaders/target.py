@@ -44,6 +44,10 @@ class Target:
     """The most workgroups along one axis of a launch."""
     has_f16: bool = False
     """True if f16 conversions and arithmetic exist and round to nearest even. Matrix units need them."""
+    asks_for_infinities: bool = False
+    """If this is set, SPIR-V tells the compiler that values may be infinite, or it might assume not."""
+    ties_rounding_modes: bool = False
+    """True if SPIR-V that gives f16 a rounding mode must give f32 the same."""
     matrix: MatrixUnits | None = None
     compute_units: int | None = None
     """The number of multiprocessors, if known. It shapes launches, never a kernel's code."""

@@ -177,6 +177,7 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice device, VkPhysicalDevi
         asked->activeComputeUnitCount = mock.compute_units;
     IF_ASKED (VULKAN_1_3_PROPERTIES, Vulkan13Properties) {
         asked->minSubgroupSize = asked->maxSubgroupSize = mock.subgroup;
+        asked->integerDotProduct4x8BitPackedMixedSignednessAccelerated = VK_TRUE;
         asked->requiredSubgroupSizeStages = VK_SHADER_STAGE_COMPUTE_BIT;
     }
 }

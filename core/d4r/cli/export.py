@@ -18,9 +18,10 @@ from d4r.graph import InputFeatures
 from d4r.model import Model
 from d4r.networks.cnn2 import PROFILES, Network, take_apart
 
-Form = Literal["c", "cnn2", "preset"]
+Form = Literal["web", "c", "onnx", "cnn2", "preset"]
 
 _FORMATS_OF: dict[str, tuple[Form, ...]] = {
+    "--set": ("web",),
     "--size": ("c",),
     "--output-size": ("c",),
     "--precision": ("c",),
@@ -36,10 +37,13 @@ def export(
     form: Annotated[
         Form,
         typer.Option(
-            "--format", help="c: a folder for Vulkan. cnn2: a weight file. preset: a folder for K, M or L."
+            "--format",
+            help="web: a static site. c: a folder for Vulkan. onnx: a file for other runtimes. "
+            "cnn2: a weight file. preset: a folder for K, M or L.",
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PATH")],
+    named_values: common.SetOption = None,
     size: Annotated[
         str | None, typer.Option(metavar="WxH", help="c: the input's size, or the largest render size.")
     ] = None,
@@ -63,6 +67,7 @@ def export(
 ) -> None:
     """Write a model in another runtime's format."""
     given = {
+        "--set": named_values or None,
         "--size": size,
         "--output-size": output_size,
         "--precision": precision,
@@ -77,6 +82,10 @@ def export(
     model = options.load(source, frame=frame, ldr=ldr)
     source = source or model.name
     match form:
+        case "web":
+            _export_web(model, source, output, overwrite, common.named_values(named_values))
+        case "onnx":
+            _export_onnx(model, source, output, overwrite)
         case "c":
             _export_c(model, source, output, overwrite, size, output_size, precision or "auto", targets or ())
         case "preset":
@@ -89,6 +98,28 @@ def _check_own_folder(source: str, output: Path, overwrite: bool) -> None:
     if output.exists() and any(map(output.samefile, common.existing(source))):
         raise InputError(f"{output} is also the input; choose another folder for the output")
     check_folder(output, overwrite=overwrite)
+
+
+def _export_web(model: Model, source: str, output: Path, overwrite: bool, values: dict[str, float]) -> None:
+    from d4r.exports.web import site
+
+    _check_own_folder(source, output, overwrite)
+    with error_context(f"cannot export {source} for the web"):
+        files = site(model, values)
+    write_folder(output, files)
+    size = sum(map(len, files.values())) / 1e6
+    common.say(f"wrote a site of {size:.1f} MB into {output}; any file server can serve it")
+
+
+def _export_onnx(model: Model, source: str, output: Path, overwrite: bool) -> None:
+    from d4r.formats import onnx_export
+
+    check_destination(output, overwrite=overwrite, sources=common.existing(source))
+    with error_context(f"cannot export {source} as ONNX"):
+        content = onnx_export.write(model)
+    with replacing(output) as temporary:
+        temporary.write_bytes(content)
+    common.say(f"wrote {output}: {model.architecture} ×{model.scale}, {len(content) / 1e6:.1f} MB")
 
 
 def _export_c(

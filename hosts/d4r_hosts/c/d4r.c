@@ -369,6 +369,9 @@ static void find_arithmetic(const d4r_config *config, bool has_matrices, Offer *
         !has.vulkan13.subgroupSizeControl || !has.vulkan13.computeFullSubgroups ||
         !(groups.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT))
         return;
+    /* AMD's own drivers emulate matrices on cards before RDNA3, which came with this dot product too. */
+    if (offer->properties.vendorID == AMD && !groups.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
+        return;
     offer->least_subgroup = groups.minSubgroupSize;
     offer->most_subgroup = groups.maxSubgroupSize;
     offer->shape_count = MOST_SHAPES;

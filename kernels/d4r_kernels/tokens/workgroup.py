@@ -19,7 +19,7 @@ class TeamSchedule(Schedule):
     math: TileMath
     threads: int
     unrolls_steps: bool = False
-    """The loops over heads and hidden channels are written out. Intel's compiler then needs fewer registers."""
+    """The loops over heads and hidden channels are written out, which saves registers on Intel."""
 
     @property
     def teams(self) -> Teams:

@@ -108,6 +108,7 @@ class Capability(IntEnum):
     Shader = 1
     Float16 = 9
     GroupNonUniform = 61
+    SignedZeroInfNanPreserve = 4466
     RoundingModeRTE = 4467
     VulkanMemoryModel = 5345
     CooperativeMatrixKHR = 6022
@@ -143,6 +144,7 @@ class BuiltIn(IntEnum):
 
 class ExecutionMode(IntEnum):
     LocalSize = 17
+    SignedZeroInfNanPreserve = 4461
     RoundingModeRTE = 4462
 
 

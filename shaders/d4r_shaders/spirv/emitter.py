@@ -1,9 +1,11 @@
 """Translates a kernel's instructions one by one. Variables stay in memory: drivers promote them."""
 
 from d4r_shaders.ir import UNIFORM_VECTORS, Instruction, Kernel, Memory
+from d4r_shaders.known_targets import WEBGPU
 from d4r_shaders.spirv import codes
 from d4r_shaders.spirv.codes import BuiltIn, Decoration, Glsl, LoopControl, Op, Scope, Semantics, StorageClass
 from d4r_shaders.spirv.module import Module
+from d4r_shaders.target import Target
 from d4r_shaders.types import TileType, Type, boolean, f16, f16x2, f32, u32
 
 # Operation → type of its first operand → the one instruction that does it. f16 takes those of f32.
@@ -60,11 +62,11 @@ _BUILTINS = {
 _ROUNDING = {"add", "sub", "mul", "fma", "convert"}
 
 
-def emit_spirv(kernel: Kernel) -> bytes:
+def emit_spirv(kernel: Kernel, target: Target = WEBGPU) -> bytes:
     """A module whose entry point is `main`, with the kernel's buffers bound in order in set 0."""
     emitter = _Emitter(kernel)
     emitter.block(kernel.body)
-    return emitter.module.assemble(kernel.workgroup_size)
+    return emitter.module.assemble(kernel.workgroup_size, target)
 
 
 def _plain_type(instruction: Instruction) -> Type:

@@ -4,7 +4,7 @@ import struct
 
 from d4r_shaders.spirv import codes
 from d4r_shaders.spirv.codes import Capability, Decoration, ExecutionMode, Op, StorageClass
-from d4r_shaders.target import MatrixUnits
+from d4r_shaders.target import MatrixUnits, Target
 from d4r_shaders.types import TileType, Type, f16, f32, u32
 
 
@@ -133,7 +133,7 @@ class Module:
         self._locals += encode(Op.Variable, pointer, result, StorageClass.Function)
         return result
 
-    def assemble(self, workgroup_size: int) -> bytes:
+    def assemble(self, workgroup_size: int, target: Target) -> bytes:
         void = self.declare_type(Op.TypeVoid)
         signature = self.declare_type(Op.TypeFunction, void)
         main, first_label = self.new_id(), self.new_id()
@@ -144,18 +144,25 @@ class Module:
             each for each, storage in self._globals.items() if is_recent or storage == StorageClass.Input
         ]
         memory_model = codes.VULKAN_MEMORY_MODEL if self.matrix else codes.GLSL450_MEMORY_MODEL
+        if target.asks_for_infinities:
+            self.capabilities.add(Capability.SignedZeroInfNanPreserve)
 
         words = [codes.MAGIC, 0x10600 if is_recent else 0x10300, 0, self._last_id + 1, 0]
         for capability in sorted(self.capabilities):
             words += encode(Op.Capability, capability)
         if self.matrix:
             words += encode(Op.Extension, "SPV_KHR_cooperative_matrix")
+        if target.asks_for_infinities and not is_recent:
+            words += encode(Op.Extension, "SPV_KHR_float_controls")
         words += encode(Op.ExtInstImport, self.glsl, "GLSL.std.450")
         words += encode(Op.MemoryModel, codes.LOGICAL_ADDRESSING, memory_model)
         words += encode(Op.EntryPoint, codes.GL_COMPUTE, main, "main", *interface)
         words += encode(Op.ExecutionMode, main, ExecutionMode.LocalSize, workgroup_size, 1, 1)
-        if has_half:
-            words += encode(Op.ExecutionMode, main, ExecutionMode.RoundingModeRTE, 16)
+        for bits in (16, 32) if has_half else (32,):
+            if has_half and (bits == 16 or target.ties_rounding_modes):
+                words += encode(Op.ExecutionMode, main, ExecutionMode.RoundingModeRTE, bits)
+            if target.asks_for_infinities:
+                words += encode(Op.ExecutionMode, main, ExecutionMode.SignedZeroInfNanPreserve, bits)
         words += self._names + self._decorations + self._declarations
         words += encode(Op.Function, void, main, 0, signature) + encode(Op.Label, first_label)
         words += self._locals + self._code + encode(Op.Return) + encode(Op.FunctionEnd)
