@@ -17,8 +17,8 @@ import numpy as np
 
 import d4r
 from d4r.exports import c
-from d4r.exports.c_formats import FORMATS
-from d4r.exports.c_variant import PORTS
+from d4r.exports.c.formats import FORMATS
+from d4r.exports.c.variant import PORTS
 from d4r.files import write_folder
 from d4r.tools.timing import measure, sample_frame
 from reporting import report

@@ -174,7 +174,7 @@ def inside(sources: list[str]) -> NoReturn:
                 matrix_share=matrix_share(assembly),
             )
             print(json.dumps(report), flush=True)
-    os._exit(0)  # With no card behind it, the driver cannot shut down.
+    os._exit(0)  # Nothing ran, so there is nothing to wait for.
 
 
 def main() -> None:

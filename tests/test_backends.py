@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import pytest
 
+from d4r.compiler.code import CodeSource
 from d4r.device.selection import select
 from d4r.testing import BackendSuite
 from d4r_shaders import MatrixUnits
@@ -106,6 +107,15 @@ class TestVulkanOnArcATiles(OnArcsTiles):
 class TestVulkanOnArcBTiles(OnArcsTiles):
     target_changes: ClassVar = {"matrix": replace(ARC, n=16)}
     in_quick_runs = r"17to33-3x3-f16"
+
+    def test_layers_with_their_steps_unrolled(self, monkeypatch):
+        monkeypatch.setattr(
+            CodeSource,
+            "_best",
+            lambda _, listed, tuned: max(listed, key=lambda each: getattr(each, "unrolls_steps", 0)),
+        )
+        self.test_window_layer("enc1")
+        self.test_wide_layer("enc1")
 
 
 class TestWgpuAtDefaultLimits(Thorough):

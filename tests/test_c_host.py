@@ -18,8 +18,8 @@ from d4r.compiler.code import CodeSource
 from d4r.engine.gpu import packed_values
 from d4r.engine.history import History
 from d4r.exports import c
-from d4r.exports.c_file import encode
-from d4r.exports.c_formats import FORMATS
+from d4r.exports.c.file import encode
+from d4r.exports.c.formats import FORMATS
 from d4r.graph import Conv
 from d4r.graph.motion import with_motion_at_output_size
 from d4r.graph.output_size import frame_rules

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from d4r.exports.c_formats import FORMATS
-from d4r.exports.c_variant import PORTS
+from d4r.exports.c.formats import FORMATS
+from d4r.exports.c.variant import PORTS
 from helpers import ROOT
 
 HOST, EXAMPLE = ROOT / "hosts/d4r_hosts/c", ROOT / "examples/c"

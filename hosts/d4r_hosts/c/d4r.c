@@ -43,7 +43,7 @@ static d4r_status checked(VkResult result, const char *action, d4r_error *error)
 }
 
 /* ---- The file ----
- * It is all little-endian words. d4r/exports/c_file.py writes these records, and describes their fields. */
+ * It is all little-endian words. d4r/exports/c/file.py writes these records, and describes their fields. */
 
 enum { VERSION = 1, MOST_BINDINGS = 32 };
 enum { BY_WIDTH, BY_HEIGHT, BY_COMPUTE_UNITS, AXIS_COUNT };

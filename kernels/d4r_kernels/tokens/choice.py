@@ -46,7 +46,7 @@ def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
         elif layer.width == 64 and layer.coarse:
             sizes = _EXPANDING_64_ON_MATRIX_UNITS + sizes
         tiles = SubgroupTiles.of(target.matrix)
-        if target.matrix.has_few_registers and layer.width > 32:
+        if target.matrix.has_few_registers:
             options += [(tiles, _IN_FEW_REGISTERS, unrolls_steps) for unrolls_steps in (False, True)]
         options.append((tiles, sizes + _SMALLEST_ON_MATRIX_UNITS, False))
     options.append((ThreadTiles(), _IN_THREADS[layer.width] + _SMALLEST_IN_THREADS, False))

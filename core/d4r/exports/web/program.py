@@ -1,6 +1,6 @@
-"""A plan as data for `d4r/program.js`, with formulas where an executable has one size's numbers.
+"""A plan as data for the web host, with formulas where an executable has one size's numbers.
 
-`d4r/types.d.ts` among the web host's sources describes each field.
+`d4r/types.d.ts` among its sources describes each field.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from d4r.compiler import Plan, Signature, Stage
 from d4r.compiler.halos import Halo
 from d4r.compiler.plan import Placed, Stored
 from d4r.compiler.survey import Flow, Survey
-from d4r.exports.formulas import Formula, Table
+from d4r.exports.web.formulas import Formula, Table
 from d4r.graph import Sizes
 from d4r.graph.shapes import Grid, Size
 from d4r_kernels.copy import Copy

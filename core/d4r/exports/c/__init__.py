@@ -17,9 +17,9 @@ from d4r.engine.rounding_trials import wide_operations
 from d4r.engine.values import NamedValues
 from d4r.engine.variants import Variants
 from d4r.errors import InputError, error_context
-from d4r.exports.c_file import NamedValue, Root, encode
-from d4r.exports.c_rules import Rules
-from d4r.exports.c_variant import PORTS, variant
+from d4r.exports.c.file import NamedValue, Root, encode
+from d4r.exports.c.rules import Rules
+from d4r.exports.c.variant import PORTS, variant
 from d4r.graph import Graph, Sizes
 from d4r.graph.motion import with_motion_at_output_size
 from d4r.graph.output_size import Sizing, check_output_size, frame_rules

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from d4r.compiler import Stage
 from d4r.compiler.plan import Placed, Stored
-from d4r.exports.c_file import Axis, Number, Rule
+from d4r.exports.c.file import Axis, Number, Rule
 from d4r.graph.shapes import Grid, Size, Sizes
 from d4r_kernels.schedule import Schedule
 

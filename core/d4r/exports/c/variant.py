@@ -9,7 +9,7 @@ from d4r import executable as plain
 from d4r.compiler import Compiler, Limits, Plan, Precision, Signature, Stage
 from d4r.compiler.plan import BINDING_ALIGNMENT
 from d4r.errors import InputError
-from d4r.exports.c_file import (
+from d4r.exports.c.file import (
     Binding,
     Buffer,
     Dispatch,
@@ -23,8 +23,8 @@ from d4r.exports.c_file import (
     Variant,
     When,
 )
-from d4r.exports.c_formats import formats_for, packing_of
-from d4r.exports.c_rules import Rules
+from d4r.exports.c.formats import formats_for, packing_of
+from d4r.exports.c.rules import Rules
 from d4r.graph.shapes import GRIDS, Size
 from d4r.graph.temporal import LEAST_RATIOS
 from d4r_kernels.frame import frame_bytes
