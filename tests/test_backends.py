@@ -8,6 +8,7 @@ import pytest
 
 from d4r.compiler.code import CodeSource
 from d4r.device.selection import select
+from d4r.networks.preset_k_layers import K_LAYERS
 from d4r.testing import BackendSuite
 from d4r_shaders import MatrixUnits
 from d4r_vulkan import VulkanBackend
@@ -115,7 +116,7 @@ class TestVulkanOnArcBTiles(OnArcsTiles):
             lambda _, listed, tuned: max(listed, key=lambda each: getattr(each, "unrolls_steps", 0)),
         )
         self.test_window_layer("enc1")
-        self.test_wide_layer("enc1")
+        self.test_wide_layer(K_LAYERS[1])
 
 
 class TestWgpuAtDefaultLimits(Thorough):

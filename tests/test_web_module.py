@@ -91,6 +91,10 @@ def test_the_rules_give_the_compilers_sizes_and_halos(page, name):
             words = struct.unpack_from(f"<{length // 4}I", executable.buffers[buffer].content, offset)
             assert tuple(numbers[each] for each in step["sizes"]) == words
 
+        if segments is None:
+            with pytest.raises(InputError, match="would pass"):
+                compiler.compile(plan, signature, Limits(limits["memory"], limits["buffer"]), side)
+            continue
         known = {
             (each.first, each.stop): each for each in Survey(Flow(graph, plan.stages), signature).candidates
         }
@@ -122,7 +126,11 @@ def gated_by_its_mean():
     "make",
     [
         gated_by_its_mean,
-        *(pytest.param(each, marks=FULL, id=name) for name, each in OTHERS.items()),
+        *(
+            pytest.param(each, marks=FULL, id=name)
+            for name, each in OTHERS.items()
+            if each().output_channels in (1, 3, 4)
+        ),
         *(
             pytest.param(CASES[name], marks=FULL, id=name)
             for name in CASES
@@ -134,8 +142,6 @@ def gated_by_its_mean():
 )
 def test_a_network_gives_wgpus_picture_and_its_tiles_are_exact(browser, make):
     model = make()
-    if model.output_channels == 2:
-        pytest.skip("a page has no picture of two channels")
     image = picture(model.graph, 53, 41, np.uint8)
     with module_of(browser, site(model)) as page:
         whole = run(page, image)

@@ -91,12 +91,6 @@ class Survey {
     /** The step that reads each tensor last. None reads the result. */
     this.dies = program.tensors.map(() => Infinity);
     for (const [at, step] of program.steps.entries()) for (const each of step.reads) this.dies[each] = at;
-    /** @type {number[]} */
-    let live = program.steps[0].reads;
-    this.memory = program.steps.map((step, at) => {
-      live = [...live.filter((each) => this.dies[each] >= at), ...step.writes];
-      return this.total(live);
-    });
   }
 
   /** @param {number[]} tensors */
@@ -121,7 +115,7 @@ class Survey {
       Math.max(0, ...given.map((each) => (spoilt.get(each)?.[axis][end] ?? 0) + more(each)));
     /** @type {number[]} */
     let writes = [];
-    let [share, work] = [Infinity, 0];
+    let [share, work, peak] = [Infinity, 0, 0];
     for (let at = first; at < steps.length; at++) {
       const step = steps[at];
       const touched = [...step.reads, ...step.writes];
@@ -131,9 +125,11 @@ class Survey {
         return /** @type {Pair} */ ([0, 1].map((end) => worst(step.reads, axis, end) + (halo?.[end] ?? 0)));
       });
       for (const each of step.writes) spoilt.set(each, halos);
+      peak = Math.max(peak, this.total([...writes, ...step.writes]));
+      const memory = peak + this.total([...entering]);
       writes = [...writes, ...step.writes].filter((each) => this.dies[each] > at);
       const largest = Math.max(...touched.map((each) => this.bytes[each]));
-      share = Math.min(share, limits.memory / this.memory[at], limits.buffer / largest, limits.flops / this.flops[at]);
+      share = Math.min(share, limits.memory / memory, limits.buffer / largest, limits.flops / this.flops[at]);
       work += this.flops[at] + COSTS.deviceByte * this.total(touched);
       if (!boundaries.includes(at + 1)) continue;
 
