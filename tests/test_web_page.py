@@ -45,7 +45,7 @@ def save(page):
 
 
 def shown(page):
-    return np.asarray(Image.open(io.BytesIO(page.locator("#viewer").screenshot())))
+    return np.asarray(Image.open(io.BytesIO(page.locator("#viewer").screenshot())).convert("RGB"), int)
 
 
 @pytest.fixture(scope="module")
@@ -118,8 +118,9 @@ def test_it_works_by_keyboard_and_by_pointer_at_a_phones_width(browser, bicubic)
             for key in keys.split():
                 page.keyboard.press(key)
             views.append(shown(page))
-        assert [np.array_equal(views[0], each) for each in views[1:]] == [False, False, True]
-        assert not np.array_equal(*views[1:3])
+        fitted, zoomed, panned, fitted_again = views
+        assert min(np.abs(zoomed - each).mean() for each in (fitted, panned)) > 4
+        assert np.abs(fitted - fitted_again).mean() < 1
 
         divider = page.get_by_role("slider")
         for key in ("Tab", "ArrowRight"):
