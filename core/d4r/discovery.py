@@ -33,7 +33,7 @@ class Plugins:
             for backend in chain(*self.manager.subset_hook_caller("d4r_backends", earlier)()):
                 if not isinstance(backend, Backend):
                     raise TypeError(f"d4r_backends gave {backend!r}, which is no instance of Backend")
-                if backend.name in ("auto", "cpu", *backends):
+                if backend.name in ("auto", "cpu", "reference", *backends):
                     raise ValueError(f"the backend name {backend.name!r} is taken")
                 backends[backend.name] = backend
         except BaseException:

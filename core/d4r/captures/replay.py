@@ -13,6 +13,7 @@ from d4r.captures.replay_builder import Check, Trial, TrialBuilder
 from d4r.captures.replay_k_trials import add_k_launch
 from d4r.captures.replay_recording import LaunchRecording
 from d4r.captures.replay_trials import add_launch
+from d4r.device.selection import HOST_BACKENDS
 from d4r.engine.engine import Engine
 from d4r.errors import InputError
 from d4r.graph.ops import Floats
@@ -92,7 +93,7 @@ def _run(trial: Trial, outcome: ReplayOutcome, open_engine: Callable[[Model], En
     model = Model(name=str(outcome.launch.stage), architecture=outcome.launch.kernel, graph=trial.graph)
     with open_engine(model) as engine:
         # Drivers may compile a kernel in its first launch, which must not count as its time.
-        for _ in range(repeat + (engine.backend != "cpu")):
+        for _ in range(repeat + (engine.backend not in HOST_BACKENDS)):
             steps = list(step_through(engine, trial.frame, trial.inputs))
             outcome.seconds.append(sum(step.seconds for step in steps))
     del outcome.seconds[:-repeat]

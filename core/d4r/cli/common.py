@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 MODEL_HELP = "A model file, a package, a preset folder, a capture or a built-in name."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
-BackendOption = Annotated[str, typer.Option("--backend", help="auto, vulkan, hip, wgpu, cpu or a plugin.")]
+BackendOption = Annotated[
+    str, typer.Option("--backend", help="auto, vulkan, hip, wgpu, cpu, reference or a plugin.")
+]
 DeviceOption = Annotated[
     str | None,
     typer.Option("--device", metavar="N|NAME", help="Its number in `d4r devices`, or part of its name."),

@@ -145,7 +145,7 @@ def _picture(model: Model, source: Path | None) -> Floats:
     if source is None:
         return natural_picture(model.input_channels)
     colour = to_unit(common.read_picture(source, model.scale).colour)
-    with Engine(model, "cpu") as engine:
+    with Engine(model, "reference") as engine:
         engine.prepare(colour, companions(model.graph, colour.shape[1], colour.shape[0]))
     channels = 3 if colour.shape[2] == 3 else model.input_channels
     image = np.broadcast_to(colour, (*colour.shape[:2], channels))

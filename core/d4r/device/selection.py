@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from d4r.device.contract import Backend, DeviceInfo, UnavailableError
 from d4r.discovery import plugins
@@ -21,6 +21,10 @@ _KIND_RANK = {"discrete": 0, "integrated": 1, "software": 2}
 
 _driver_processes: set[int] = set()
 """These processes have started a driver. A forked child inherits the set, but no driver's threads."""
+
+HostBackend = Literal["cpu", "reference"]
+"""These run in the program itself. Each is its own only device."""
+HOST_BACKENDS: tuple[HostBackend, ...] = get_args(HostBackend)
 
 Devices = int | str | Sequence[int | str] | None
 
@@ -39,7 +43,7 @@ def check_not_forked() -> None:
 
 
 def backends() -> list[Backend]:
-    """Return every backend but `cpu`, in the order in which `auto` tries them."""
+    """Return every backend but those of the host, in the order in which `auto` tries them."""
     found = plugins().backends
     names = [name for name in _PREFERRED if name in found] + sorted(found.keys() - _PREFERRED)
     return [found[name] for name in names]
@@ -60,29 +64,30 @@ def devices_of(backend: Backend) -> list[Choice]:
     return choices
 
 
-def select(backend: str | Backend, device: Devices) -> Choice | None:
-    """Return the device that the user asked for, or None for the CPU. Only `auto` falls back."""
+def select(backend: str | Backend, device: Devices) -> Choice | HostBackend:
+    """Return the device that the user asked for. Only `auto` falls back."""
     backend, device = _read(backend, device)
-    if backend == "cpu":
+    if backend in HOST_BACKENDS:
         if device not in (None, 0):
-            raise InputError(f"the cpu backend has no device {device!r}")
-        return None
+            raise InputError(f"the {backend} backend has no device {device!r}")
+        return backend
     if backend == "auto":
-        return _automatic() if device is None else _matching(_all_devices(), device)
+        return _automatic() or "cpu" if device is None else _matching(_all_devices(), device)
     choices = _devices_or_reason(backend)
     if device is None:
         return min(choices, key=lambda choice: _KIND_RANK[choice.info.kind])
     return _matching(choices, device)
 
 
-def select_several(backend: str | Backend, devices: Devices) -> list[Choice | None]:
+def select_several(backend: str | Backend, devices: Devices) -> list[Choice | HostBackend]:
     """Do as `select` does, for `all`, a list, or text with commas too."""
     if devices == "all":
         found = every_match(backend, None)
         cards = [each for each in found if each.info.kind != "software"]
-        return [*_distinct(cards if cards or backend == "auto" else found)] or [None]
+        distinct = _distinct(cards if cards or backend == "auto" else found)
+        return [*distinct] or [backend if backend in HOST_BACKENDS else "cpu"]
     listed = devices.split(",") if isinstance(devices, str) else devices
-    chosen: list[Choice | None] = []
+    chosen: list[Choice | HostBackend] = []
     for each in listed if isinstance(listed, list | tuple) else [listed]:
         if (choice := select(backend, each)) not in chosen:
             chosen.append(choice)
@@ -92,9 +97,9 @@ def select_several(backend: str | Backend, devices: Devices) -> list[Choice | No
 
 
 def every_match(backend: str | Backend, device: int | str | None) -> list[Choice]:
-    """Return every device that the options allow, software ones too."""
+    """Return every device that the options allow, software ones too, but not the host."""
     backend, device = _read(backend, None if device == "all" else device)
-    if backend == "cpu":
+    if backend in HOST_BACKENDS:
         return []
     choices = list(_all_devices()) if backend == "auto" else _devices_or_reason(backend)
     if device is None:
@@ -109,7 +114,7 @@ def _read(backend: str | Backend, device: Devices) -> tuple[str | Backend, int |
     if not isinstance(device, str) or not (text := device.strip()):
         raise InputError(f"a device is a number or a part of a name, not {device!r:.40}")
     prefix, _, rest = text.partition(":")
-    if prefix in ("cpu", *plugins().backends):
+    if prefix in (*HOST_BACKENDS, *plugins().backends):
         if backend not in ("auto", prefix):
             raise InputError(f"the device {text!r:.40} is of another backend; leave out the backend")
         backend, text = prefix, rest.strip()
@@ -143,7 +148,7 @@ def named(name: str) -> Backend:
         return found.backends[name]
     if name in found.failures:
         raise UnavailableError(f"the {name} plugin failed to load: {found.failures[name]}")
-    names = ", ".join(["auto", *(each.name for each in backends()), "cpu"])
+    names = ", ".join(["auto", *(each.name for each in backends()), *HOST_BACKENDS])
     raise UnavailableError(f"there is no backend called {name!r}; choose from {names}")
 
 

@@ -14,12 +14,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from d4r.compiler import Precision
 from d4r.device.contract import Backend
-from d4r.device.selection import Choice, Devices, check_not_forked, select_several
+from d4r.device.selection import Choice, Devices, HostBackend, check_not_forked, select_several
 from d4r.engine.cpu import CpuExecutor
 from d4r.engine.executor import DeviceExecutor, Executor
 from d4r.engine.frames import Frame, Planes
 from d4r.engine.gpu import GpuExecutor
 from d4r.engine.history import History, State
+from d4r.engine.host import HostExecutor
 from d4r.engine.inputs import Framer
 from d4r.engine.precision import PrecisionChoice, PrecisionPolicy
 from d4r.engine.scheduler import Scheduler
@@ -43,11 +44,11 @@ class Engine:
     """Runs a model on a device, or on several. Threads may share an engine; their calls take turns.
 
     Args:
-        backend: `auto`, `cpu` or a backend's name. Only `auto` falls back to another.
+        backend: `auto`, `cpu`, `reference` or a GPU backend's name. Only `auto` falls back to another.
         device: its number in `d4r devices` or a part of its name, perhaps after `BACKEND:`. A list of
             those, or `all`, shares a large picture or a stream's frames between them.
         precision: how tensors are stored between layers. `auto` is f16, but f32 for 16-bit pictures and
-            in the stages that f16 would spoil. Sums are f32, and so is all of `cpu`.
+            in the stages that f16 would spoil. Sums are f32, and so is all work on the host.
         tile: the largest tile, in input pixels before the overlap. By default as large as fits.
         memory: a budget in bytes for each device, which tiling keeps to.
         matrix_units: False runs convolutions without them.
@@ -108,15 +109,16 @@ class Engine:
         if model.is_temporal and choices[1:]:
             raise InputError("each frame of a temporal model needs the last one's history; name one device")
 
-        def executor_for(choice: Choice | None) -> DeviceExecutor:
-            if choice is None:
-                return CpuExecutor(memory, tile, exact)
+        def executor_for(choice: Choice | HostBackend) -> DeviceExecutor:
+            if not isinstance(choice, Choice):
+                is_plain = choice == "reference" or model.is_temporal
+                return (HostExecutor if is_plain else CpuExecutor)(choice, memory, tile, exact)
             if not matrix_units:
                 plain = replace(choice.info.target, matrix=None)
                 choice = choice._replace(info=replace(choice.info, target=plain))
             return GpuExecutor(choice, memory, tile, model.kernels if prebuilt else {}, exact)
 
-        self._has_gpu = any(choices)
+        self._has_gpu = any(isinstance(each, Choice) for each in choices)
         if not self._has_gpu:
             self._pool.close()
         executors = [executor_for(each) for each in choices]

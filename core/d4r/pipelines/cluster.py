@@ -64,7 +64,10 @@ def connected(
         target: Any = address
         if address == "local":
             choices = select_several(options["backend"], options["device"] or "all")
-            given.devices = [f"{each.backend.name}:{each.info.index}" if each else "cpu" for each in choices]
+            given.devices = [
+                each if isinstance(each, str) else f"{each.backend.name}:{each.info.index}"
+                for each in choices
+            ]
             target = held.enter_context(local_cluster(max(len(choices), _FEWEST_LOCAL_WORKERS)))
         try:
             client = held.enter_context(_Client(target, timeout=CONNECT_SECONDS, set_as_default=False))

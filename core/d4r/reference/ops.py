@@ -8,9 +8,7 @@ import numpy as np
 
 from d4r.graph import Channels, Concat, Elementwise, Interleave, Op, PixelShuffle, PixelUnshuffle, Reduce
 from d4r.graph.ops import Floats
-from d4r.reference.bands import in_bands
 
-_BAND_VALUES = 1 << 16
 _ERF_END, _ERF_STEPS = 4, 2048
 _ERF_VALUES = np.array([math.erf(step / _ERF_STEPS) for step in range(_ERF_END * _ERF_STEPS + 2)])
 _ERF_STARTS, _ERF_RISES = _ERF_VALUES.astype(np.float32), np.diff(_ERF_VALUES).astype(np.float32)
@@ -65,17 +63,7 @@ _FUNCTIONS: dict[str, Callable[..., Floats]] = {
 
 @apply.register
 def _elementwise(op: Elementwise, *inputs: Floats) -> Floats:
-    function, constants = _FUNCTIONS[op.function], op.arrays.values()
-    if isinstance(function, np.ufunc) or max(each.size for each in inputs) <= _BAND_VALUES:
-        return function(*inputs, *constants)
-    sources = np.broadcast_arrays(*inputs)
-    result = np.empty(sources[0].shape, np.float32)
-
-    def fill(band: slice) -> None:
-        result[band] = function(*(each[band] for each in sources), *constants)
-
-    in_bands(fill, len(result), max(1, _BAND_VALUES // result[0].size))
-    return result
+    return _FUNCTIONS[op.function](*inputs, *op.arrays.values())
 
 
 @apply.register

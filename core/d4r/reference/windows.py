@@ -6,14 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from d4r.graph import Conv, Pool
 from d4r.graph.ops import Floats
 from d4r.graph.windows import Window
-from d4r.reference.bands import in_bands
 from d4r.reference.geometry import padded
-
-_BAND_BYTES = 4 << 20
-"""Patches are multiplied a band of rows at a time, which keeps them in the cache."""
-_LONE_PRODUCTS, _SHORTEST_RUN = 1 << 18, 24
-"""OpenBLAS keeps so few products in the calling thread. A narrow layer waits on the copying of its patches,
-so it is cut into such runs of pixels, and our threads share the copying too."""
 
 
 def _patches(op: Window, source: Floats) -> Floats:
@@ -24,37 +17,20 @@ def _patches(op: Window, source: Floats) -> Floats:
 
 
 def convolve(op: Conv, source: Floats) -> Floats:
-    source = padded(source, op.lead, op.trail, op.border)
-    patches = source[:, :, None, None] if op.taps == op.stride == (1, 1) else _patches(op, source)
-    if op.is_depthwise:
-        result = np.einsum("yxstc,stc->yxc", patches, op.weight[:, 0].transpose(1, 2, 0).copy())
-    elif op.groups == 1:
-        result = _multiplied(patches, op.weight)
-    else:
-        groups = (np.split(patches, op.groups, axis=4), np.split(op.weight, op.groups))
-        result = np.concatenate(list(map(_multiplied, *groups)), axis=2)
-    if op.bias is not None:
-        result += op.bias
-    return np.asarray(result)
+    patches = _patches(op, padded(source, op.lead, op.trail, op.border))
+    result = np.zeros((*patches.shape[:2], len(op.weight)), np.float32)
+    for y, x in np.ndindex(op.taps):
+        pixels, weight = patches[:, :, y, x], op.weight[:, :, y, x]
+        result += pixels * weight[:, 0] if op.is_depthwise else _multiplied(pixels, weight, op.groups)
+    return result if op.bias is None else result + op.bias
 
 
-def _multiplied(patches: Floats, weight: Floats) -> Floats:
-    height, width = patches.shape[:2]
-    matrix = weight.transpose(2, 3, 1, 0).reshape(-1, len(weight)).copy()
-    result = np.empty((height, width, len(weight)), np.float32)
-    is_narrow = matrix.size * _SHORTEST_RUN <= _LONE_PRODUCTS
-    rows = max(1, (_BAND_BYTES // 8 if is_narrow else _BAND_BYTES) // (4 * width * len(matrix)))
-
-    def multiply(band: slice) -> None:
-        lines, sums = patches[band].reshape(-1, len(matrix)), result[band].reshape(-1, len(weight))
-        run = _LONE_PRODUCTS // matrix.size if is_narrow else len(lines)
-        whole = len(lines) // run * run
-        runs = sums[:whole].reshape(-1, run, len(weight))
-        np.matmul(lines[:whole].reshape(-1, run, len(matrix)), matrix, out=runs)
-        np.matmul(lines[whole:], matrix, out=sums[whole:])
-
-    in_bands(multiply, height, rows, threaded=is_narrow)
-    return result
+def _multiplied(pixels: Floats, weight: Floats, groups: int) -> Floats:
+    """Multiply each group of channels by its own rows of an [output][input] matrix."""
+    if groups == 1:
+        return np.asarray(pixels @ weight.T.copy())
+    parts = zip(np.split(pixels, groups, axis=2), np.split(weight, groups), strict=True)
+    return np.concatenate([_multiplied(*each, 1) for each in parts], axis=2)
 
 
 def pool(op: Pool, source: Floats) -> Floats:

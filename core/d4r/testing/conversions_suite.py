@@ -48,7 +48,7 @@ class ConversionsSuite(Engines):
             with self.engine(model, **options) as whole, self.engine(model, tile=13, **options) as tiled:
                 result = whole.run(image)
                 np.testing.assert_array_equal(tiled.run(image), result)
-            with Engine(model, "cpu", **options) as reference:
+            with Engine(model, "reference", **options) as reference:
                 np.testing.assert_allclose(result, reference.run(image), atol=1e-5)
 
     @pytest.mark.parametrize("way", _WAYS)
@@ -57,7 +57,7 @@ class ConversionsSuite(Engines):
         with (
             self.engine(model) as whole,
             self.engine(model, tile=9) as tiled,
-            Engine(model, "cpu") as reference,
+            Engine(model, "reference") as reference,
         ):
             for old, new in (((37, 23), (111, 69)), ((2, 2), (6, 6)), ((40, 31), (57, 46))):
                 source = random_planes(given, *old)
@@ -70,7 +70,7 @@ class ConversionsSuite(Engines):
         model = alone(3, lambda net, x: net.resize(x, 2))
         halves = Yuv(_BT709, 16, chroma=Layout((2, 1)), is_float=True)
         source, results = random_planes(halves, 37, 23), []
-        with self.engine(model) as engine, Engine(model, "cpu") as reference:
+        with self.engine(model) as engine, Engine(model, "reference") as reference:
             for runner in (engine, reference):
                 target = random_planes(halves._replace(bits=32), 57, 46)
                 frame = runner.prepare(source, out=target, masks=[source.arrays[0].astype(np.float32)])

@@ -124,7 +124,7 @@ class EffectsSuite(Engines):
             result = moved(whole)
             np.testing.assert_array_equal(moved(tiled), result)
             np.testing.assert_array_equal(whole.run(image), result[..., :3])
-        with Engine(alone(1, lambda net, x: net.resize(x, 2, "bicubic")), "cpu") as bicubic:
+        with Engine(alone(1, lambda net, x: net.resize(x, 2, "bicubic")), "reference") as bicubic:
             np.testing.assert_allclose(result[..., 3:], np.rot90(bicubic.run(alpha), -1), atol=1)
 
     def test_effects_follow_a_temporal_model(self) -> None:

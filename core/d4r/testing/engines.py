@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from d4r.device.contract import Backend
-from d4r.device.selection import select
+from d4r.device.selection import Choice, select
 from d4r.engine.engine import Engine
 from d4r.engine.precision import PrecisionChoice
 from d4r.model import Model
@@ -18,7 +18,7 @@ class Engines:
 
     def guarded(self, **target_changes: Any) -> GuardedBackend:
         choice = select(self.backend, self.device)
-        assert choice, "the cpu backend is the reference itself"
+        assert isinstance(choice, Choice), "the suite is for backends that run kernels"
         return GuardedBackend(choice.backend, **self.target_changes | target_changes)
 
     def engine(

@@ -149,7 +149,7 @@ def _is_right(engine: Engine) -> bool:
         ).found.is_same
     image = from_unit(natural_picture(model.input_channels, *_CHECKED_SIZE), np.uint8)
     extra_inputs = companions(model.graph, *image.shape[1::-1])
-    with Engine(model, "cpu") as reference:
+    with Engine(model, "reference") as reference:
         expected = reference.run(to_unit(image), **extra_inputs)
     return agreement(
         engine.run(image, **extra_inputs), expected, engine.precision, has_edges=has_edges(model)

@@ -51,7 +51,7 @@ class Expected:
 
     def __init__(self, model: Model, image: Floats) -> None:
         self.images = [image, *probes(model.input_channels).values()]
-        with Engine(model, "cpu") as engine:
+        with Engine(model, "reference") as engine:
             self.results = [_run(engine, each) for each in self.images]
 
 
