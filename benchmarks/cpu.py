@@ -2,9 +2,9 @@
 
 python benchmarks/cpu.py picture SPAN.onnx BSRN.onnx [--size 960x540] [--runs 5]
 
-d4r takes and gives 8-bit pixels, in tiles. onnxruntime gets the whole picture as floats in its own layout, and
-its result is not converted. It runs d4r's export and the original file, if that is ONNX, each with and without
-memory patterns, and the fastest counts. Both get OMP_NUM_THREADS threads, or all the processors.
+d4r takes and gives 8-bit pixels, in tiles. onnxruntime gets the whole picture as floats in its own layout,
+and its result is not converted. It runs d4r's export and the original file, if that is ONNX, each with and
+without memory patterns, and the fastest counts. Both get OMP_NUM_THREADS threads, or all the processors.
 """
 
 import argparse
@@ -47,7 +47,9 @@ def plain(name: str, size: Size, is_original: bool, has_patterns: bool) -> Calla
     options.intra_op_num_threads, options.enable_mem_pattern = thread_count(), has_patterns
     # Its threads spin within a run, but not while a rival is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(name if is_original else onnx_export.write(d4r.load(name)), options)
+    session = onnxruntime.InferenceSession(
+        name if is_original else onnx_export.write(d4r.load(name)), options
+    )
     inputs = {session.get_inputs()[0].name: np.random.default_rng(0).random((1, 3, *size[::-1]), np.float32)}
     return lambda: session.run(None, inputs)
 
@@ -62,14 +64,17 @@ def timed(clock: str, make: Callable[..., Callable[[], object]], *arguments: obj
 
 
 def compare(name: str, size: Size, runs: int, clock: str) -> None:
-    """Each rival has a process of its own, and they take turns. The first run warms up, and the best counts."""
+    """The rivals take turns, each in a process of its own. The first run warms up, and the best counts."""
     rivals = [(ours, name, size)]
     for is_original in {False, name.endswith(".onnx")}:
         rivals += [(plain, name, size, is_original, has_patterns) for has_patterns in (False, True)]
     with ExitStack() as stack:
         processes = [stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in rivals]
         turns = [
-            [process.submit(timed, clock, *rival).result() for process, rival in zip(processes, rivals, strict=True)]
+            [
+                process.submit(timed, clock, *rival).result()
+                for process, rival in zip(processes, rivals, strict=True)
+            ]
             for _ in range(1 + runs)
         ]
     seconds, memory = np.array(turns)[1:, :, 0].min(axis=0), np.array(turns)[-1, :, 1]

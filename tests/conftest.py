@@ -25,6 +25,8 @@ os.environ["VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT"] = "false"
 os.environ["GALLIVM_PERF"] = "nopt"
 # Workers fill the cores already, and OpenMP's threads spin while they wait for one.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Some tests import onnxruntime themselves.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Many tests start the command, and compiling its source anew would double their time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -27,7 +27,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def on_cpu(image, model=MODEL):
-    with d4r.Engine(model, "cpu") as engine:
+    with d4r.Engine(model, "reference") as engine:
         return engine.run(image)
 
 

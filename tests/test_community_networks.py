@@ -9,12 +9,13 @@ from PIL import Image
 
 import d4r
 from d4r import reference
-from d4r.formats import package
+from d4r.formats import onnx_export, package
 from d4r.loading.checkpoint import model_from_weights
 from d4r.metrics import psnr
 from d4r.tools.probes import natural_picture
 from helpers import d4r_command
 from spandrel_networks import expected, seeded_weights, spandrel
+from test_onnx_export import exported
 
 SWIN = {"img_size": 32, "embed_dim": 24, "depths": [2], "num_heads": [2], "window_size": 8, "mlp_ratio": 2}
 OBLONG = {"img_size": 32, "embed_dim": 48, "depth": [3, 2], "num_heads": [4, 2], "split_size": [4, 8]}
@@ -133,6 +134,21 @@ def test_a_device_gives_spandrels_picture(name, backend):
         assert psnr(usual.run(picture).clip(0, 1), wanted.clip(0, 1), 1) >= 50
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", VARIANTS)
+def test_cpu_and_the_onnx_export_give_spandrels_picture(tmp_path, name):
+    model, picture, wanted = case(name)
+    with d4r.Engine(model, "cpu") as engine:
+        np.testing.assert_allclose(engine.run(picture), wanted, atol=1e-4)
+    np.testing.assert_allclose(exported(model)(picture, **model.graph.defaults), wanted, atol=1e-4)
+    if not any("attention" in node.op.kind for node in model.graph.nodes):
+        (tmp_path / "net.onnx").write_bytes(onnx_export.write(model))
+        again = d4r.load(tmp_path / "net.onnx", value_range=1, residual="none").graph
+        np.testing.assert_allclose(
+            reference.evaluate(again, picture, **model.graph.defaults), wanted, atol=1e-4
+        )
+
+
 @pytest.mark.parametrize("name", ["OmniSR/deep", "RGT/classic", "RealPLKSR/dysample-x3", "DRUNet/pooled"])
 def test_a_package_keeps_the_network(tmp_path, name):
     model, picture, wanted = case(name)
@@ -164,7 +180,6 @@ def test_a_single_pixel_is_enlarged(name):
     ],
 )
 def test_tiles_give_the_whole_pictures_result(name):
-    """NumPy's products round in an order that follows the arrays' shapes."""
     model, picture, wanted = case(name, 139, 101)
     with d4r.Engine(model, "cpu", tile=50) as engine:
         np.testing.assert_allclose(engine.run(picture), wanted, atol=1e-4)

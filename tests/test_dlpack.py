@@ -34,7 +34,7 @@ def expected():
 
 
 def test_a_tensor_on_the_host_is_read_and_filled_in_place():
-    with d4r.Engine(MODEL, "cpu") as engine:
+    with d4r.Engine(MODEL, "reference") as engine:
         wanted, out = engine.run(IMAGES[0]), torch.zeros((20, 26, 3), dtype=torch.uint8)
         planar = torch.tensor(IMAGES[0]).permute(2, 0, 1).contiguous()
         np.testing.assert_array_equal(torch.from_dlpack(engine.run(planar.permute(1, 2, 0))), wanted)

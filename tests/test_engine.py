@@ -226,11 +226,11 @@ class Listing(Backend):
         (["software", "integrated"], ["integrated", "discrete"], None, ("second", 1)),
         (["software", "integrated"], ["integrated"], None, ("first", 1)),
         ([], ["integrated"], None, ("second", 0)),
-        (["software"], [], None, None),
+        (["software"], [], None, "cpu"),
         (["discrete"], ["software"], "SOFT", ("second", 0)),
     ],
 )
 def test_auto_prefers_discrete_then_integrated_then_cpu(monkeypatch, first, second, device, expected):
     monkeypatch.setattr(selection, "backends", lambda: [Listing("first", *first), Listing("second", *second)])
     choice = selection.select("auto", device)
-    assert (choice and (choice.backend.name, choice.info.index)) == expected
+    assert (choice if choice == "cpu" else (choice.backend.name, choice.info.index)) == expected

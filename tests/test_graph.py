@@ -131,16 +131,16 @@ def test_functions_at_known_points():
         )
 
 
-def test_the_cpu_backend_keeps_to_its_budget():
+def test_the_reference_keeps_to_its_budget():
     model = compact(features=32)
     image = picture(model.graph, 500, 400, "uint8")
-    with d4r.Engine(model, "cpu") as engine:
+    with d4r.Engine(model, "reference") as engine:
         whole = engine.run(image)
     out = np.empty_like(whole)
-    with d4r.Engine(model, "cpu", memory=16_000_000) as engine:
+    with d4r.Engine(model, "reference", memory=16_000_000) as engine:
         tracemalloc.start()
         engine.run(image, out=out)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert peak < 16_000_000 + (4 << 20)  # One band of patches comes on top.
+    assert peak < 16_000_000
     assert np.abs(out.astype(int) - whole).max() <= 1

@@ -7,7 +7,8 @@ import sys
 def test_running_an_array_needs_no_heavy_library():
     script = (
         "import sys, numpy, d4r\n"
-        "d4r.Engine(d4r.load('bicubic'), 'cpu').run(numpy.zeros((4, 4, 3)))\n"
-        "print(sorted({'OpenImageIO', 'vulkan', 'wgpu', 'typer', 'rich', 'torch'} & set(sys.modules)))"
+        "d4r.Engine(d4r.load('picture'), 'cpu').run(numpy.zeros((4, 4, 3)))\n"
+        "heavy = {'OpenImageIO', 'onnx', 'vulkan', 'wgpu', 'typer', 'rich', 'torch'}\n"
+        "print(sorted(heavy & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"

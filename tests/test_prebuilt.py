@@ -61,7 +61,7 @@ def test_a_prebuilt_package_runs_with_no_compiler(folder, built):
 
     done = d4r_command(*command, "--prebuilt", STAND_IN_CARDS="gfx1201", **bare)
     assert done.returncode == 0 and "not prebuilt" not in done.stderr
-    with d4r.Engine(d4r.load(built), "cpu") as engine:
+    with d4r.Engine(d4r.load(built), "reference") as engine:
         np.testing.assert_allclose(read_picture(folder / "out.png").colour, engine.run(IMAGE), atol=1)
 
 

@@ -74,6 +74,6 @@ def test_a_network_is_probed_once_and_a_sound_one_is_left_alone():
 @pytest.mark.full
 def test_a_touchy_real_network_holds_50_db_on_the_probes(shared):
     model = d4r.load(shared / "models/span_ntire24_ch28_x4.pth")
-    with d4r.Engine(model, "vulkan") as engine, d4r.Engine(model, "cpu") as reference:
+    with d4r.Engine(model, "vulkan") as engine, d4r.Engine(model, "reference") as reference:
         for probe in probes(3).values():
             assert psnr(engine.run(probe).clip(0, 1), reference.run(probe).clip(0, 1)) >= 50

@@ -75,7 +75,7 @@ def test_animevideo_on_set5(shared, animevideo, path):
 @pytest.mark.parametrize("path", ["vulkan", "wgpu"])
 def test_animevideo_on_a_large_picture_whole_and_tiled(shared, animevideo, path):
     image = np.tile(read_picture(shared / "images/set5/HR/baby.png").colour, (1, 2, 1))[:450, :770]
-    with d4r.Engine(animevideo, "cpu") as engine:
+    with d4r.Engine(animevideo, "reference") as engine:
         expected = engine.run(image / np.float32(255))
     with d4r.Engine(animevideo, path) as whole, d4r.Engine(animevideo, path, tile=300) as tiled:
         result = whole.run(image)

@@ -55,7 +55,7 @@ def test_types_channels_and_formats(backend):
 
 
 def test_a_device_follows_the_reference_through_frames_and_takes_its_state():
-    expected = run_all(FRAMES, "cpu")
+    expected = run_all(FRAMES, "reference")
     assert_close(run_all(FRAMES)[2], expected[2])
     with d4r.Engine(MODEL, "cpu") as first, d4r.Engine(MODEL, "vulkan") as second:
         list(first.stream(FRAMES[:2]))
@@ -78,7 +78,7 @@ def test_the_reconstruction_has_room_on_both_sides_of_the_ratio_where_its_kernel
 def test_a_change_of_type_keeps_the_history_on_the_device():
     backend = GuardedBackend(VulkanBackend())
     narrow = FRAMES[1] | {"color": np.uint8(FRAMES[1]["color"][..., :3].clip(0, 1) * 255)}
-    with d4r.Engine(MODEL, backend) as engine, d4r.Engine(MODEL, "cpu") as reference:
+    with d4r.Engine(MODEL, backend) as engine, d4r.Engine(MODEL, "reference") as reference:
         for frame in (FRAMES[0], narrow, FRAMES[2], narrow):
             before, result = backend.staged_bytes, engine.run(**frame)
             np.testing.assert_allclose(

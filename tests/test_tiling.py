@@ -15,6 +15,7 @@ from d4r.compiler.link import link
 from d4r.compiler.tiling import Ruler
 from d4r.graph.conversions import Layout, Yuv
 from d4r.plugin import model_from_weights
+from d4r.reference import windows
 from d4r.testing.cases import CASES
 from d4r.testing.conversions_suite import random_planes
 from d4r.testing.effects_suite import chained, random_cnn2
@@ -38,10 +39,12 @@ AWKWARD = [
 def multiplied_in_f64(monkeypatch):
     """In f32 the order of BLAS's sums shows, and that depends on the tile's shape."""
 
-    def multiplied(patches, weight):
-        return np.tensordot(patches.astype(np.float64), weight.transpose(2, 3, 1, 0), 3).astype(np.float32)
+    plain = windows._multiplied
 
-    monkeypatch.setattr("d4r.reference.windows._multiplied", multiplied)
+    def multiplied(pixels, weight, groups):
+        return plain(pixels.astype(np.float64), weight.astype(np.float64), groups).astype(np.float32)
+
+    monkeypatch.setattr(windows, "_multiplied", multiplied)
 
 
 @contextmanager
@@ -97,13 +100,13 @@ class Job:
 @given(st.integers(0, 100_000))
 def test_any_cut_of_any_graph_gives_the_whole_pictures_result(seed):
     job = Job(seed)
-    expected = job.results("cpu")
+    expected = job.results("reference")
     with any_segments(seed):
-        np.testing.assert_array_equal(job.results("cpu", tile=job.random.randint(12, 25)), expected)
-        np.testing.assert_array_equal(job.results("cpu", job.random.randint(2, 4), tile=25), expected)
+        np.testing.assert_array_equal(job.results("reference", tile=job.random.randint(12, 25)), expected)
+        np.testing.assert_array_equal(job.results("reference", job.random.randint(2, 4), tile=25), expected)
     memory = int(np.prod(job.size) * job.model.scale**2 * job.random.uniform(30, 200))
     try:
-        np.testing.assert_array_equal(job.results("cpu", memory=memory), expected)
+        np.testing.assert_array_equal(job.results("reference", memory=memory), expected)
     except d4r.InputError as error:
         assert "memory budget" in str(error)
 
@@ -130,7 +133,7 @@ def test_tiles_write_each_tensor_once_and_read_only_what_their_band_wrote(seed, 
     model = random_model(seed)
     if not all(axis.is_local for axis in model.graph.axes):
         bands = 1
-    with d4r.Engine(model, "cpu", tile=tile) as engine, any_segments(seed):
+    with d4r.Engine(model, "reference", tile=tile) as engine, any_segments(seed):
         frame = engine.prepare(picture(model.graph, width, height))
         frame.signature = frame.signature._replace(bands=bands)
         tiling = engine.executor.check(frame)
@@ -164,7 +167,7 @@ def test_spans_cover_an_axis_once_with_enough_overlap(length, period, before, af
 def test_a_mean_is_the_whole_pictures_in_tiles_too():
     model = alone(1, lambda net, x: net.like(net.reduce(net.conv(x, 1), "mean", "y", "x"), x, "nearest"))
     ramp = np.add.outer(np.linspace(0, 0.5, 150), np.linspace(0, 0.5, 230)).astype("f4")
-    with d4r.Engine(model, "cpu") as whole, d4r.Engine(model, "cpu", tile=50) as tiled:
+    with d4r.Engine(model, "reference") as whole, d4r.Engine(model, "reference", tile=50) as tiled:
         expected = whole.run(ramp)
         np.testing.assert_array_equal(tiled.run(ramp), expected)
     assert np.ptp(expected) == 0
@@ -173,12 +176,12 @@ def test_a_mean_is_the_whole_pictures_in_tiles_too():
 def test_a_reach_too_long_for_the_budget_is_cut_into_segments():
     model = compact(features=4, depth=60)
     image = picture(model.graph, 150, 150)
-    with d4r.Engine(model, "cpu") as whole, d4r.Engine(model, "cpu", memory=500_000) as tight:
+    with d4r.Engine(model, "reference") as whole, d4r.Engine(model, "reference", memory=500_000) as tight:
         assert len(tight.executor.check(tight.prepare(image)).cuts) > 1
         np.testing.assert_array_equal(tight.run(image), whole.run(image))
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("vulkan", marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", ["reference", pytest.param("vulkan", marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", ["rlfn_s_x2.pth", "bsrn_s_x4.onnx", "realcugan_se_up4x.param"])
 def test_real_networks_that_pool_are_cut_exactly(shared, name, backend):
     model = d4r.load(shared / "models" / name)

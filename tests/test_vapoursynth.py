@@ -140,7 +140,7 @@ def test_threads_in_any_order_give_each_frame_its_own_result(tmp_path):
     """
     found_by(tmp_path, script)
     results = np.fromfile(tmp_path / "frames.raw", np.uint8).reshape(len(order), 3, 20, 28)
-    with d4r.Engine(d4r.load(tmp_path / "model.d4r", fx=fx), "cpu") as engine:
+    with d4r.Engine(d4r.load(tmp_path / "model.d4r", fx=fx), "reference") as engine:
         for number, (green, blue, red) in zip(order, results, strict=True):  # vspipe has FFmpeg's order.
             wanted = engine.run(np.dstack(frames[number]), gain=0.5, frame_num=number, t=number * 1.001 / 24)
             np.testing.assert_allclose(np.dstack([red, green, blue]), wanted, atol=1)

@@ -86,7 +86,7 @@ def test_no_stage_of_a_right_device_is_blamed(monkeypatch, case, precision):
     ("arguments", "message"),
     [
         ([], "no device to hold against"),
-        (["--backend", "cpu"], "no device to hold against"),
+        (["--backend", "reference"], "no device to hold against"),
         (["--backend", "hip"], "hip backend is not available"),
         (["--device", "Voodoo"], "no device matches"),
         (["--difference", "model.d4r"], "also an input"),

@@ -5,17 +5,22 @@ from typing import Any
 from d4r.cli import common
 from d4r.device.selection import Choice, backends, devices_of
 from d4r.discovery import plugins
+from d4r.engine.cpu import CpuExecutor
+from d4r.engine.host import HostExecutor
 from d4r.errors import Error
 
-_CPU = {
-    "backend": "cpu",
-    "index": 0,
-    "name": "NumPy",
-    "kind": "software",
-    "driver": "",
-    "memory": None,
-    "matrix": None,
-}
+_ON_THE_HOST = [
+    {
+        "backend": backend,
+        "index": 0,
+        "name": name,
+        "kind": "software",
+        "driver": "",
+        "memory": None,
+        "matrix": None,
+    }
+    for backend, name in (("cpu", CpuExecutor.name), ("reference", HostExecutor.name))
+]
 
 
 def _describe(choice: Choice) -> dict[str, Any]:
@@ -39,7 +44,7 @@ def devices(as_json: common.JsonOption = False) -> None:
             found += [_describe(choice) for choice in devices_of(backend)]
         except Error as error:
             unavailable[backend.name] = str(error)
-    found.append(_CPU)
+    found += _ON_THE_HOST
     if as_json:
         common.print_json({"devices": found, "unavailable": unavailable})
         return

@@ -11,7 +11,8 @@ import numpy as np
 import typer
 
 from d4r.cli import common, model_options
-from d4r.device.selection import DRIVER_ADVICE, Choice, every_match
+from d4r.device.selection import DRIVER_ADVICE, Choice, HostBackend, every_match, names_cpu
+from d4r.engine.cpu import CpuExecutor
 from d4r.engine.engine import Engine
 from d4r.errors import Error, InputError
 from d4r.files import check_destination
@@ -38,7 +39,7 @@ def verify(
         typer.Argument(metavar="[INPUT]", help="A picture or a frames.json. By default one is generated."),
     ] = None,
     fx: model_options.Fx = None,
-    backend: Annotated[str, typer.Option(help="Only this backend's devices.")] = "auto",
+    backend: Annotated[str, typer.Option(help="Only this backend's devices, or cpu.")] = "auto",
     device: common.DeviceOption = None,
     precision: common.PrecisionOption = "f16",
     matrix_units: common.MatrixOption = True,
@@ -54,7 +55,7 @@ def verify(
     """Run a model on every device and hold each to the reference. Exits with 1 if any differs.
 
     It also checks the motion and jitter of a frames.json, and exits with 1 if either is wrong.
-    With --backend cpu it does only that.
+    With --backend cpu it does only that for a temporal model, and holds cpu itself for any other.
     """
     from d4r.media.pictures import writable_format, write_difference
 
@@ -65,7 +66,10 @@ def verify(
         inputs = (Path(model_name), *([source] if source else []))
         check_destination(difference, overwrite=overwrite, sources=inputs)
         writable_format(difference.suffix, name=difference)
-    choices = every_match(backend, device)
+    on_cpu = names_cpu(backend, device)
+    choices: list[Choice | HostBackend] = [*every_match(backend, device)]
+    if on_cpu and not model.is_temporal:
+        choices, precision = ["cpu"], "f32"
     report: dict[str, Any] = {"model": model.name, "devices": []}
     sequence, is_input_wrong = None, False
     if model.is_temporal and source:
@@ -77,10 +81,9 @@ def verify(
         report["frames"] = asdict(findings)
         is_input_wrong = "wrong" in (findings.motion.result, findings.jitter.result)
         _print_findings(findings, source, with_table=not as_json)
-    if not choices and not (sequence and backend == "cpu"):
-        raise InputError(
-            f"there is no device to hold against the cpu backend, which is the reference; {DRIVER_ADVICE}"
-        )
+    if not choices and not (sequence and (on_cpu or backend == "reference")):
+        other = "" if model.is_temporal else "give --backend cpu to verify that, or "
+        raise InputError(f"there is no device to hold against the reference; {other}{DRIVER_ADVICE}")
     options: dict[str, Any] = {"matrix_units": matrix_units, "prebuilt": prebuilt, "exact": exact}
     judging: Callable[[Engine], Verdict]
     if model.is_temporal:
@@ -92,8 +95,9 @@ def verify(
 
     outcomes: list[Verdict | Error] = []
     for choice in choices:
+        own, index = (choice.backend, choice.info.index) if isinstance(choice, Choice) else (choice, None)
         try:
-            with Engine(model, choice.backend, precision, device=choice.info.index, **options) as engine:
+            with Engine(model, own, precision, device=index, **options) as engine:
                 outcomes.append(judging(engine))
         except Error as error:
             outcomes.append(error)
@@ -154,9 +158,13 @@ def _picture(model: Model, source: Path | None) -> Floats:
     return image
 
 
-def _describe(choice: Choice, precision: str, outcome: Verdict | Error) -> dict[str, Any]:
-    info = choice.info
-    row = {"backend": choice.backend.name, "device": info.name, "driver": info.driver, "precision": precision}
+def _describe(choice: Choice | HostBackend, precision: str, outcome: Verdict | Error) -> dict[str, Any]:
+    names = (
+        (choice.backend.name, choice.info.name, choice.info.driver)
+        if isinstance(choice, Choice)
+        else (choice, CpuExecutor.name, "")
+    )
+    row = dict(zip(("backend", "device", "driver"), names, strict=True), precision=precision)
     if isinstance(outcome, Error):
         return row | {"result": "failed", "error": str(outcome)}
     stage = outcome.first_stage

@@ -20,6 +20,8 @@ _LARGEST_TRANSFER, _LARGEST_WINDOW = 512 << 20, 64 << 20
 """A larger input or output stays on the host, and travels in windows of about this many bytes."""
 _HOST_BYTE_COST, _LAUNCH_COST = 20_000, 2e9
 """A fast card does about so many floating-point operations in the time that these take."""
+_COPIED_BYTE_COST = 1000
+"""With no device, a byte that waits on the host is only copied, though it takes memory beyond the budget."""
 _GOOD_ENOUGH = 1.03
 """No better tiling is looked for than one that costs so many times the whole picture."""
 _ATTEMPTS = 60
@@ -163,7 +165,7 @@ class _Search:
         tiles = math.prod(map(Ruler.count, segment.rulers, window))
         repeats = tiles * math.prod(window) / math.prod(each.length for each in segment.rulers)
         travelling = segment.crossing & on_host
-        copies = _HOST_BYTE_COST * self._survey.total(travelling)
+        copies = (_HOST_BYTE_COST if self._has_device else _COPIED_BYTE_COST) * self._survey.total(travelling)
         if self._survey.total(travelling - self._flow.ends) > self._host_bytes:
             copies *= 1000
         copies += 2 * BYTE_COST * self._survey.total(segment.crossing) * (tiles > 1)

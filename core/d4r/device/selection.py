@@ -107,6 +107,10 @@ def every_match(backend: str | Backend, device: int | str | None) -> list[Choice
     return [choice for choice in choices if _matches(choice.info, device)] or [_matching(choices, device)]
 
 
+def names_cpu(backend: str | Backend, device: int | str | None) -> bool:
+    return _read(backend, device)[0] == "cpu"
+
+
 def _read(backend: str | Backend, device: Devices) -> tuple[str | Backend, int | str | None]:
     """Short numbers are places in the list; longer ones, such as 4090, are parts of a name."""
     if device is None or isinstance(device, int):

@@ -16,7 +16,7 @@ from d4r import reference
 from d4r.compiler import Limits, Precision, Signature
 from d4r.compiler.plan import Step, Stored
 from d4r.compiler.tiler import Tiler
-from d4r.compiler.tiling import Cut, Part, Tiling
+from d4r.compiler.tiling import Cut, Part, Tiling, padded
 from d4r.engine.executor import HOST_BYTES, DeviceExecutor, StageResult
 from d4r.engine.frames import Frame
 from d4r.errors import InputError
@@ -28,11 +28,13 @@ from d4r.runtime.job import Job
 from d4r_kernels.tensors import Picture
 from d4r_kernels.texels import Texels
 
-_DEFAULT_BUDGET, _GENEROUS_BUDGET = 256 << 20, 4 << 30
+_BUDGETS = (256 << 20, 1 << 30, 4 << 30)
+_MOST_WORK = 1.1
+"""The first budget that fits serves, but not the least if its tiles would do so many times the work."""
 _FAR = 64
-"""A network that looks so far, or pools over the picture, gets the generous budget. Cutting it is costly."""
+"""A network that looks so far, or pools over the picture, gets the last budget. Cutting it is costly."""
 _KEPT_PLANS = 4
-"""Programs are kept for so many ways of cutting a graph into segments. Each may have a copy of the weights."""
+"""Programs are kept for so many ways of cutting a graph into segments. Each may copy the weights."""
 _STORED_AT_ONCE = 1 << 16
 """So many values stay in the cache while they are rounded."""
 _RGB10A2 = Texels(channels=4, storage="unorm10")
@@ -53,6 +55,15 @@ def _peak_bytes(cut: Cut) -> int:
         finished = (each for each in (*step.reads, *step.results) if last_use[each] is step)
         held -= sum(sizes[each] for each in finished if each not in cut.writes)
     return peak
+
+
+def _work(tiling: Tiling) -> float:
+    """Return the products in all the tiles, over those of the whole picture."""
+    in_tiles = whole = 1
+    for cut in tiling.cuts:
+        in_tiles += len(cut.rows) * len(cut.columns) * sum(step.flops(cut.window) for step in cut.steps)
+        whole += sum(step.flops(padded(tiling.sizes, cut.margin)) for step in cut.steps)
+    return in_tiles / whole
 
 
 class HostExecutor(DeviceExecutor):
@@ -118,9 +129,11 @@ class HostExecutor(DeviceExecutor):
         graph = signature.graph
         if not self._memory and graph.can_tile:
             is_near = all(axis.is_local and axis.reach + axis.drift < _FAR for axis in graph.axes)
-            for budget in (_DEFAULT_BUDGET, _GENEROUS_BUDGET)[not is_near :]:
+            for budget in _BUDGETS[0 if is_near else -1 :]:
                 with suppress(InputError):
-                    return fit(budget)
+                    tiling = fit(budget)
+                    if budget > _BUDGETS[0] or _work(tiling) <= _MOST_WORK:
+                        return tiling
         return fit(self._memory or math.inf)
 
     def check(self, frame: Frame) -> Tiling:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import dask.config
 from distributed import Nanny, Scheduler, Security, SpecCluster, Worker
 
+from d4r.engine.sessions import thread_count
+
 
 class _WithoutHttp:
     """Dask serves HTTP to anyone, even with TLS and without a dashboard, and has no option against it."""
@@ -34,6 +36,8 @@ def local_cluster(workers: int) -> Iterator[SpecCluster]:
     # Workers import from their scratch folder, which by default lies in one that all users share.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, dask.config.set(patience):
         own = {"worker_class": _Worker, "nthreads": 1, "memory_limit": 0, "local_directory": scratch}
+        # Dask would leave each worker one thread for the cpu backend.
+        own["env"] = {"OMP_NUM_THREADS": str(max(1, thread_count() // workers))}
         worker = {"cls": Nanny, "options": shared | own | {"silence_logs": logging.CRITICAL}}
         with SpecCluster(
             scheduler={"cls": _Scheduler, "options": shared | {"port": 0}},

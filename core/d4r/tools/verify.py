@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -90,16 +91,8 @@ def judge(engine: Engine, expected: Expected) -> Verdict:
 
 def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDifference | None:
     """The reference goes on from each stage's result on the device, so earlier rounding does not add up."""
-    graph = engine.model.graph
-    assert isinstance(engine.executor, GpuExecutor)
-    side = _SEARCHED_SIDE if graph.is_local else max(image.shape)
-    while True:
-        window = image[_around(y, side, image.shape[0]), _around(x, side, image.shape[1])]
-        frame = engine.prepare(window, _extra_inputs(engine, window))
-        if engine.compile(frame).tensors or side < 2:
-            break
-        side //= 2
-    stored, size = engine.executor.check(frame)[0].stored, (window.shape[1], window.shape[0])
+    window, stored = _searched_window(engine, image, y, x)
+    graph, size = engine.model.graph, (window.shape[1], window.shape[0])
     extra_inputs = _extra_inputs(engine, window)
     inputs = {name: reference.to_unit(extra_inputs[name]) for name in graph.inputs if name in extra_inputs}
     steps = step_through(
@@ -117,6 +110,19 @@ def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDi
 
     reference.evaluate(engine.model.graph, window, compare, **extra_inputs)
     return wrong[0] if wrong else None
+
+
+def _searched_window(engine: Engine, image: Floats, y: int, x: int) -> tuple[Floats, Collection[str]]:
+    """Return a part round a pixel that runs as one tile, and the tensors that the device stores for it."""
+    side = _SEARCHED_SIDE if engine.model.graph.is_local else max(image.shape)
+    while True:
+        window = image[_around(y, side, image.shape[0]), _around(x, side, image.shape[1])]
+        if not isinstance(engine.executor, GpuExecutor):
+            return window, engine.model.graph.shapes
+        frame = engine.prepare(window, _extra_inputs(engine, window))
+        if engine.compile(frame).tensors or side < 2:
+            return window, engine.executor.check(frame)[0].stored
+        side //= 2
 
 
 def _around(centre: int, most: int, length: int) -> slice:

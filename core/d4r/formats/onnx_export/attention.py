@@ -66,7 +66,7 @@ def _may_overhang(op: WindowAttention, call: Call) -> bool:
 
 def _condensed_sizes(size: Pair) -> list[tuple[Value, Pair]]:
     """Return for each round whether it takes place, and the size after it."""
-    rounds = []
+    rounds: list[tuple[Value, Pair]] = []
     for _ in range(_ROUNDS):
         is_large = size[0].at_least(size[1]) >= CONDENSED_SIDE
         size = [is_large.choose((length // CONDENSING_STEP).at_least(1), length) for length in size]

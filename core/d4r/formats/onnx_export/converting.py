@@ -16,7 +16,8 @@ Pair = Sequence[Value]
 class Surroundings(ABC):
     """What a graph knows besides its tensors. It sees a whole picture, or a tile of one."""
 
-    is_whole: bool
+    is_tile: bool
+    """Only the `cpu` backend runs tiles, so their graphs need suit nothing but onnxruntime."""
 
     @abstractmethod
     def size(self, grid: Grid) -> Pair:

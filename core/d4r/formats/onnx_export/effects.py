@@ -73,10 +73,7 @@ def _moved(call: Call, pixels: _Pixels, geometry: Sequence[tuple[str, _Parameter
     inside = (x >= -_RIM) & (x <= pixels.width - 1 + _RIM) & (y >= -_RIM) & (y <= pixels.height - 1 + _RIM)
     for value in (value for _, given in geometry for value in given.values()):
         inside &= is_finite(value)
-    x, y = (
-        as_grid(inside.choose(*each), length)
-        for *each, length in ((x, 0, pixels.width), (y, 0, pixels.height))
-    )
+    x, y = as_grid(inside.choose(x, 0), pixels.width), as_grid(inside.choose(y, 0), pixels.height)
     return inside.choose(sampled(Warp("edges"), call.inputs[0], x.join(y)), 0)
 
 

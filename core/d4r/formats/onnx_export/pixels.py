@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from d4r.formats.onnx_export.blocked import in_blocks
 from d4r.formats.onnx_export.converting import Call, convert
 from d4r.formats.onnx_export.padding import padded
 from d4r.formats.onnx_export.values import Operand, Value
@@ -39,6 +40,8 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
 @convert.register
 def _elementwise(op: Elementwise, call: Call) -> Value:
     first = call.inputs[0]
+    if call.around.is_tile and (faster := in_blocks(op, first)):
+        return faster
     others: list[Operand] = [*call.inputs[1:]]
     if (constant := op.constant) is not None:
         others.append(constant[:, None, None] if np.ptp(constant) else float(constant[0]))

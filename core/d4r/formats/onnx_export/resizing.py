@@ -41,7 +41,7 @@ def _resize(op: Resize, call: Call) -> Value:
         return _native(op, source, np.array([1, 1, *(1 / each for each in steps if each)], np.float32))
     if op.factor and all(steps) and op.mode != "nearest" and (op.mode, op.border) != ("bicubic", "skip"):
         return _by_phases(op, op.factor, call)
-    if op.mode == "bilinear" and not op.step and call.around.is_whole:
+    if op.mode == "bilinear" and not op.step and not call.around.is_tile:
         return _native(op, source, None, [1, shape.channels, *size])
     for axis in (1, 0):
         source = _by_taps(op, call, source, axis)
@@ -129,7 +129,7 @@ def _by_taps(op: Resize, call: Call, source: Value, axis: int) -> Value:
     if op.mode == "nearest":
         is_up = {"up": rest > 0, "half_down": 2 * rest > below, "half_up": 2 * rest >= below}.get(op.rounding)
         return line(is_up.choose(before + 1, before) if is_up else before)
-    taps = []
+    taps: list[tuple[Value, Value]] = []
     for tap, weight in _weights(
         op, rest.to("float32") / call.net.value(below, "int64").to("float32")
     ).items():

@@ -25,7 +25,7 @@ class TileProgram(NamedTuple):
 
 
 class _Tile(Surroundings):
-    is_whole = False
+    is_tile = True
 
     def __init__(self) -> None:
         self.net = Net()

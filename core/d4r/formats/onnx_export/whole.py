@@ -11,7 +11,7 @@ _INPUT, _OUTPUT = "input", "output"
 
 
 class _WholePicture(Surroundings):
-    is_whole = True
+    is_tile = False
 
     def __init__(self, graph: Graph) -> None:
         self.net, taken = Net(), {_INPUT, _OUTPUT}
@@ -70,5 +70,5 @@ def write(model: Model) -> bytes:
     result = converted(graph, graph.steps, around.pictures, around)[graph.output]
     metadata = {"name": model.name, "architecture": model.architecture, "scale": str(model.scale)}
     metadata |= {"model_license": model.licence} if model.licence else {}
-    metadata |= {f"default {name}": str(value) for name, value in graph.defaults.items()}
+    metadata |= {f"default {around.named(name).name}": str(value) for name, value in graph.defaults.items()}
     return around.net.file({_OUTPUT: (result, _dimensions(graph.shapes[graph.output]))}, metadata)
