@@ -1,4 +1,4 @@
-"""Draws the README's side-by-side crops of the two built-in upscalers. Neither was trained on these pictures.
+"""Draws the docs' side-by-side crops of the two built-in upscalers. Neither was trained on these pictures.
 
 python scripts/upscaler_crops.py docs/images
 """
@@ -16,6 +16,8 @@ sys.path.append(str(ROOT / "benchmarks"))
 
 import d4r  # noqa: E402
 import quality  # noqa: E402
+from d4r.engine.sessions import Session  # noqa: E402
+from d4r.formats import onnx_export  # noqa: E402
 
 WIDTH, HEIGHT, GAP, CAPTION = 288, 192, 6, 24
 
@@ -46,6 +48,20 @@ def picture_rows() -> list[dict[str, np.ndarray]]:
     return rows
 
 
+def onnx_rows() -> list[dict[str, np.ndarray]]:
+    cat = Image.open(ROOT / "examples/chelsea.png").convert("RGB").crop((120, 80, 264, 176)).reduce(3)
+    small, row = np.asarray(cat), {}
+    row["input"] = small.repeat(2, 0).repeat(2, 1)
+    for name, fx in (
+        ("picture.onnx", None),
+        ("with effects in the file", "(-> (sepia) (vignette :strength 1))"),
+    ):
+        session = Session(onnx_export.write(d4r.load("picture", fx=fx)))
+        (large,) = session.run({"input": small.transpose(2, 0, 1)[None] / np.float32(255)})
+        row[name] = np.uint8(np.rint(255 * large[0].transpose(1, 2, 0).clip(0, 1)))
+    return [row]
+
+
 def temporal_rows() -> list[dict[str, np.ndarray]]:
     rows = []
     with d4r.Engine(d4r.load("temporal")) as engine:
@@ -58,4 +74,5 @@ def temporal_rows() -> list[dict[str, np.ndarray]]:
 
 if __name__ == "__main__":
     sheet(picture_rows(), 3).save(Path(sys.argv[1]) / "picture-upscaler.png", optimize=True)
+    sheet(onnx_rows(), 3).save(Path(sys.argv[1]) / "onnx.png", optimize=True)
     sheet(temporal_rows(), 3).save(Path(sys.argv[1]) / "temporal-upscaler.png", optimize=True)

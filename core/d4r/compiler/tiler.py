@@ -20,8 +20,6 @@ _LARGEST_TRANSFER, _LARGEST_WINDOW = 512 << 20, 64 << 20
 """A larger input or output stays on the host, and travels in windows of about this many bytes."""
 _HOST_BYTE_COST, _LAUNCH_COST = 20_000, 2e9
 """A fast card does about so many floating-point operations in the time that these take."""
-_COPIED_BYTE_COST = 1000
-"""With no device, a byte that waits on the host is only copied, though it takes memory beyond the budget."""
 _GOOD_ENOUGH = 1.03
 """No better tiling is looked for than one that costs so many times the whole picture."""
 _ATTEMPTS = 60
@@ -44,6 +42,7 @@ class Tiler:
         *,
         fixed_bytes: int = 0,
         host_bytes: float = math.inf,
+        host_byte_cost: float = _HOST_BYTE_COST,
         has_device: bool = True,
     ) -> Built:
         """Return what `build` makes of the cheapest tiling whose needs are within the limits.
@@ -66,7 +65,8 @@ class Tiler:
             if not self._graph.can_tile:
                 raise self._refusal(passed)
 
-        search, aim, passed = _Search(self._flow, signature, host_bytes, has_device, is_pinned), limits, None
+        search = _Search(self._flow, signature, host_bytes, host_byte_cost, has_device, is_pinned)
+        aim, passed = limits, None
         for _ in range(_ATTEMPTS):
             if not (tiling := search.cheapest(aim._replace(memory=aim.memory - fixed_bytes), side)):
                 break
@@ -113,10 +113,17 @@ class _Search:
     """Picks among the candidates for one size. If `is_pinned`, the inputs and outputs stay on the device."""
 
     def __init__(
-        self, flow: Flow, signature: Signature, host_bytes: float, has_device: bool, is_pinned: bool
+        self,
+        flow: Flow,
+        signature: Signature,
+        host_bytes: float,
+        byte_cost: float,
+        has_device: bool,
+        is_pinned: bool,
     ) -> None:
         self._flow, self._survey, self._bands = flow, Survey(flow, signature), signature.bands
         self._host_bytes, self._has_device, self._is_pinned = host_bytes, has_device, is_pinned
+        self._host_byte_cost = byte_cost
 
     def cheapest(self, limits: Limits, side: float) -> Tiling | None:
         """Return the best tiling within the limits, if there is any."""
@@ -165,7 +172,7 @@ class _Search:
         tiles = math.prod(map(Ruler.count, segment.rulers, window))
         repeats = tiles * math.prod(window) / math.prod(each.length for each in segment.rulers)
         travelling = segment.crossing & on_host
-        copies = (_HOST_BYTE_COST if self._has_device else _COPIED_BYTE_COST) * self._survey.total(travelling)
+        copies = self._host_byte_cost * self._survey.total(travelling)
         if self._survey.total(travelling - self._flow.ends) > self._host_bytes:
             copies *= 1000
         copies += 2 * BYTE_COST * self._survey.total(segment.crossing) * (tiles > 1)

@@ -28,11 +28,14 @@ from d4r.runtime.job import Job
 from d4r_kernels.tensors import Picture
 from d4r_kernels.texels import Texels
 
-_BUDGETS = (256 << 20, 1 << 30, 4 << 30)
+_SMALL_BUDGET, _MIDDLE_BUDGET, _LARGE_BUDGET = 256 << 20, 1 << 30, 4 << 30
 _MOST_WORK = 1.1
-"""The first budget that fits serves, but not the least if its tiles would do so many times the work."""
+"""The small budget serves unless its tiles would do more than so many times the whole picture's work."""
 _FAR = 64
-"""A network that looks so far, or pools over the picture, gets the last budget. Cutting it is costly."""
+"""A network that looks so far, or pools over the picture, gets the large budget. Cutting it is costly."""
+_COPIED_BYTE_COST = 300
+"""Such a network keeps a tensor between segments if each byte saves so many floating-point operations. Any
+other would save little that way, and would take memory that grows with the picture."""
 _KEPT_PLANS = 4
 """Programs are kept for so many ways of cutting a graph into segments. Each may copy the weights."""
 _STORED_AT_ONCE = 1 << 16
@@ -113,7 +116,10 @@ class HostExecutor(DeviceExecutor):
         ]
 
     def _tiling(self, signature: Signature) -> Tiling:
-        def fit(budget: float) -> Tiling:
+        def measured(tiling: Tiling) -> tuple[Tiling, Limits]:
+            return tiling, Limits(max(map(_peak_bytes, tiling.cuts)), 0, 0, 0)
+
+        def fit(budget: float, **costs: Any) -> Tiling:
             return self._tiler(graph).fit(
                 signature,
                 Limits(memory=budget),
@@ -121,19 +127,20 @@ class HostExecutor(DeviceExecutor):
                 measured,
                 host_bytes=HOST_BYTES,
                 has_device=False,
+                **costs,
             )
-
-        def measured(tiling: Tiling) -> tuple[Tiling, Limits]:
-            return tiling, Limits(max(map(_peak_bytes, tiling.cuts)), 0, 0, 0)
 
         graph = signature.graph
         if not self._memory and graph.can_tile:
             is_near = all(axis.is_local and axis.reach + axis.drift < _FAR for axis in graph.axes)
-            for budget in _BUDGETS[0 if is_near else -1 :]:
-                with suppress(InputError):
-                    tiling = fit(budget)
-                    if budget > _BUDGETS[0] or _work(tiling) <= _MOST_WORK:
-                        return tiling
+            with suppress(InputError):
+                if is_near and _work(tiling := fit(_SMALL_BUDGET)) <= _MOST_WORK:
+                    return tiling
+            with suppress(InputError):
+                if is_near:
+                    return fit(_MIDDLE_BUDGET)
+            with suppress(InputError):
+                return fit(_LARGE_BUDGET, host_byte_cost=_COPIED_BYTE_COST)
         return fit(self._memory or math.inf)
 
     def check(self, frame: Frame) -> Tiling:

@@ -30,7 +30,7 @@ def thread_count() -> int:
 
 @cache
 def _library() -> Any:
-    # The call below comes too late to stop the first report, and the identifier that is stored with it.
+    # `disable_telemetry_events` comes too late to stop the first report, and the identifier stored with it.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         library = import_module("onnxruntime")
@@ -65,7 +65,8 @@ def free_spare_memory() -> None:
     if _library.cache_info().currsize:
         net, options = Net(), _library().RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        _open(net.file({"nothing": (net.value(0), [])}), 1).run(None, {}, options)
+        with suppress(Exception):  # A program's own allocator need not be one that shrinks.
+            _open(net.file({"nothing": (net.value(0), [])}), 1).run(None, {}, options)
 
 
 class Session:

@@ -25,7 +25,7 @@ def in_blocks(op: Elementwise, source: Value) -> Value | None:
         given = (np.broadcast_to(each, constant.shape).astype(np.float32) for each in (factor, term, 0, 1))
         return values.apply("BatchNormalization", *given, epsilon=0.0)
 
-    if op.function == "prelu" and np.ptp(constant):
+    if op.function == "prelu" and len(set(constant)) > 1:
         return affine(affine(source, -1, 0).apply("Relu"), 1 - constant, 0) + source
     forms: dict[str, tuple[ArrayLike, ArrayLike]] = {
         "add": (1, constant),

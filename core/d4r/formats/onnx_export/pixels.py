@@ -44,7 +44,7 @@ def _elementwise(op: Elementwise, call: Call) -> Value:
         return faster
     others: list[Operand] = [*call.inputs[1:]]
     if (constant := op.constant) is not None:
-        others.append(constant[:, None, None] if np.ptp(constant) else float(constant[0]))
+        others.append(constant[:, None, None] if len(set(constant)) > 1 else float(constant[0]))
     if op.function in _COMPOSED:
         return _COMPOSED[op.function](first, *others)
     return first.apply(op.function.title(), *others)
