@@ -45,7 +45,13 @@ def interrupted(work, line):
 
 @pytest.mark.parametrize(
     ("backend", "options"),
-    [("vulkan", {}), ("vulkan", {"tile": 16}), ("wgpu", {}), ("auto", {"device": "vulkan:0,cpu"})],
+    [
+        ("vulkan", {}),
+        ("vulkan", {"tile": 16}),
+        ("wgpu", {}),
+        ("cpu", {"tile": 16}),
+        ("auto", {"device": "vulkan:0,cpu"}),
+    ],
 )
 def test_an_engine_gives_right_pictures_after_an_interrupt_anywhere(backend, options):
     with d4r.Engine(MODEL, backend, **options) as engine:

@@ -37,7 +37,7 @@ def local_cluster(workers: int) -> Iterator[SpecCluster]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, dask.config.set(patience):
         own = {"worker_class": _Worker, "nthreads": 1, "memory_limit": 0, "local_directory": scratch}
         # Dask would leave each worker one thread for the cpu backend.
-        own["env"] = {"OMP_NUM_THREADS": str(max(1, thread_count() // workers))}
+        own["env"] = {"OMP_NUM_THREADS": str(max(1, thread_count() // (workers or 1)))}
         worker = {"cls": Nanny, "options": shared | own | {"silence_logs": logging.CRITICAL}}
         with SpecCluster(
             scheduler={"cls": _Scheduler, "options": shared | {"port": 0}},
