@@ -28,7 +28,7 @@ from d4r.runtime.job import Job
 from d4r_kernels.tensors import Picture
 from d4r_kernels.texels import Texels
 
-_SMALL_BUDGET, _MIDDLE_BUDGET, _LARGE_BUDGET = 256 << 20, 1 << 30, 4 << 30
+_SMALL_BUDGET, _MIDDLE_BUDGET, LARGE_BUDGET = 256 << 20, 1 << 30, 4 << 30
 _MOST_WORK = 1.1
 """The small budget serves unless its tiles would do more than so many times the whole picture's work."""
 _FAR = 64
@@ -88,7 +88,7 @@ class HostExecutor(DeviceExecutor):
         """Count the values for each pixel that a node holds as it works, beyond two more of its tensors."""
         return 5 * graph.shapes[node.name].channels * (getattr(node.op, "function", "") in ("gelu", "erf"))
 
-    def _between_segments(self, height: int, width: int, channels: int) -> Floats:
+    def _allocate(self, height: int, width: int, channels: int) -> Floats:
         return np.empty((height, width, channels), np.float32)
 
     def _tiler_of(self, graph: Graph) -> Tiler:
@@ -140,7 +140,7 @@ class HostExecutor(DeviceExecutor):
                 if is_near:
                     return fit(_MIDDLE_BUDGET)
             with suppress(InputError):
-                return fit(_LARGE_BUDGET, host_byte_cost=_COPIED_BYTE_COST)
+                return fit(LARGE_BUDGET, host_byte_cost=_COPIED_BYTE_COST)
         return fit(self._memory or math.inf)
 
     def check(self, frame: Frame) -> Tiling:
@@ -156,7 +156,7 @@ class HostExecutor(DeviceExecutor):
             for each in cut.writes:
                 shape = (*tiling.size(each)[::-1], each.tensor.channels)
                 is_output = each.name in job.outputs
-                arrays[each.name] = job.outputs[each.name] if is_output else self._between_segments(*shape)
+                arrays[each.name] = job.outputs[each.name] if is_output else self._allocate(*shape)
             for part in tiling.parts(cut):
                 if part.band == job.band:
                     self._run_tile(frame, program, cut, part, arrays)

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from d4r.worker import Worker
 
 _MOST_SIZES, _MOST_SPARE_BYTES = 8, 1 << 30
-"""A pool keeps spare blocks of so many sizes, and so many bytes of them in all."""
+"""A pool keeps spare blocks of so many sizes, and by default so many bytes of them in all."""
 _COPY_THREADS, _BYTES_FOR_A_THREAD = min(8, ((os.cpu_count() or 1) + 1) // 2), 1536 << 10
 
 
@@ -56,8 +56,8 @@ class Lease:
 class Pool:
     """Any thread may use it. Each step is atomic, so it needs no lock that Ctrl-C could leave held."""
 
-    def __init__(self, make: Callable[[int], Block] = host_block) -> None:
-        self._make = make
+    def __init__(self, make: Callable[[int], Block] = host_block, spare_bytes: int | None = None) -> None:
+        self._make, self._spare_bytes = make, spare_bytes
         self._spare: dict[int, deque[Block]] = {}
         """The size that was asked for last comes last."""
         self._is_open = True
@@ -87,7 +87,7 @@ class Pool:
 
     def give_back(self, block: Block, size: int) -> None:
         held = sum(each * len(blocks) for each, blocks in list(self._spare.items()))
-        if self._is_open and held + size <= _MOST_SPARE_BYTES:
+        if self._is_open and held + size <= (self._spare_bytes or _MOST_SPARE_BYTES):
             self._spare.get(size, deque()).append(block)
 
     def close(self) -> None:
