@@ -6,7 +6,8 @@ from math import prod
 
 import numpy as np
 
-from d4r.engine.host import LARGE_BUDGET, HostExecutor, Program
+from d4r.engine.executor import HOST_BYTES
+from d4r.engine.host import HostExecutor, Program
 from d4r.engine.sessions import Session, free_spare_memory
 from d4r.formats.onnx_export import write_steps
 from d4r.graph import Effects, FrameValues, GlobalAttention, Graph, Node, WindowAttention
@@ -59,7 +60,7 @@ class CpuExecutor(HostExecutor):
 
     def _allocate(self, height: int, width: int, channels: int) -> Floats:
         """Fresh pages cost more than a copy. Blocks are powers of two, so that tensors can take turns."""
-        self._pool = self._pool or Pool(spare_bytes=self._memory or LARGE_BUDGET)
+        self._pool = self._pool or Pool(spare_bytes=self._memory or HOST_BYTES)
         room = max(1 << (4 * channels * height * width - 1).bit_length(), _SMALLEST_BLOCK)
         return self._pool.allocate((channels, height, width), np.float32, room).transpose(1, 2, 0)
 

@@ -28,7 +28,7 @@ from d4r.runtime.job import Job
 from d4r_kernels.tensors import Picture
 from d4r_kernels.texels import Texels
 
-_SMALL_BUDGET, _MIDDLE_BUDGET, LARGE_BUDGET = 256 << 20, 1 << 30, 4 << 30
+_SMALL_BUDGET, _MIDDLE_BUDGET, _LARGE_BUDGET = 256 << 20, 1 << 30, 4 << 30
 _MOST_WORK = 1.1
 """The small budget serves unless its tiles would do more than so many times the whole picture's work."""
 _FAR = 64
@@ -140,7 +140,7 @@ class HostExecutor(DeviceExecutor):
                 if is_near:
                     return fit(_MIDDLE_BUDGET)
             with suppress(InputError):
-                return fit(LARGE_BUDGET, host_byte_cost=_COPIED_BYTE_COST)
+                return fit(_LARGE_BUDGET, host_byte_cost=_COPIED_BYTE_COST)
         return fit(self._memory or math.inf)
 
     def check(self, frame: Frame) -> Tiling:
