@@ -25,13 +25,13 @@ from d4r.testing.transformer_cases import TRANSFORMER_CASES
 
 SIZES = [(1, 1), (2, 9), (16, 8), (37, 19), (67, 3)]
 IN_TENSORRT = {
-    *("Abs", "Add", "And", "AveragePool", "Cast", "Concat", "Conv", "Cos", "DepthToSpace", "Div", "Elu", "Equal"),
-    *("Erf", "Exp", "Expand", "Floor", "Ceil", "Gather", "Gelu", "Greater", "GreaterOrEqual", "GridSample"),
-    *("Identity", "LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log", "MatMul", "Max", "MaxPool"),
-    *("Min", "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "PRelu", "Range", "Reciprocal", "ReduceMax"),
-    *("ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare", "Relu", "Reshape", "Resize", "Round", "Shape"),
-    *("Sigmoid", "Sign", "Sin", "Slice", "Softmax", "Softplus", "SpaceToDepth", "Sqrt", "Sub", "Sum", "Tan"),
-    *("Tanh", "Transpose", "Unsqueeze", "Where"),
+    "Abs", "Add", "And", "AveragePool", "Cast", "Ceil", "Concat", "Conv", "Cos", "DepthToSpace", "Div", "Elu",
+    "Equal", "Erf", "Exp", "Expand", "Floor", "Gather", "Gelu", "Greater", "GreaterOrEqual", "GridSample",
+    "Identity", "LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log", "MatMul", "Max", "MaxPool",
+    "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "PRelu", "Range", "Reciprocal", "ReduceMax",
+    "ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare", "Relu", "Reshape", "Resize", "Round", "Shape",
+    "Sigmoid", "Sign", "Sin", "Slice", "Softmax", "Softplus", "SpaceToDepth", "Sqrt", "Sub", "Sum", "Tan",
+    "Tanh", "Transpose", "Unsqueeze", "Where",
 }  # fmt: skip
 """These are in the table of onnx-tensorrt, which has no cubic Resize and no dilated pooling."""
 

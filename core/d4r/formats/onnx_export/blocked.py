@@ -16,6 +16,13 @@ _HAS_BLOCKS = platform.machine().lower() in ("x86_64", "amd64")
 _FEWEST_CHANNELS = 8
 
 
+def entering_blocks(source: Value, channels: int) -> Value:
+    """Return the same values. A residual that came in another layout would keep all later sums in that."""
+    if not _HAS_BLOCKS or channels < 2 * _FEWEST_CHANNELS:
+        return source
+    return source.apply("Conv", np.ones((channels, 1, 1, 1)), group=channels)
+
+
 def in_blocks(op: Elementwise, source: Value) -> Value | None:
     """Return the result, or None where the usual form is as good."""
     if not _HAS_BLOCKS or (constant := op.constant) is None or len(constant) < _FEWEST_CHANNELS:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.formats.onnx_export.blocked import entering_blocks
 from d4r.formats.onnx_export.converting import Pair, Surroundings, converted
 from d4r.formats.onnx_export.values import Net, Value
 from d4r.graph import FrameValues, Graph, Node
@@ -71,6 +72,7 @@ def write_steps(graph: Graph, steps: Sequence[Node], wanted: Sequence[str]) -> T
     reads = dict.fromkeys(name for node in steps for name in node.inputs if name not in made)
     names = {name: f"input {number}" for number, name in enumerate(reads)}
     inputs = {name: tile.net.input(own, "float32", dimensions(name)) for name, own in names.items()}
-    tensors = converted(graph, steps, inputs, tile)
+    blocked = {name: entering_blocks(each, graph.shapes[name].channels) for name, each in inputs.items()}
+    tensors = converted(graph, steps, blocked, tile)
     outputs = {f"output {number}": (tensors[name], dimensions(name)) for number, name in enumerate(wanted)}
     return TileProgram(tile.net.file(outputs), names, tile.numbers)
