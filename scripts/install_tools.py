@@ -1,9 +1,9 @@
 """Fetches what the tests need from conda-forge into a folder, without root, and writes its `env` file.
 
 That is a software Vulkan driver, the loader and headers, the validation layers, the SPIR-V tools, a clang
-that builds AMD code objects, the stand-in HIP runtime and the C host, its linters, CMake, Node.js, and the
-real HIP runtime, for its compiler. VapourSynth comes from PyPI, into a Python of its own, since it needs a
-newer one than d4r does.
+that builds AMD code objects, the stand-in HIP runtime and the C host, its linters, CMake, Node.js, x264,
+and the real HIP runtime, for its compiler. VapourSynth comes from PyPI, into a Python of its own, since it
+needs a newer one than d4r does.
 """
 
 import asyncio
@@ -24,6 +24,7 @@ PACKAGES = [
     "clangxx 22.*",
     "clang-tools 22.*",
     "cmake",
+    "x264",
     "nodejs 22.*",
     "lld 22.*",
     "llvm-tools 22.*",

@@ -59,6 +59,7 @@ def own_target():
     with d4r.Engine(compact(), "vulkan") as engine:
         own = engine.executor.compiler.target
     own = replace(own, compute_units=None, grid_size=65535, binding_size=1 << 31)
+    own = replace(own, asks_for_infinities=False, ties_rounding_modes=False)  # They change no finite value.
     return next(name for name, each in c.TARGETS.items() if each == own)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import signal
+from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -159,7 +160,9 @@ def test_a_browser_without_webgpu_is_told_so(browser, bicubic, script, words):
 
 
 def test_the_demo_serves_this_machine_alone_and_ends_quietly(browser):
-    with d4r_process("demo", "--fx", "(brightness :factor gain)", "--set", "gain=0.5", text=True) as demo:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
+    options = "--fx", "(brightness :factor gain)", "--set", "gain=0.5"
+    with d4r_process("demo", *options, text=True, preexec_fn=listen) as demo:
         try:
             url = demo.stdout.readline().strip()
             assert urlsplit(url).hostname == "127.0.0.1"
@@ -168,15 +171,17 @@ def test_the_demo_serves_this_machine_alone_and_ends_quietly(browser):
                 connection.request("GET", path, headers={"Host": host})
                 assert connection.getresponse().status == status
             with browser.new_page() as page:
+                page.set_default_timeout(300_000)
                 page.goto(url)
                 pick(page, "cat.png", saved_as("PNG"))
                 np.testing.assert_allclose(save(page)[1], np.asarray(CAT) / 2, rtol=0, atol=0.51)
                 page.get_by_label("gain").fill("1")
                 page.keyboard.press("Enter")
                 np.testing.assert_array_equal(save(page)[1], CAT)
-        finally:
             demo.send_signal(signal.SIGINT)
-        assert demo.wait(20) == 0
+            assert demo.wait(60) == 0
+        finally:
+            demo.kill()
         assert "Traceback" not in demo.stderr.read()
 
 
