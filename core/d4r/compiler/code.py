@@ -85,14 +85,16 @@ class CodeSource:
                     return schedule
         if tuned and (found := tuned.among(listed)):
             return found
+        if len(listed) == 1:
+            return listed[0]
         spills: dict[AnySchedule, int] = {}
         for schedule in listed:
-            if schedule.kernel.matrix != listed[0].kernel.matrix or not listed[1:]:
+            if schedule.kernel.matrix != listed[0].kernel.matrix:
                 break
             spills[schedule] = self._spills(_shader(schedule.kernel, self._compile(schedule.kernel)))
             if not spills[schedule]:
                 break
-        return min(spills, key=spills.__getitem__, default=listed[0])
+        return min(spills, key=spills.__getitem__)
 
 
 def _shader(kernel: Kernel, code: bytes) -> Shader:

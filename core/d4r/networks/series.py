@@ -17,6 +17,10 @@ _PLACE = re.compile(r"((model|pass) \d+/)*")
 """A node's name begins with its place in the series, so that a package keeps that too."""
 
 
+def has_styling(nodes: Sequence[Node]) -> bool:
+    return any(isinstance(node.op, Effects | Cnn2Layer) for node in nodes)
+
+
 class Section(NamedTuple):
     """One network of a graph, or one chain of effects. It reads only its source and further inputs."""
 
@@ -38,7 +42,7 @@ class Section(NamedTuple):
 
     @property
     def is_styling(self) -> bool:
-        return any(isinstance(node.op, Effects | Cnn2Layer) for node in self.nodes)
+        return has_styling(self.nodes)
 
     def add_to(self, net: GraphBuilder, source: str, place: str = "", larger: float = 1) -> str:
         """Add it after `source`, which is so many times `larger` than the picture that it was made for."""

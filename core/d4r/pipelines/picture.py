@@ -12,7 +12,7 @@ from d4r.engine.engine import Engine
 from d4r.engine.frames import Frame
 from d4r.errors import InputError
 from d4r.files import check_destination
-from d4r.graph import Cnn2Layer, Effects
+from d4r.graph import Effects
 from d4r.media import STAND_INS
 from d4r.media.pictures import (
     WRITABLE,
@@ -25,7 +25,7 @@ from d4r.media.pictures import (
     writable_format,
     write_frames,
 )
-from d4r.networks.series import can_sharpen_alpha
+from d4r.networks.series import can_sharpen_alpha, has_styling
 from d4r.pipelines import Report, Settings
 from d4r.pipelines.enlargement import Enlargement, is_grey
 from d4r.reference import from_unit
@@ -46,7 +46,7 @@ class RunContext:
         graph = engine.model.graph
         self.extra_inputs = _further_pictures(engine, settings.extra_inputs)
         engine.named_values.read(settings.values)
-        self.has_effects = any(isinstance(each.op, Effects | Cnn2Layer) for each in graph.nodes)
+        self.has_effects = has_styling(graph.nodes)
         self.may_tint = graph.input_channels > 1 and self.has_effects
         self.moves_pixels = any(isinstance(each.op, Effects) and not each.op.is_local for each in graph.nodes)
         self.sharpens_alpha = not graph.is_temporal and can_sharpen_alpha(graph)

@@ -14,8 +14,9 @@ from d4r.engine.rounding_trials import wide_operations
 from d4r.engine.values import FRAMES_A_SECOND, NamedValues
 from d4r.exports.web.graphs import alpha_graph, colour_graph
 from d4r.exports.web.program import describe
-from d4r.graph import Cnn2Layer, Effects, Graph
+from d4r.graph import Graph
 from d4r.model import Model
+from d4r.networks.series import has_styling
 from d4r_kernels.frame import frame_bytes, frame_fields
 from d4r_shaders import Kernel
 from d4r_shaders.known_targets import WEBGPU
@@ -61,7 +62,7 @@ class _ModelFiles:
                 self.files[f"{plane}-{device}-{precision}.json"] = _json(program)
                 if not any("overflow" in step["bindings"] for step in program["steps"]):
                     break
-        is_styled = any(isinstance(node.op, Effects | Cnn2Layer) for node in colour.nodes)
+        is_styled = has_styling(colour.nodes)
         self.files["weights.bin"] = bytes(self._weights)
         self.files["model.json"] = _json(
             {

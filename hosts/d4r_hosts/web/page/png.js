@@ -1,5 +1,7 @@
 // Writes a PNG. A canvas could too, but it would lose the colour of pixels that are nearly clear.
 
+import { isOpaque } from "../d4r/pixels.js";
+
 const SIGNATURE = new Uint8Array([0x89, 0x50, 0x4e, 0x47, 0x0d, 0x0a, 0x1a, 0x0a]);
 const CRC_TABLE = Uint32Array.from({ length: 256 }, (_, byte) => {
   let crc = byte;
@@ -34,9 +36,9 @@ export async function deflate(stream) {
  * @param {ImageData} picture
  * @param {Uint8Array<ArrayBuffer>[]} colourChunks These say what its numbers mean.
  */
-export async function encodePng({ data, width, height }, colourChunks) {
-  let channels = 3;
-  for (let at = 3; at < data.length && channels === 3; at += 4) if (data[at] < 255) channels = 4;
+export async function encodePng(picture, colourChunks) {
+  const { data, width, height } = picture;
+  const channels = isOpaque(picture) ? 3 : 4;
   const rowBytes = 1 + width * channels;
   let y = 0;
   const bands = new ReadableStream({
