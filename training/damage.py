@@ -31,12 +31,12 @@ def chain(random: Generator, pixels: np.ndarray) -> np.ndarray:
     """A lens, a sensor, and one or two compressions, each of which may be left out."""
     if random.random() < CLEAN_SHARE:
         return pixels
-    if random.random() < 0.15:
+    if random.random() < 0.12:
         pixels = blurred(random, pixels)
-    if random.random() < 0.2:
+    if random.random() < 0.16:
         pixels = noisy(random, pixels)
-    for _ in range(random.choice(3, p=[0.09, 0.79, 0.12])):
-        kind = random.choice(["jpeg", "webp", "video"], p=[0.66, 0.05, 0.29])
+    for _ in range(random.choice(3, p=[0.07, 0.83, 0.1])):
+        kind = random.choice(["jpeg", "webp", "video"], p=[0.72, 0.04, 0.24])
         best = random.choice([65, 96])  # Coarse files have the most to mend, so they are drawn more often.
         pixels = filmed(random, pixels) if kind == "video" else saved(random, pixels, kind, 22, best)
     return pixels

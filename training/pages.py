@@ -58,6 +58,7 @@ def with_original(
     lettering = {"faces": faces, "sizes": (5.5 * scale, 30 * scale)}
     makers = {
         "photograph": partial(drawings.crop, photos=large_enough),
+        "turned photograph": partial(_square_view, photos=large_enough),
         "collage": partial(drawings.collage, photos=large_enough),
         "text": partial(drawings.text, **lettering),
         "askew text": partial(drawings.askew_text, **lettering),
@@ -100,6 +101,11 @@ def _view(random: Generator, side: int, photo: Image.Image) -> Image.Image:
             break
     part = part.rotate(np.degrees(angle), Image.Resampling.BICUBIC)
     return part.crop((*np.ceil(reach - size / 2), *np.floor(reach + size / 2)))
+
+
+def _square_view(random: Generator, side: int, photos: list[Image.Image]) -> Image.Image:
+    part = _view(random, side, photos[random.integers(len(photos))])
+    return part.resize((side, side), Image.Resampling.LANCZOS)
 
 
 def _recoloured(random: Generator, image: Image.Image) -> np.ndarray:

@@ -56,7 +56,8 @@ RECIPES = {
             {1: "restore-x1", 2: "restore", 4: "restore-x4"}, 48, 10, {(1, 2): [48] * 5, (4,): [64] * 3}, True
         ),
         damage.chain,
-        {"photograph": 0.62, "collage": 0.17, "text": 0.07, "askew text": 0.06, "line art": 0.08},
+        {"photograph": 0.36, "turned photograph": 0.28, "collage": 0.2}
+        | {"text": 0.05, "askew text": 0.05, "line art": 0.06},
         {2: 13 / 16, 4: 3 / 16},
         {1: 0.12, 2: 0.76, 4: 0.12},
     ),
