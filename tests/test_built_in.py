@@ -49,11 +49,7 @@ def test_they_are_small_and_licensed():
 @pytest.mark.parametrize("scale", PICTURES)
 @pytest.mark.parametrize("way", ["BICUBIC", "BOX", "BILINEAR", "LANCZOS", "JPEG"])
 @pytest.mark.parametrize("subject", ["cat", "text"])
-def test_the_picture_upscaler_beats_bicubic(subject, way, scale, request):
-    if (subject, way) == ("cat", "JPEG") and scale == 2:
-        request.applymarker(
-            pytest.mark.xfail(reason="it sharpens JPEG's faults in fur, as its card says", strict=True)
-        )
+def test_the_picture_upscaler_beats_bicubic(subject, way, scale):
     cat = Image.open(ROOT / "examples/chelsea.png").convert("RGB").crop((120, 60, 252, 192))
     truth = cat if subject == "cat" else drawings.text(np.random.default_rng(1), 132)
     small = truth.resize((132 // scale,) * 2, Image.Resampling[way.replace("JPEG", "BICUBIC")])
@@ -148,9 +144,9 @@ def test_it_does_so_in_ldr_with_fine_motion_and_without_enlarging(ldr, fine, out
 
 def test_a_cut_leaves_no_ghost(temporal):
     old, new = (list(islice(scenes.film(seed, RENDER, OUTPUT, 1, 4), 4)) for seed in (150, 100))
-    after_cut, after_reset = (
-        quality.scores(quality.upscaled(temporal, each))[-1, 2] for each in (chain(old, new), new)
-    )
+    # A film is shown at its first frame's exposure, so both must start alike for their scores to compare.
+    films = chain(old, new), chain(old[:1], [new[0] | {"reset": True}], new[1:])
+    after_cut, after_reset = (quality.scores(quality.upscaled(temporal, each))[-1, 2] for each in films)
     assert after_cut > after_reset - 0.5
 
 

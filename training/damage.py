@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image
 
-JPEG_SHARE = 0.13
+JPEG_SHARE = 0.1
 CLEAN_SHARE = 0.07
 CODECS = {
     "libx264": (0.55, 18, 38),
