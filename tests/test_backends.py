@@ -105,7 +105,7 @@ ARC = MatrixUnits(m=8, n=8, k=16, subgroup_size=8, operand_registers=8, register
 
 class TestVulkanOnArcATiles(OnArcsTiles):
     target_changes: ClassVar = {"matrix": replace(ARC, has_narrow_sums=False), "workgroup_size": 512}
-    in_quick_runs = r"\[(residual|windows-of-blocks)-f16"
+    in_quick_runs = r"\[(residual|windows-of-blocks|keys-everywhere)-f16"
 
     @pytest.fixture
     def leanest(self, monkeypatch):

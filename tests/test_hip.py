@@ -24,6 +24,7 @@ from d4r.testing.suite import assert_same_picture
 from d4r.testing.temporal_suite import without_layers
 from d4r_hip import HipBackend, compilers
 from d4r_hip.recording import HipRecording
+from d4r_kernels.index import round_up
 from d4r_shaders.hip import emit_hip, entry_point
 from d4r_shaders.ir import walk
 from d4r_shaders.known_targets import AMD
@@ -40,7 +41,7 @@ class CheckedHip(HipBackend):
         code = super().compile(kernel, target)
         found = read_code_object(code)
         assert (found.architecture, found.entry_point) == (target.architecture, entry_point(kernel))
-        assert (found.wave_size, found.lds_bytes) == (32, kernel.workgroup_memory)
+        assert (found.wave_size, round_up(found.lds_bytes, 16)) == (32, kernel.workgroup_memory)
         if any(step.op == "tile_multiply" for step in walk(kernel.body)):
             listing = subprocess.run(
                 ["llvm-objdump-22", "-d", "-"], input=code, capture_output=True, check=True

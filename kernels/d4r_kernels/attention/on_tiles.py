@@ -115,8 +115,8 @@ class OnTiles(AttentionSchedule):
 
     @property
     def _has_few_chunks(self) -> bool:
-        keys = self.attention.key_count
-        return isinstance(keys, int) and keys <= _MOST_LEAN_CHUNKS * self.chunk
+        attention = self.attention
+        return isinstance(attention, InWindows) and attention.key_count <= _MOST_LEAN_CHUNKS * self.chunk
 
     @property
     def fits(self) -> bool:
