@@ -273,5 +273,6 @@ def _matrix_units(handle: Handle, properties: Any, extensions: frozenset[str]) -
         operand_registers=copies * n * k // (2 * lanes),
         registers=128 if vendor == _INTEL else 255,
         has_narrow_sums=has_narrow_sums,
+        has_half_tiles=(has_narrow_sums, m, n // 2, k) in shapes,
         has_known_lanes=vendor == _NVIDIA or properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU,
     )

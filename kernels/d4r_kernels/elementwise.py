@@ -53,6 +53,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "max": lambda a, b: maximum(a, b),
     "pow": _power,
     "prelu": lambda x, slope: select(x < 0.0, x * slope, x),
+    "bend": lambda x, excess: fma(minimum(x, 0.0), excess, x),  # This is PReLU, given its slope less 1.
     "elu": lambda x, depth: select(x < 0.0, (_exp(x) - 1.0) * depth, x),
     "relu": lambda x: fma(abs(x), 0.5, x * 0.5),
     "sigmoid": sigmoid,
@@ -72,7 +73,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "cos": lambda x: sine_and_cosine(x)[1],
 }
 
-PASS_OVERFLOW = {"add", "sub", "mul", "prelu", "relu", "silu", "gelu", "gelu_tanh", "mish", "abs"}
+PASS_OVERFLOW = {"add", "sub", "mul", "prelu", "bend", "relu", "silu", "gelu", "gelu_tanh", "mish", "abs"}
 """These give a value that is not finite for any operand that is not. The others could hide an overflow."""
 
 PARTIAL = {"div", "pow", "reciprocal", "sqrt", "log"}

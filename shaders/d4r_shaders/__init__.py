@@ -4,6 +4,7 @@
 # ruff: noqa: F401
 from d4r_shaders.control import (
     barrier,
+    kept,
     lane_index,
     local_index,
     loop,

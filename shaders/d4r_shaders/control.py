@@ -46,6 +46,11 @@ def opaque(number: int) -> Value:
     return zero * next(tracer().serials) + number
 
 
+def kept(number: Value) -> Value:
+    """The number, in a form that costs so much that a compiler holds it, and does not work it out anew."""
+    return number // ((workgroup_id()[2] >> 31) + 1)
+
+
 def local_index() -> Value:
     return Value(tracer().pure("builtin", u32, detail="local_index"))
 

@@ -154,6 +154,7 @@ class _HipEmitter(TextEmitter):
         "unpack_half": "__builtin_convertvector(__builtin_bit_cast(f16x2, {0}), f32x2)",
         "variable": "{type} {name} = {0}",
         "load": "*element({detail.name}, {0})",
+        "load_now": "*element({detail.name}, {0})",
         "store": "*element({detail.name}, {0}) = {1}",
         "barrier": "workgroup_barrier()",
         "buffer_barrier": "buffer_barrier()",

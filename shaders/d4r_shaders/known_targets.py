@@ -5,9 +5,15 @@ from dataclasses import replace
 from d4r_shaders.target import MatrixUnits, Target
 
 
-def _with_tiles(target: Target, operand_registers: int) -> Target:
+def _with_tiles(target: Target, operand_registers: int, *, has_half_tiles: bool = False) -> Target:
     units = MatrixUnits(
-        m=16, n=16, k=16, subgroup_size=32, operand_registers=operand_registers, registers=255
+        m=16,
+        n=16,
+        k=16,
+        subgroup_size=32,
+        operand_registers=operand_registers,
+        registers=255,
+        has_half_tiles=has_half_tiles,
     )
     return replace(target, matrix=units)
 
@@ -42,7 +48,7 @@ def _through_vulkan(target: Target) -> Target:
 
 
 VULKAN = {
-    "tensor-cores": _with_tiles(_NVIDIA, 4),
+    "tensor-cores": _with_tiles(_NVIDIA, 4, has_half_tiles=True),
     "rdna4": _through_vulkan(_RDNA4),
     "rdna3": _through_vulkan(_RDNA3),
     "f16": _NVIDIA,

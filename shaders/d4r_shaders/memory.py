@@ -37,6 +37,11 @@ class Buffer(Array):
     def __init__(self, name: str, element: Type, *, writable: bool = False, coherent: bool = False) -> None:
         super().__init__(Memory(name, element, writable, coherent=coherent))
 
+    def load_now(self, index: Value) -> Value:
+        """Start a load that is needed much later. NVIDIA's compiler moves a plain one down to its use."""
+        memory = self.memory
+        return Value(tracer().effect("load_now", memory.element, index_of(index), detail=memory))
+
 
 class Uniforms(Array):
     """A buffer of at most UNIFORM_VECTORS. Cards read these as operands, with no load and no register."""

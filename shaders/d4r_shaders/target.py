@@ -1,6 +1,6 @@
 """What a device can do, as far as kernels and their schedules need to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +17,20 @@ class MatrixUnits:
     """The number of 32-bit registers that a lane can use before it spills."""
     has_narrow_sums: bool = True
     """If this is False, no tile of sums can be f16, and such tiles pass through workgroup memory as f32."""
+    has_half_tiles: bool = False
+    """True if tiles may also be half as wide, with n / 2 columns."""
     has_known_lanes: bool = True
     """True if `operand_registers` is certain, so that kernels may take an operand tile apart."""
 
     @property
     def has_few_registers(self) -> bool:
         return self.registers <= 128
+
+    @property
+    def halved(self) -> "MatrixUnits":
+        return replace(
+            self, n=self.n // 2, operand_registers=self.operand_registers // 2, has_half_tiles=False
+        )
 
     def passage_bytes(self, workgroup_size: int) -> int:
         """Return the workgroup memory that such tiles take. A target's own count leaves it out."""

@@ -28,6 +28,7 @@ COMMON_TEMPLATES = {
     "get": "{0}",
     "set": "{0} = {1}",
     "load": "{detail.name}[{0}]",
+    "load_now": "{detail.name}[{0}]",
     "store": "{detail.name}[{0}] = {1}",
     "when": "if ({0})",
 }

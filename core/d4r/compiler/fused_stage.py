@@ -243,6 +243,8 @@ class FusedStage:
                     for along in [spread_axes(self._graph, node, name)]
                 ]
                 guarded = self._guarded and not self._shown_anyway.issuperset(node.inputs)
+                if op.function == "prelu" and op.constant is not None:
+                    return Apply("bend", (*operands, self._operand(op.constant - 1)), guarded)
                 return Apply(op.function, (*operands, *map(self._operand, op.arrays.values())), guarded)
             case Concat():
                 starts = accumulate((shapes[each].channels for each in node.inputs[:-1]), initial=0)

@@ -49,7 +49,8 @@ class Search:
             (
                 each
                 for each in chain(kinds.values(), self.best.neighbours())
-                if each not in self.milliseconds and each.kernel.matrix == self.default.kernel.matrix
+                if each not in self.milliseconds
+                and bool(each.kernel.matrix) == bool(self.default.kernel.matrix)
             ),
             None,
         )

@@ -9,6 +9,7 @@ from d4r_kernels.borders import Window
 from d4r_kernels.convolution.base import Convolution, ConvolutionSchedule
 from d4r_kernels.convolution.computed import Computed
 from d4r_kernels.convolution.direct import Direct
+from d4r_kernels.convolution.feeding import suits_blind_loads
 from d4r_kernels.convolution.gathered import Gathered
 from d4r_kernels.convolution.linear import Linear
 from d4r_kernels.convolution.resident import Resident
@@ -17,7 +18,7 @@ from d4r_kernels.convolution.streamed import Streamed
 from d4r_kernels.convolution.tile_writers import SharedWriter, bias_of, operands_of, writer_for
 from d4r_kernels.convolution.tiled import suits_vectors
 from d4r_kernels.convolution.winograd import Winograd
-from d4r_kernels.fields import Sum
+from d4r_kernels.fields import PerChannel, Sum
 from d4r_kernels.index import ceil_div, round_up
 from d4r_kernels.output import Output
 from d4r_kernels.tensors import GROUP, Features
@@ -26,6 +27,8 @@ from d4r_shaders import MatrixUnits, Target
 _MOST_UNROLLED_TAPS = 17
 """The taps are counted along one axis."""
 _MOST_PREFETCHED_TAPS = 25
+_MOST_UNROLLED_STEPS = 9 * 16
+"""A step is one tap of one tile of input channels."""
 _TALL, _SHALLOW = 9, 128
 _MOST_JOINED = 2
 """The linear schedule waits for each joined tensor's loads in turn, so with more the streamed one wins."""
@@ -139,27 +142,55 @@ def _even_share(count: int, most: int) -> int:
 
 def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Resident]:
     subgroups = _even_share(ceil_div(convolution.sums, units.n), 4)
-    output = convolution.output
+    output, is_tall = convolution.output, convolution.kernel_height > 1
     in_registers, has_operands = writer_for(output, units) is not SharedWriter, bool(operands_of(output))
-    is_plain = in_registers and not has_operands
-    for rows in (1,) if target.software else (4, 2, 1):
-        schedule = Resident(
-            target,
-            convolution,
-            rows=rows,
-            columns=4 // subgroups,
-            channel_subgroups=subgroups,
-            channel_tiles=1,
-            stages_weights=not is_plain,
-            warms_operands=in_registers and has_operands and convolution.kernel_height > 1,
+    is_plain, has_bias = in_registers and not has_operands, in_registers and bias_of(output) is not None
+    sparing = Resident(
+        target,
+        convolution,
+        rows=2,
+        columns=4 // subgroups,
+        channel_subgroups=subgroups,
+        channel_tiles=1,
+        stages_weights=not is_plain,
+        warms_operands=in_registers and has_operands and is_tall,
+    )
+    if target.software:
+        if sparing.held_tiles[0] <= _SOFTWARE_RESIDENT_TILES:
+            yield replace(sparing, rows=1, loads_blindly=suits_blind_loads(convolution.source))
+        return
+    # This one spends registers to spare instructions.
+    quick = replace(
+        sparing,
+        starts_from_bias=has_bias,
+        holds_constants=in_registers,
+        loads_blindly=suits_blind_loads(convolution.source),
+    )
+    is_shallow = sparing.input_tiles == 1
+    # Workgroups of three subgroups fill a multiprocessor's quarters only if each has the registers for three.
+    is_cramped = subgroups == 3 and in_registers and sparing.occupancy == 4
+    if is_cramped and units.has_half_tiles:
+        yield replace(
+            quick,
+            target=replace(target, matrix=units.halved),
+            rows=3 if is_plain else 2,
+            columns=2,
+            channel_subgroups=2,
+            channel_tiles=3,
+            stages_weights=True,
+            holds_constants=sum(isinstance(each, PerChannel) for each in {*output.value.walk()}) < 2,
         )
-        if target.software and schedule.held_tiles[0] > _SOFTWARE_RESIDENT_TILES:
-            continue
-        # With registers for three subgroups in each quarter of a multiprocessor, one can afford to wait.
-        is_roomy = 3 * replace(schedule, rows=2).likely_registers <= 2 * units.registers
-        # Longer steps save barriers, but that is not worth a workgroup less on each multiprocessor.
-        if rows <= 2 or not is_roomy:
-            yield replace(schedule, starts_from_bias=is_roomy and is_plain and bias_of(output) is not None)
+    if in_registers and is_tall and not is_cramped:
+        # After as many rows as the kernel is high, the sums are back in their own registers.
+        yield from (replace(quick, rows=rows) for rows in ((6, 3) if is_shallow else (3,)))
+    # With registers for three subgroups in each quarter of a multiprocessor, one can afford to wait.
+    is_roomy = 3 * sparing.likely_registers <= 2 * units.registers
+    for rows in (2, 1):
+        if is_tall and not is_cramped:
+            yield replace(quick, rows=rows)
+            if rows > 1 and quick.columns == 4 and not is_roomy:
+                yield replace(quick, columns=2)
+        yield replace(sparing, rows=rows, starts_from_bias=is_roomy and is_plain and has_bias)
 
 
 def _streamed(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Streamed]:
@@ -186,6 +217,8 @@ def _streamed(convolution: Convolution, target: Target, units: MatrixUnits) -> I
             staged = next(tiles for tiles in (4, 3, 2, 1) if all(each % tiles == 0 for each in runs))
             tiles, rows = (2, 4) if output_tiles > 4 else (1, 2)
             yield schedule(_even_share(output_tiles, 4), tiles, rows, staged, True)
+        elif convolution.source.runs[1:] and output_tiles <= 4 and taps * input_tiles <= _MOST_UNROLLED_STEPS:
+            yield replace(schedule(output_tiles, 1, 8, 2, True), unrolls=True)
         best = min(_BLOCKS, key=lambda each: round_up(output_tiles, each.subgroups * each.tiles) / each.speed)
         for rows in (best.rows, best.rows // 2) if taps <= _MOST_PREFETCHED_TAPS else ():
             yield schedule(best.subgroups, best.tiles, rows, best.staged_tiles, True)
@@ -200,18 +233,21 @@ def _winograd(convolution: Convolution, target: Target) -> Iterator[Winograd]:
     output, source = convolution.output, convolution.source
     if min(source.channels, convolution.sums) < _FEWEST_TRANSFORMED:
         return
-    # More groups would share the transforms better, but then fewer blocks share each weight that is read.
-    groups = _even_share(output.groups, 4)
-    teams = 4 if 64 * groups <= target.workgroup_size else 2
     if target.software:
         forms = [(2, True), (2, False)]
     else:
-        has_room = output.group_sums <= GROUP and not target.has_few_registers
+        is_roomy = not target.has_few_registers
         # Each form takes fewer registers than the one before, where the compiler keeps two f16 in one.
-        forms = [(8, True), *[(8, False)] * has_room, (4, False), (2, False)]
+        forms = [*[(16, True)] * is_roomy, (8, True)]
+        forms += [*[(8, False)] * (is_roomy and output.group_sums <= GROUP), (4, False), (2, False)]
     for blocks, in_pairs in forms:
+        # More groups would share the transforms better, but then fewer blocks share each weight that is read.
+        groups = _even_share(output.groups, 6 if blocks > 8 else 4)
+        teams = 4 if blocks <= 8 and 64 * groups <= target.workgroup_size else 2
+        if blocks > 8 and groups > 2:
+            teams = 1
         # Each thread stages one item if it can, and makes one pixel from each exchange.
-        is_deep = (in_pairs or blocks < 8) and groups > 2 and source.groups % 2 == 0
+        depth = ceil_div(groups, 2) if in_pairs or blocks < 8 else 1
         exchanged = min(blocks, 4 if output.group_sums <= GROUP else 2)
         for count in (exchanged, exchanged // 2):
             yield Winograd(
@@ -219,9 +255,9 @@ def _winograd(convolution: Convolution, target: Target) -> Iterator[Winograd]:
                 convolution,
                 blocks=blocks,
                 teams=teams,
-                across=8 if blocks * teams > 16 else 4,
+                across=8 if blocks > 8 or blocks * teams > 16 else 4,
                 groups=groups,
-                staged_groups=2 if is_deep else 1,
+                staged_groups=depth if source.groups % depth == 0 else 1,
                 exchanged=count,
                 in_pairs=in_pairs,
             )

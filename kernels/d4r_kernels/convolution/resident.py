@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
+from d4r_kernels.convolution.feeding import BlindFeeder, CarefulFeeder, suits_blind_loads
 from d4r_kernels.convolution.prefetch import Prefetch
 from d4r_kernels.convolution.tile_writers import (
     BiasedWriter,
@@ -16,7 +17,7 @@ from d4r_kernels.convolution.tile_writers import (
     bias_of,
     operands_of,
 )
-from d4r_kernels.convolution.tiled import WEIGHTS, Tiled, VectorPlace
+from d4r_kernels.convolution.tiled import WEIGHTS, Tiled
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP, SIZES
@@ -27,7 +28,6 @@ from d4r_shaders import (
     Value,
     Variable,
     barrier,
-    boolean,
     kernel,
     load_tile,
     local_index,
@@ -49,15 +49,6 @@ _SHARE_WHEN_UNKNOWN = 48
 """A workgroup takes this many rows if the device does not say how many multiprocessors it has."""
 
 
-class _Share(NamedTuple):
-    """One vector of a step's input, which this thread moves if `is_mine`."""
-
-    row: Index
-    x: Index
-    group: Index
-    is_mine: Value
-
-
 @dataclass(frozen=True, kw_only=True)
 class Resident(Tiled):
     """Each subgroup loads the weights of its output channels once, and then walks down strips.
@@ -75,15 +66,21 @@ class Resident(Tiled):
     """Starting from the bias shortens the epilogue, but the first products wait for it."""
     warms_operands: bool = False
     """True if the epilogue's stored operands are prefetched a step ahead."""
+    holds_constants: bool = False
+    """True if the epilogue's biases and slopes stay in registers."""
+    loads_blindly: bool = False
+    """True for a `BlindFeeder`. Its loads start earlier, and so take more registers."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
-        "rows": (1, 2, 4, 8),
+        "rows": (1, 2, 3, 4, 6, 8),
         "columns": (1, 2, 4),
         "channel_subgroups": (1, 2, 3, 4),
-        "channel_tiles": (1, 2),
+        "channel_tiles": (1, 2, 3),
         "stages_weights": (False, True),
         "starts_from_bias": (False, True),
         "warms_operands": (False, True),
+        "holds_constants": (False, True),
+        "loads_blindly": (False, True),
         "stores_vectors": (False, True),
     }
 
@@ -116,6 +113,8 @@ class Resident(Tiled):
             (window.stride[0], window.dilation[0]) == (1, 1)
             and (not self.starts_from_bias or (in_registers and bias_of(output) is not None))
             and (not self.warms_operands or (in_registers and bool(operands_of(output))))
+            and (not self.holds_constants or in_registers)
+            and (not self.loads_blindly or suits_blind_loads(self.convolution.source))
             and super().fits
             and 2 * self.workgroup_memory <= self.target.workgroup_memory
         )
@@ -170,32 +169,25 @@ class Resident(Tiled):
                     (channel, *place): self.weight_tile(first_channel + channel, *place)
                     for channel, place in product(channels, places)
                 }
-            pieces = list(self._pieces())
             warmed = operands_of(convolution.output) if self.warms_operands else []
             staged_half = Variable(typed(0, u32))
+            if self.holds_constants and isinstance(writer, RegisterWriter):
+                writer.hold_constants(channels)
+            if self.loads_blindly:
+                BlindFeeder.clear(self, staged)
 
             for left, top, bottom in self._my_strips():
-                stop = bottom + (kernel_height - 1)
-                ahead = [Variable(value) for value in self._fetch_step(pieces, left, top, stop)]
+                feeder = (BlindFeeder if self.loads_blindly else CarefulFeeder)(self, staged, left, top)
                 prefetch = Prefetch(warmed, self.block, left, first_channel)
                 carried = [
                     {each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)
                 ]
-                for first in loop(stop, start=top, step=self.rows):
+                for first in loop(bottom + (kernel_height - 1), start=top, step=self.rows):
                     first_staged = Index(staged_half.value) * self.rows
                     staged_half.value = 1 - staged_half.value
-                    for piece, held in zip(pieces, ahead, strict=True):
-                        with when(piece.is_mine):
-                            staged[self.staged_at(first_staged + piece.row, piece.x, piece.group)] = (
-                                held.value
-                            )
                     prefetch.finish(staged)
-                    barrier()
+                    feeder.advance(first, first_staged)
                     prefetch.start(first + self.rows - (kernel_height - 1))
-                    for held, value in zip(
-                        ahead, self._fetch_step(pieces, left, first + self.rows, stop), strict=True
-                    ):
-                        held.value = value
 
                     corner = Corner(left, first - (kernel_height - 1), top, bottom)
                     unfinished = [{each: held.value for each, held in row.items()} for row in carried]
@@ -208,8 +200,7 @@ class Resident(Tiled):
                             for y, sums in enumerate(reversed(unfinished)):
                                 for each in channels:
                                     sums[each] = multiply_add(pixels, weights[each, y, dx, k], sums[each])
-                        for channel, finished in unfinished.pop(0).items():
-                            writer.put({row: finished}, corner, x, channel)
+                        writer.put_row(unfinished.pop(0), corner, row, x)
                     for held_row, sums in zip(carried, unfinished, strict=True):
                         for channel in channels:
                             held_row[channel].value = sums[channel]
@@ -252,35 +243,3 @@ class Resident(Tiled):
         for strip in loop((end + height - 1) // height, start=begin // height):
             first = strip * height
             yield Index(strip) * self.strip, maximum(begin, first) - first, minimum(end - first, height)
-
-    def _pieces(self) -> Iterator[_Share]:
-        """Share a step's input among the threads.
-
-        The strip and the extra columns beside it are counted apart. A thread's pieces of the strip then
-        mostly differ by a constant row, and their addresses need few registers.
-        """
-        groups = self.staged_groups
-        for first_x, width in ((0, self.strip), (self.strip, self.staged_width - self.strip)):
-            count = self.rows * width * groups
-            for first in range(0, count, self.threads):
-                item = Index(local_index()) + first
-                is_mine = typed(True, boolean) if first + self.threads <= count else item.value < count
-                yield _Share(
-                    item // (width * groups),
-                    item % (width * groups) // groups + first_x,
-                    item % groups,
-                    is_mine,
-                )
-
-    def _fetch_step(self, pieces: list[_Share], left: Index, first: Value, stop: Value) -> list[Value]:
-        left *= self.convolution.window.stride[1]
-        places = [
-            VectorPlace(
-                left + piece.x,
-                piece.row + first,
-                piece.group,
-                piece.is_mine & ((piece.row + first).value < stop),
-            )
-            for piece in pieces
-        ]
-        return self.fetch(places, Index())

@@ -44,6 +44,9 @@ class Streamed(Tiled):
     staged_tiles: int
     prefetches: bool = False
     """True if the next channels are prefetched while these are multiplied, in unrolled steps."""
+    unrolls: bool = False
+    """True if each chunk of channels has code of its own, which then knows the tensor that it reads.
+    Loads in a branch for each tensor are waited for where the branches meet, which undoes the prefetch."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (2, 4, 5, 8),
@@ -113,7 +116,7 @@ class Streamed(Tiled):
             ]
             ahead = [Variable(vector) for vector in fetch(mine, Index())]
             sums = [{each: Variable(zero_tile()) for each in channels} for _ in range(self.rows)]
-            for chunk in map(Index, loop(chunks)):
+            for chunk in map(Index.of, range(chunks) if self.unrolls else loop(chunks)):
                 for item, vector in zip(mine, ahead, strict=True):
                     with when(item.value < self._items):
                         staged[self.staged_at(*self._place(item))] = vector.value

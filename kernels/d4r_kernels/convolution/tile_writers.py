@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import product
 from typing import NamedTuple
 
 from d4r_kernels.elementwise import PARTIAL
 from d4r_kernels.fields import CONSTANTS, Apply, Concatenated, Field, Offset, PerChannel, Site, Sum, Uniform
-from d4r_kernels.index import Index
+from d4r_kernels.index import Index, round_up
 from d4r_kernels.output import Output
 from d4r_kernels.tensors import GROUP, Features
 from d4r_shaders import (
@@ -16,6 +17,7 @@ from d4r_shaders import (
     Tile,
     Value,
     barrier,
+    boolean,
     f32x4,
     lane_index,
     load_tile,
@@ -26,6 +28,7 @@ from d4r_shaders import (
     store_tile,
     subgroup_barrier,
     subgroup_index,
+    typed,
     when,
     widen_tile,
     zero_tile,
@@ -77,6 +80,11 @@ class TileWriter(ABC):
     def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
         """Take finished tiles, by their rows. Rows, x and channel count from the block's corner."""
 
+    def put_row(self, sums: Mapping[Index, Tile], corner: Corner, row: int, x: Index) -> None:
+        """Take one row's finished tiles, by their channels."""
+        for channel, finished in sums.items():
+            self.put({row: finished}, corner, x, channel)
+
     def start(self, channel: Index) -> Tile:
         """The tile that sums are to start from."""
         return zero_tile()
@@ -96,6 +104,15 @@ class RegisterWriter(TileWriter):
         self._expected: dict[tuple[Operand, int, Index], Tile] = {}
         self._given: Field = Sum()
         """The field that finished tiles hold."""
+        self._held: dict[tuple[Field, Index], Tile] = {}
+        assert isinstance(output.tensor, Features)
+        self._tensor = output.tensor
+
+    def hold_constants(self, channels: Iterable[Index]) -> None:
+        """Load the constants of these tiles now, for all the blocks to come."""
+        for field, channel in product(self.output.value.walk(), channels):
+            if isinstance(field, PerChannel):
+                self._held[field, channel] = self._constants(field, channel)
 
     def expect(self, corner: Corner, row: int, x: Index, channel: Index) -> None:
         units = self.block.units
@@ -107,8 +124,9 @@ class RegisterWriter(TileWriter):
             self._expected[operand, row, channel] = _load(features, inside, corner.y + row, first)
 
     def _constants(self, field: PerChannel, channel: Index) -> Tile:
-        assert isinstance(self.output.tensor, Features)
-        last_tile = self.output.tensor.depth - self.block.units.n
+        if held := self._held.get((field, channel)):
+            return held
+        last_tile = self._tensor.depth - self.block.units.n
         at = (self.first_channel + channel).at_most(last_tile) // 4 + field.start
         return load_tile("sum", CONSTANTS, at.value, 0, half=False)
 
@@ -119,40 +137,68 @@ class RegisterWriter(TileWriter):
         )
 
     def put(self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index) -> None:
-        tensor, fields = self.output.tensor, dict.fromkeys(self.output.value.walk())
-        assert isinstance(tensor, Features)
-        site = Site(corner.x + x, Index(), self.first_channel + channel)
-        exists = (site.x.value < tensor.extent()[0]) & (site.channel.value < tensor.channels)
         if len(sums) == 1:
-            exists &= corner.wants(corner.y + min(sums))
-        with when(exists):
-            # All loads come first, so that they wait for memory together.
-            constants = {
-                each: self._constants(each, channel)
-                for each in fields
-                if isinstance(each, PerChannel) and each not in self._given.parts
-            }
-            uniforms = {each: each.at(site) for each in fields if isinstance(each, Uniform)}
-            operands = {
-                row: {
-                    each.field: self._operand(each, corner, row, x, channel)
-                    for each in operands_of(self.output)
-                }
-                for row in sums
-            }
-            for row, finished in sums.items():
-                tiles: dict[Field, Tile] = {self._given: finished, **constants, **operands[row]}  # type: ignore[dict-item]
-
-                def epilogue(*values: Value, keys: Iterable[Field] = tiles) -> Value:
-                    known = dict(zip((*keys, *uniforms), (*values, *uniforms.values()), strict=True))
-                    return self.output.value.at(site._replace(known=known))
-
-                result = map_tiles(epilogue, *tiles.values())
-                at = tensor.address(tensor.pixel(site.x, Index(corner.y + row)), site.channel)
+            ((row, finished),) = sums.items()
+            self.put_row({channel: finished}, corner, row, x)
+            return
+        with when(self._exists(corner, x, channel)):
+            for row, result in self._results(sums, corner, x, channel):
                 with when(corner.wants(corner.y + row)):
-                    store_tile(
-                        narrow_tile(result), tensor.buffer(writable=True), at.value, tensor.pixel_vectors
-                    )
+                    self._store(result, corner, row, x, channel)
+
+    def put_row(self, sums: Mapping[Index, Tile], corner: Corner, row: int, x: Index) -> None:
+        """One branch surrounds the tiles, so that they share the work of their addresses."""
+        first = next(iter(sums))
+        with when(corner.wants(corner.y + row) & self._exists(corner, x, first)):
+            for channel, finished in sums.items():
+                is_sure = channel is first or self._has_whole_blocks
+                with nullcontext() if is_sure else when(self._exists(corner, x, channel)):
+                    for _, result in self._results({row: finished}, corner, x, channel):
+                        self._store(result, corner, row, x, channel)
+
+    @property
+    def _has_whole_blocks(self) -> bool:
+        return round_up(self._tensor.channels, self.block.units.n) % self.block.channels == 0
+
+    def _exists(self, corner: Corner, x: Index, channel: Index) -> Value:
+        exists = typed(True, boolean)
+        if self.block.width > self.block.units.m:
+            exists &= (corner.x + x).value < self._tensor.extent()[0]
+        if not self._has_whole_blocks:
+            exists &= (self.first_channel + channel).value < self._tensor.channels
+        return exists
+
+    def _results(
+        self, sums: Mapping[int, Tile], corner: Corner, x: Index, channel: Index
+    ) -> Iterator[tuple[int, Tile]]:
+        """Run the epilogue on each row. All loads come first, so that they wait for memory together."""
+        fields = dict.fromkeys(self.output.value.walk())
+        site = Site(corner.x + x, Index(), self.first_channel + channel)
+        constants = {
+            each: self._constants(each, channel)
+            for each in fields
+            if isinstance(each, PerChannel) and each not in self._given.parts
+        }
+        uniforms = {each: each.at(site) for each in fields if isinstance(each, Uniform)}
+        operands = {
+            row: {
+                each.field: self._operand(each, corner, row, x, channel) for each in operands_of(self.output)
+            }
+            for row in sums
+        }
+        for row, finished in sums.items():
+            tiles: dict[Field, Tile] = {self._given: finished, **constants, **operands[row]}  # type: ignore[dict-item]
+
+            def epilogue(*values: Value, keys: Iterable[Field] = tiles) -> Value:
+                known = dict(zip((*keys, *uniforms), (*values, *uniforms.values()), strict=True))
+                return self.output.value.at(site._replace(known=known))
+
+            yield row, map_tiles(epilogue, *tiles.values())
+
+    def _store(self, result: Tile, corner: Corner, row: int, x: Index, channel: Index) -> None:
+        tensor = self._tensor
+        at = tensor.address(tensor.pixel(corner.x + x, Index(corner.y + row)), self.first_channel + channel)
+        store_tile(narrow_tile(result), tensor.buffer(writable=True), at.value, tensor.pixel_vectors)
 
 
 class BiasedWriter(RegisterWriter):

@@ -154,10 +154,10 @@ class Tiled(ConvolutionSchedule):
 
     @property
     def registers(self) -> int:
-        """An estimate for one lane: the tiles, and room for pixels in flight, addresses and the epilogue."""
+        """An estimate for one lane: the tiles, two more for the epilogue, pixels in flight and addresses."""
         weights, sums = self.held_tiles
         units = self.units
-        return weights * units.operand_registers + sums * units.m * units.n // units.subgroup_size + 64
+        return weights * units.operand_registers + (sums + 2) * units.m * units.n // units.subgroup_size + 48
 
     @property
     def fits(self) -> bool:
@@ -211,11 +211,14 @@ class Tiled(ConvolutionSchedule):
         source = self.convolution.source
         fetched = [Variable(typed(0, u32x4)) for _ in pieces]
         for run, start in zip(source.runs, source.starts, strict=True):
+            known = first_group.known
+            if known is not None and not -self.staged_groups < known - start < run.groups:
+                continue
             # One branch round all the loads from a tensor lets them overlap.
             is_near = (
                 first_group + (self.staged_groups - 1)
             ).value - start < run.groups + self.staged_groups - 1
-            with when(is_near) if source.runs[1:] else nullcontext():
+            with when(is_near) if source.runs[1:] and known is None else nullcontext():
                 for held, piece in zip(fetched, pieces, strict=True):
                     x, y, exists = self.convolution.source_pixel(piece.x, piece.y)
                     group = Index((first_group + piece.group).value - start)

@@ -194,6 +194,9 @@ class _Emitter:
     def _load(self, step: Instruction, index: int) -> int:
         return self._result(step, Op.Load, self._element(step.detail, index), *self._access(step.detail))
 
+    def _load_now(self, step: Instruction, index: int) -> int:
+        return self._result(step, Op.Load, self._element(step.detail, index), codes.VOLATILE)
+
     def _store(self, step: Instruction, index: int, value: int) -> None:
         self.module.statement(Op.Store, self._element(step.detail, index), value, *self._access(step.detail))
 

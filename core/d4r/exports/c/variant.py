@@ -104,8 +104,12 @@ class _Builder:
         )
 
     def _needs(self, name: str) -> Needs:
-        target, units = self._compiler.target, self._compiler.target.matrix
+        target = self._compiler.target
         kernels = [each for plan in self._plans for each in plan.kernels.values()]
+        # A card that has half tiles has whole ones too.
+        units = next(
+            (each.matrix for each in kernels if each.matrix not in (None, target.matrix)), target.matrix
+        )
         return Needs(
             name,
             target.software,
