@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import d4r
 from d4r import cli
+from d4r.compiler import IoTypes, make_plan
 from d4r.compiler.code import CodeSource
 from d4r.formats import cnn2 as cnn2_file
 from d4r.formats import package
@@ -22,6 +23,7 @@ from d4r.graph import Cnn2Inputs, FrameValues, Graph, Sizes
 from d4r.media.pictures import Bitmap, read_picture, write_picture
 from d4r.networks import cnn2
 from d4r.reference.cnn2 import cnn2_inputs
+from d4r_shaders import Target
 from helpers import DATA, ROOT, damaged, unzip, write_zip
 
 V1, V2, CHECKPOINT = DATA / "cnn2_v1.bin", DATA / "cnn2_v2.bin", DATA / "cnn2.pth"
@@ -194,12 +196,31 @@ def test_tiles_give_the_whole_picture_on_a_gpu():
     assert_close(run(model, *inputs, backend="vulkan", tile=13), run(model, *inputs))
 
 
-def test_the_schedules_that_tuning_may_pick_give_the_same_picture(monkeypatch):
+@pytest.mark.parametrize(("rows", "border"), [(3, "zero"), (4, "clamp"), (6, "zero")])
+def test_the_schedules_that_a_card_or_tuning_may_pick_give_the_same_picture(monkeypatch, rows, border):
     monkeypatch.setattr(
-        CodeSource, "_best", lambda _, listed, tuned: replace(listed[0], rows=6, reads_uniforms=True)
+        CodeSource, "_best", lambda _, listed, tuned: replace(listed[0], rows=rows, unrolled=listed[0].size)
     )
-    model = d4r.load(DATA / "cnn2_v2.bin")
+    model = d4r.load(V2, border=border)
     assert_close(run(model, backend="vulkan"), run(model))
+
+
+@pytest.mark.parametrize(("sizes", "wave"), [((3,), "v"), ((7, 15), "u")])
+def test_workgroups_near_the_border_and_away_from_it_agree_with_the_reference(sizes, wave):
+    model = cnn2.build("wide", random_weights(*sizes), wave=wave, activation="sigmoid")
+    pixels = np.random.default_rng(1).random((49, 97, 4), np.float32)
+    inputs = pixels[..., :3], pixels[..., 3]
+    whole = run(model, *inputs, backend="vulkan")
+    assert_close(whole, run(model, *inputs))
+    assert_close(run(model, *inputs, backend="vulkan", tile=37), whole, 0)
+
+
+@pytest.mark.parametrize(("mip_level", "gathered"), [(0, []), (1, ["mip"])])
+def test_only_a_mip_level_takes_a_launch_beside_the_layers(mip_level, gathered):
+    graph = cnn2.build("two", random_weights(3, 3), mip_level=mip_level, blend=0.5).graph
+    stages = make_plan(graph, Target(), "f16", IoTypes.of(graph, "uint8", "uint8")).stages
+    assert [stage.name for stage in stages] == [*gathered, "layers.0", "layers.1"]
+    assert all(len(stage.schedule.kernel.buffers) <= Target().bindings for stage in stages)
 
 
 def test_bands_of_rows_join_up(monkeypatch):

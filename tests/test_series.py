@@ -9,6 +9,7 @@ import d4r
 from d4r.formats import package
 from d4r.graph import Conv, Pool
 from d4r.media.pictures import Bitmap, read_picture, write_picture
+from d4r.networks import cnn2
 from d4r.networks.series import in_series
 from d4r.testing.graphs import Sketch, compact, picture, pooling, stretching
 from helpers import d4r_command
@@ -61,6 +62,15 @@ def test_effects_and_cnn2_keep_their_places_in_a_series_on_a_device(tmp_path):
     expected = in_turn(map(d4r.load, names), RGB)
     for backend in ("cpu", "vulkan"):
         np.testing.assert_allclose(run(d4r.load(names), RGB, backend, tile=4), expected, atol=1e-3)
+
+
+def test_cnn2_does_not_hide_an_overflow_in_the_model_before_it():
+    net = Sketch(3)
+    identity = np.eye(3, dtype="f4")[..., None, None]
+    net.add(Conv(identity / 30_000), net.add(Conv(identity * 300), net.add(Conv(identity * 300), net.input)))
+    models = [net.model(), cnn2.build("dim", [np.full((4, 12, 1, 1), 0.03, "f4")])]
+    with d4r.Engine(in_series(models), "vulkan", "f16") as engine, pytest.warns(d4r.AccuracyWarning):
+        np.testing.assert_allclose(engine.run(RGB), in_turn(models, RGB), atol=1e-4)
 
 
 def test_a_mask_moves_with_effects_within_a_series():

@@ -241,7 +241,7 @@ class Picture(Tensor):
 
     sample: Sample
     slack: int = 0
-    """So many bytes follow the last pixel. `between` may read them, and does not use them."""
+    """So many bytes follow the last pixel. Reads of whole words may reach them, and do not use them."""
 
     def bytes(self, width: int, height: int) -> int:
         return super().bytes(width, height) + self.slack
@@ -274,31 +274,32 @@ class Picture(Tensor):
             return (words[word] >> place).to(f32), 1 / largest
         return (words[word] & largest << place).to(f32), 1 / (largest << place)
 
+    def _words_at(self, x: Value, y: Value, pixels: int) -> list[Value]:
+        """Read the words of some pixels at once, shifted to start on a whole one. All rows need one shift."""
+        start = x * self.pixel_bytes
+        first, shift = y * (self.extent()[2] // RUN * self.pixel_bytes) + start // 4, start % 4 * 8
+        raise_by = typed(2, u32) << 31 - shift  # For no shift it wraps round to 0.
+        count = ceil_div(pixels * self.pixel_bytes, 4) + 1
+        read = [Buffer(self.binding, u32)[first + at] for at in range(count)]
+        return [high * raise_by + (low >> shift) for low, high in pairwise(read)]
+
     def channels_at(self, x: Index, y: Index) -> list[Value]:
         step = (x % RUN).known
-        if self.sample == "float32" or self.row_multiple % RUN or step is None:
+        if self.sample == "float32" or self.row_multiple % RUN or (step is None and not self.slack):
             return super().channels_at(x, y)
-        # The whole run is read, which its other pixels then find at hand.
-        words = RUN * self.pixel_bytes // 4
-        first = (y.value * (self.extent()[2] // RUN) + (x // RUN).value) * words
-        read = [Buffer(self.binding, u32)[first + at] for at in range(words)]
+        if step is None:
+            step, read = 0, self._words_at(x.at_most(self.extent()[0] - 1).value, y.value, 1)
+        else:  # The whole run is read, which its other pixels then find at hand.
+            words = RUN * self.pixel_bytes // 4
+            first = (y.value * (self.extent()[2] // RUN) + (x // RUN).value) * words
+            read = [Buffer(self.binding, u32)[first + at] for at in range(words)]
         return [mul(*self._sample(read, step * self.channels + channel)) for channel in range(self.channels)]
 
     def between(self, corner: Value, fraction: Value, is_wanted: Value) -> list[Value]:
         if self.sample == "float32" or not self.slack or self.row_multiple % RUN:
             return super().between(corner, fraction, is_wanted)
-        # Two pixels' words are read at once, and shifted to start on a whole one. All rows need one shift.
-        _, height, pitch = self.extent()
-        start, row_words = corner[0] * self.pixel_bytes, pitch // RUN * self.pixel_bytes
-        shift = start % 4 * 8
-        raise_by = typed(2, u32) << 31 - shift  # For no shift it wraps round to 0.
-        rows = []
-        for y in (corner[1], minimum(corner[1] + 1, height - 1)):
-            first = y * row_words + start // 4
-            read = [
-                Buffer(self.binding, u32)[first + at] for at in range(ceil_div(2 * self.pixel_bytes, 4) + 1)
-            ]
-            rows.append([high * raise_by + (low >> shift) for low, high in pairwise(read)])
+        x, top = corner
+        rows = [self._words_at(x, y, 2) for y in (top, minimum(top + 1, self.extent()[1] - 1))]
         values = []
         for channel in range(self.channels):
             mixed = []

@@ -9,6 +9,8 @@ from d4r.graph import (
     ChannelProducts,
     Channels,
     ChannelSoftmax,
+    Cnn2Inputs,
+    Cnn2Layer,
     Concat,
     Condense,
     Conv,
@@ -161,6 +163,8 @@ class _Fusion:
             inputs = set(node.inputs)
             if isinstance(node.op, Coordinates | Setting):  # They need only their input's size.
                 inputs = set()
+            if isinstance(node.op, Cnn2Layer):
+                inputs = self._cnn2_reads(node)
             if isinstance(node.op, Core):
                 part.core, part.shuffle = node, _shuffle(moves) or 1
                 part.keeps_f32 |= isinstance(node.op, _Statistic)
@@ -242,6 +246,18 @@ class _Fusion:
             else:
                 break
         return sources
+
+    def _cnn2_reads(self, layer: Node) -> set[str]:
+        """Read through images that only put the graph's inputs side by side, if the bindings allow it.
+
+        A computed colour is still gathered, for that also finds an overflow in it.
+        """
+        reads = set(layer.inputs[2:])
+        for image in (self._nodes[name] for name in layer.inputs[:2]):
+            is_plain = isinstance(image.op, Cnn2Inputs) and not image.op.mip_level
+            is_given = set(image.inputs) <= set(self._graph.inputs)
+            reads.update(image.inputs if is_plain and is_given else [image.name])
+        return reads if len(reads) < self._bindings - _OTHER_BINDINGS else set(layer.inputs)
 
     def _first_channel(self, name: str, multiple: int) -> Channel:
         """Read through a slice that starts at such a multiple."""

@@ -9,7 +9,7 @@ from d4r.compiler.plan import Stage, Stored
 from d4r.graph import Cnn2Inputs, Cnn2Layer, Effects, Graph, Node
 from d4r.graph.ops import Floats
 from d4r.graph.signatures import EFFECTS
-from d4r_kernels.cnn2 import ConvolveCnn2, GatherCnn2Inputs
+from d4r_kernels.cnn2 import ConvolveCnn2, GatherCnn2Inputs, Image
 from d4r_kernels.effects.chain import EffectChain, Step
 from d4r_kernels.schedule import Schedule
 from d4r_kernels.tensors import Tensor
@@ -20,7 +20,7 @@ def whole_kernel_stage(
     graph: Graph, node: Node, stored: Mapping[str, Stored], result: Stored, target: Target, pick: Picker
 ) -> Stage:
     op, slots = node.op, Slots([result])
-    # Only an input that the user left out is not stored.
+    # Inputs that the user left out are not stored, nor are those that a CNN2 layer reads through.
     inputs = [slots.bind(stored[name]) if name in stored else None for name in node.inputs]
     schedule: Schedule
     data, flops = {}, 0
@@ -49,11 +49,7 @@ def whole_kernel_stage(
                 mip_level=op.mip_level,
             )
         case Cnn2Layer():
-            flat = _lack_depth(graph, stored)
-            images = [
-                (_given(tensor), 3 if name in flat else 4)
-                for tensor, name in zip(inputs[:2], node.inputs, strict=False)
-            ]
+            images = [_image(graph, name, stored, slots) for name in node.inputs[:2]]
             weight, images = _without_repeats(op.weight, images)
             unrolled = ConvolveCnn2(
                 target,
@@ -68,9 +64,7 @@ def whole_kernel_stage(
                 unrolled=weight.shape[3],
             )
             schedule = picked(pick, unrolled.variants(), node.name, target)
-            data["weights"] = (
-                weight.transpose(3, 2, 1, 0).tobytes() + np.full(4, op.blend or 0, "<f4").tobytes()
-            )
+            data = unrolled.data(weight, op.blend or 0)
             flops = 2 * op.weight.size
     return slots.stage([node.name], schedule, result.grid, data, flops)
 
@@ -80,15 +74,15 @@ def _given(tensor: Tensor | None) -> Tensor:
     return tensor
 
 
-def _lack_depth(graph: Graph, stored: Mapping[str, Stored]) -> set[str]:
-    return {
-        node.name for node in graph.nodes if isinstance(node.op, Cnn2Inputs) and node.inputs[1] not in stored
-    }
+def _image(graph: Graph, name: str, stored: Mapping[str, Stored], slots: Slots) -> Image:
+    """Return an input of a CNN2 layer. Colour and depth that were not gathered are read where they lie."""
+    node = next(each for each in graph.nodes if each.name == name)
+    lacks_depth = isinstance(node.op, Cnn2Inputs) and node.inputs[1] not in stored
+    names = [name] if name in stored else [each for each in node.inputs if each in stored]
+    return Image(tuple(slots.bind(stored[each]) for each in names), 3 if lacks_depth else 4)
 
 
-def _without_repeats(
-    weight: Floats, images: list[tuple[Tensor, int]]
-) -> tuple[Floats, list[tuple[Tensor, int]]]:
+def _without_repeats(weight: Floats, images: list[Image]) -> tuple[Floats, list[Image]]:
     """Adds up the weights of equal inputs: an image that comes twice, and a depth that is 1 like the last."""
     *parts, static = np.split(weight.copy(), 3, axis=1)
     if images[0] == images[1]:
