@@ -97,9 +97,9 @@ def wide_candidates(layer: WideTokenLayer, target: Target) -> Iterator[WideSched
     if target.matrix and not layer.spilled:
         sizes = [] if target.software else _WIDE_ON_MATRIX_UNITS[layer.channels]
         tiles = SubgroupTiles.of(target.matrix)
-        if target.matrix.has_few_registers and layer.channels > 32:
-            options += [(math, _WIDE_IN_FEW_REGISTERS, unrolls) for math, unrolls in _ever_leaner(tiles)]
-        options.append((tiles, sizes + _WIDE_OTHERWISE, False))
+        usual = [(tiles, sizes + _WIDE_OTHERWISE, False)]
+        lean = [(math, _WIDE_IN_FEW_REGISTERS, unrolls) for math, unrolls in _ever_leaner(tiles)]
+        options += lean + usual if target.matrix.has_few_registers and layer.channels > 32 else usual + lean
     options.append((ThreadTiles(), _WIDE_OTHERWISE, False))
     for (math, sizes, unrolls_steps), is_tight in product(options, (False, True)):
         for threads, hidden in sizes:
