@@ -9,9 +9,9 @@ from d4r_kernels.borders import Window
 from d4r_kernels.convolution.base import Convolution, ConvolutionSchedule
 from d4r_kernels.convolution.computed import Computed
 from d4r_kernels.convolution.direct import Direct
-from d4r_kernels.convolution.feeding import suits_blind_loads
 from d4r_kernels.convolution.gathered import Gathered
 from d4r_kernels.convolution.linear import Linear
+from d4r_kernels.convolution.loaders import suits_blind_loads
 from d4r_kernels.convolution.resident import Resident
 from d4r_kernels.convolution.source import JoinedInput, Run
 from d4r_kernels.convolution.streamed import Streamed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
 
-from d4r_kernels.convolution.feeding import BlindFeeder, CarefulFeeder, suits_blind_loads
+from d4r_kernels.convolution.loaders import BlindLoader, CarefulLoader, suits_blind_loads
 from d4r_kernels.convolution.prefetch import Prefetch
 from d4r_kernels.convolution.tile_writers import (
     BiasedWriter,
@@ -69,7 +69,7 @@ class Resident(Tiled):
     holds_constants: bool = False
     """True if the epilogue's biases and slopes stay in registers."""
     loads_blindly: bool = False
-    """True for a `BlindFeeder`. Its loads start earlier, and so take more registers."""
+    """True for a `BlindLoader`. Its loads start earlier, and so take more registers."""
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (1, 2, 3, 4, 6, 8),
@@ -174,10 +174,10 @@ class Resident(Tiled):
             if self.holds_constants and isinstance(writer, RegisterWriter):
                 writer.hold_constants(channels)
             if self.loads_blindly:
-                BlindFeeder.clear(self, staged)
+                BlindLoader.clear(self, staged)
 
             for left, top, bottom in self._my_strips():
-                feeder = (BlindFeeder if self.loads_blindly else CarefulFeeder)(self, staged, left, top)
+                loader = (BlindLoader if self.loads_blindly else CarefulLoader)(self, staged, left, top)
                 prefetch = Prefetch(warmed, self.block, left, first_channel)
                 carried = [
                     {each: Variable(zero_tile()) for each in channels} for _ in range(kernel_height - 1)
@@ -186,7 +186,7 @@ class Resident(Tiled):
                     first_staged = Index(staged_half.value) * self.rows
                     staged_half.value = 1 - staged_half.value
                     prefetch.finish(staged)
-                    feeder.advance(first, first_staged)
+                    loader.advance(first, first_staged)
                     prefetch.start(first + self.rows - (kernel_height - 1))
 
                     corner = Corner(left, first - (kernel_height - 1), top, bottom)

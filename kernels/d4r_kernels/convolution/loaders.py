@@ -57,7 +57,7 @@ def _pieces(schedule: Tiled, groups: int) -> Iterator[_Piece]:
         yield _Piece(share // rest, item // groups, item % groups, is_mine)
 
 
-class Feeder(ABC):
+class Loader(ABC):
     """Rows count from the top of the padded source."""
 
     def __init__(self, schedule: Tiled, staged: Shared, left: Index) -> None:
@@ -69,7 +69,7 @@ class Feeder(ABC):
         """Stage the step that starts at this row, pass a barrier, and have the next one on its way."""
 
 
-class CarefulFeeder(Feeder):
+class CarefulLoader(Loader):
     """Takes any source, and tests each load against the border."""
 
     def __init__(self, schedule: Tiled, staged: Shared, left: Index, top: Value) -> None:
@@ -97,7 +97,7 @@ def suits_blind_loads(source: JoinedInput) -> bool:
     return isinstance(first, Features) and first.half and not others
 
 
-class BlindFeeder(Feeder):
+class BlindLoader(Loader):
     """Loads one tensor of f16 with no tests, and afterwards mends the few steps that touch a zero border.
 
     On an H100, any other instruction keeps the matrix units waiting, so a step must have as few as it can.
