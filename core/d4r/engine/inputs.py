@@ -1,4 +1,4 @@
-"""Checks the arrays that users hand in, and makes frames of them."""
+"""Makes frames of the arrays that users hand in."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
@@ -9,10 +9,21 @@ from numpy.typing import NDArray
 
 from d4r.compiler.ends import PLANES_IN, PLANES_OUT, Ends, with_ends
 from d4r.engine.alpha import Alpha, replace_hidden
+from d4r.engine.checks import (
+    SAMPLES,
+    as_finite,
+    as_samples,
+    checked_array,
+    checked_extra,
+    checked_guide,
+    extra_inputs,
+    has_large_motion,
+    nearest_sample,
+    other_width_of,
+)
 from d4r.engine.ensemble import MEAN, Ensemble, averaged_sections, split
 from d4r.engine.frames import Frame, Planes
 from d4r.engine.history import History
-from d4r.engine.mending import mended
 from d4r.engine.room import room_for
 from d4r.engine.variants import Variants
 from d4r.errors import InputError
@@ -22,16 +33,12 @@ from d4r.graph.output_size import Sizing
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
 from d4r.model import Model
-from d4r.networks.effects import OTHER
 from d4r.networks.light import Light
 from d4r.networks.series import can_sharpen_alpha, has_styling
-from d4r.reference import to_unit
 from d4r.runtime.arrays import Pool, copy
 from d4r.runtime.dlpack import DeviceArray
 from d4r.runtime.job import Array
 
-_SAMPLES = {np.dtype(each) for each in ("uint8", "uint16", "float16", "float32")}
-_ARRAYS = (np.ndarray, DeviceArray)
 _DEEPEST_FOR_F16 = 10
 """f16 serves samples of so many bits. From ½ to 1, it has two values for each such code."""
 _TEMPORAL_IMAGES = ("color", "motion", "depth")
@@ -109,14 +116,14 @@ class Framer:
         has_alpha = isinstance(picture, np.ndarray) and self.has_alpha(picture.shape)
         height, width, channels = (*picture.shape, 1)[:3]
         outline = self._outline(
-            (height, width, channels - has_alpha), None, _other_width(given), light, False
+            (height, width, channels - has_alpha), None, other_width_of(given), light, False
         )
         is_joined = has_alpha and outline.channels != 4  # Such a network gives its own alpha.
         shape = outline.sizes.output[::-1] + (outline.channels + is_joined,) * (
             picture.ndim == 3 or outline.channels > 1
         )
         result = self.result_for(picture, shape, picture.dtype, out)
-        colour = _finite(picture)
+        colour = as_finite(picture)
         if has_alpha and isinstance(colour, np.ndarray):
             colour, own = colour[..., :-1].copy(), colour[..., -1:]
             replace_hidden(colour, own)
@@ -164,11 +171,11 @@ class Framer:
         if self._graph.input_channels not in (1, 3):
             raise InputError(_NOT_FOR_VIDEO)
         size = target.arrays[0].shape[::-1]
-        outline = self._outline((*source.arrays[0].shape, 3), size, _other_width(given), None, False)
+        outline = self._outline((*source.arrays[0].shape, 3), size, other_width_of(given), None, False)
         if outline.channels != 3:
             raise InputError(_NOT_FOR_VIDEO)
         outline = outline._replace(ends=outline.ends._replace(source=source.yuv, result=target.yuv))
-        sources, targets = [*map(_finite, source.arrays)], [*map(self._target, target.arrays)]
+        sources, targets = [*map(as_finite, source.arrays)], [*map(self._target, target.arrays)]
         frame = self._frame(outline, sources, targets, given, named, masks, alpha)
         frame.is_deep = source.yuv.bits > _DEEPEST_FOR_F16 and not source.yuv.is_float
         return frame
@@ -191,14 +198,14 @@ class Framer:
         graph = self._with_ends(rest, ends._replace(masks=len(masks)))
         inputs = dict(zip(PLANES_IN if ends.source else [graph.input], sources, strict=True))
         outputs = dict(zip(PLANES_OUT if ends.result else [graph.output], targets, strict=True))
-        values, extras = FrameValues(sizes, values=named), _extra_inputs(network, given, *sizes.input)
+        values, extras = FrameValues(sizes, values=named), extra_inputs(network, given, *sizes.input)
         ensemble = self._ensemble(averaged, ends, inputs, extras, values) if averaged else None
         inputs |= {name: each for name, each in extras.items() if name in graph.inputs}
         if averaged:  # This only stands for the mean, which takes its memory when the frame is submitted.
             shape = (*(side * averaged.scale for side in sizes.input[::-1]), averaged.output_channels)
             inputs[MEAN] = np.broadcast_to(np.float32(0), shape)
         for at, mask in enumerate(masks, -len(masks)):
-            inputs[graph.inputs[at]] = plane = _checked_extra("a mask", mask, (*sizes.input[::-1], 1))
+            inputs[graph.inputs[at]] = plane = checked_extra("a mask", mask, (*sizes.input[::-1], 1))
             outputs[graph.outputs[at]] = self._pool.allocate((*sizes.output[::-1], 1), plane.dtype)
         frame = Frame.of(graph, inputs, outputs, values, self._wraps)
         frame.alpha, frame.ensemble = alpha, ensemble
@@ -217,7 +224,7 @@ class Framer:
         if alpha.is_sharpened:
             # Without styling, it shares the graph of any grey picture.
             is_styled = has_styling(self._graph.nodes)
-            outline = self._outline(plane.shape, sizes.output, _other_width(given), None, is_styled)
+            outline = self._outline(plane.shape, sizes.output, other_width_of(given), None, is_styled)
             result = self._pool.allocate((*sizes.output[::-1], outline.channels), plane.dtype)
             alpha.frame = frame = self._frame(outline, [alpha.plane], [result], given, named)
             frame.out, frame.is_deep = result, plane.dtype.char == "H"
@@ -257,10 +264,10 @@ class Framer:
             raise InputError(f"the colour must be H×W×3 or H×W×4, but its shape is {picture.shape}")
         height, width, channels = picture.shape
         values = self._history.values_of((width, height), given, named)
-        if _has_large_motion(given, values.sizes):
+        if has_large_motion(given, values.sizes):
             graph = self._graph_for_large_motion
-        guides = {name: _guide(name, given, values.sizes) for name in graph.inputs[1:]}
-        inputs = {"color": _known(picture)} | guides
+        guides = {name: checked_guide(name, given, values.sizes) for name in graph.inputs[1:]}
+        inputs = {"color": as_samples(picture)} | guides
         size = values.sizes.output[::-1]
         shape, dtype = (size, np.dtype(np.uint32)) if self._packs else ((*size, channels), picture.dtype)
         result = self.result_for(picture, shape, dtype, out)
@@ -288,9 +295,9 @@ class Framer:
         if isinstance(result, DeviceArray):
             return result
         target = result if result.ndim == 3 else result[..., None]
-        if result.dtype in _SAMPLES or result.dtype == np.uint32:
+        if result.dtype in SAMPLES or result.dtype == np.uint32:
             return target
-        return self._pool.allocate(target.shape, _nearest(result.dtype))
+        return self._pool.allocate(target.shape, nearest_sample(result.dtype))
 
 
 def is_upscaler(graph: Graph) -> bool:
@@ -299,85 +306,3 @@ def is_upscaler(graph: Graph) -> bool:
         inputs == {name: IMAGES[name] for name in _TEMPORAL_IMAGES}
         and graph.shapes[graph.output] == IMAGES["output"]
     )
-
-
-def checked_array(image: object) -> Array:
-    if not isinstance(image, _ARRAYS):
-        raise InputError(f"a picture must be a NumPy array or a DLPack tensor, not {type(image).__name__}")
-    if image.ndim not in (2, 3) or not all(image.shape):
-        raise InputError(f"a picture must be H×W or H×W×C and not empty, but its shape is {image.shape}")
-    if image.dtype.char not in "BHefd":
-        raise InputError(f"a picture must hold uint8, uint16 or floats, not {image.dtype}")
-    return image
-
-
-def _nearest(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    native = dtype.newbyteorder("=")
-    return native if native in _SAMPLES else np.dtype(np.float32)
-
-
-def _known(array: Array) -> Array:
-    """Return it in a type that a device knows, and on the host as H×W×C."""
-    if isinstance(array, DeviceArray):
-        return array
-    if array.dtype not in _SAMPLES:
-        with np.errstate(over="ignore"):
-            nearest = _nearest(array.dtype)
-            array = to_unit(array) if nearest == np.float32 else array.astype(nearest)
-    return array if array.ndim == 3 else array[..., None]
-
-
-def _finite(array: Array) -> Array:
-    known = _known(array)
-    return mended(known) if isinstance(known, np.ndarray) else known
-
-
-def _other_width(given: Mapping[str, object]) -> int | None:
-    other = given.get(OTHER)
-    return None if other is None else checked_array(other).shape[1]
-
-
-def _extra_inputs(graph: Graph, given: Mapping[str, object], width: int, height: int) -> dict[str, Array]:
-    pictures = {}
-    for name in graph.inputs[1:]:
-        shape = graph.shapes[name]
-        wanted = (height * shape.scale, width * shape.scale, shape.channels)
-        if given.get(name) is not None:
-            pictures[name] = _checked_extra(f"`{name}`", given[name], wanted)
-        elif name not in graph.optional:
-            raise InputError(
-                f"this model needs a second picture, `{name}`, of {wanted[1]}×{wanted[0]} pixels"
-            )
-    return pictures
-
-
-def _checked_extra(name: str, given: object, wanted: tuple[int, int, int]) -> Array:
-    picture = checked_array(given)
-    shape = (*picture.shape, 1)[:3]
-    if shape[:2] != wanted[:2] or shape[2] not in (1, wanted[2]):
-        found, needed = (f"{each[1]}×{each[0]} with {each[2]} channels" for each in (shape, wanted))
-        raise InputError(f"{name} must be {needed}, but it is {found}")
-    return _finite(picture)
-
-
-def _has_large_motion(given: Mapping[str, Any], sizes: Sizes) -> bool:
-    """Say whether the motion is at output size. If both sizes are equal, it is so only without a depth."""
-    has_that_size = getattr(given.get("motion"), "shape", ())[:2] == sizes.output[::-1]
-    return has_that_size and (sizes.input != sizes.output or given.get("depth") is None)
-
-
-def _guide(name: str, values: Mapping[str, Any], sizes: Sizes) -> Array:
-    given, channels = values.get(name), IMAGES[name].channels
-    (width, height), wanted = sizes.input, (*sizes.input[::-1], channels)
-    if not isinstance(given, _ARRAYS) or given.dtype.kind not in ("fu" if name == "depth" else "f"):
-        found = getattr(given, "dtype", type(given).__name__)
-        unless = "; only motion at the output's size needs none" * (name == "depth" and given is None)
-        raise InputError(
-            f"a temporal model needs `{name}`, an array of floats, and was given {found}{unless}"
-        )
-    large = (*sizes.output[::-1], channels)
-    if given.shape not in (wanted, large if name == "motion" else wanted[:2]):
-        shape = f"{height}×{width}" + (f"×{channels}" if channels > 1 else "") + ", like the colour"
-        shape += f", or {large[0]}×{large[1]}×{channels}, like the output" * (name == "motion")
-        raise InputError(f"`{name}` must be {shape}, but its shape is {given.shape}")
-    return _known(given)
