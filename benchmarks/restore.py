@@ -162,7 +162,7 @@ def compare(ways: dict[str, Way], scale: int, published: list[Pair], sheet_path:
     }
     rows = [trial(title, [pair])[1] for title, pair in made.items()]
     if sheet_path:
-        sheet(rows).save(sheet_path)
+        sheet(rows).save(sheet_path, quality=95)
 
 
 def main() -> None:
