@@ -40,18 +40,18 @@ def halos(graph: Graph, steps: Sequence[Step]) -> list[tuple[Halo, ...]]:
                     )
             return known[name]
 
-        return tuple(
-            Halo(
-                float(axis.before + axis.drift),
-                max(float(axis.after - _sound(axis.length).after), 0) + float(axis.drift),
-                not axis.is_local,
-            )
-            if not axis.length.of_output
-            else Halo()
-            for axis in reversed(shape(step.name).axes)
-        )
+        computed = {step.name} | {each.name for each in step.results}.intersection(step.nodes)
+        results = [map(_halo, reversed(shape(name).axes)) for name in computed]
+        return tuple(Halo(*map(max, zip(*along, strict=True))) for along in zip(*results, strict=True))
 
     return [of(step) for step in steps]
+
+
+def _halo(axis: Axis) -> Halo:
+    if axis.length.of_output:
+        return Halo()
+    after = max(float(axis.after - _sound(axis.length).after), 0)
+    return Halo(float(axis.before + axis.drift), after + float(axis.drift), not axis.is_local)
 
 
 def _sound(length: Length) -> Axis:

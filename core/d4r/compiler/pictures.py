@@ -5,6 +5,8 @@ from dataclasses import replace
 from math import lcm
 from typing import cast
 
+from d4r.compiler.chained_stage import chained_stage
+from d4r.compiler.chains import ChainedParts, with_chains
 from d4r.compiler.fused_stage import FusedStage
 from d4r.compiler.fusion import fuse
 from d4r.compiler.lowering import Picker
@@ -29,7 +31,12 @@ def lower(
     parts = fuse(graph, target.bindings)
     wide_parts = {part for part in parts if any(node.op in wide for node in part.nodes.values())}
     in_f32 = {name for part in wide_parts for name in (part.root, *part.reads)}
-    parts = with_prologues(graph, parts, target, in_f32)
+    in_f16 = {
+        part.root
+        for part in parts
+        if precision == "f16" and not (part.writes_picture or part.whole_kernel or part.keeps_f32)
+    } - in_f32
+    kernels = with_prologues(graph, with_chains(graph, parts, target, in_f16), target, in_f32)
     sampled = {name for part in parts if part.whole_kernel for name in part.reads}
     stored = {
         name: Stored(name, _input(graph, name, samples[name], name in sampled), graph.shapes[name].grid)
@@ -39,7 +46,13 @@ def lower(
     # Only features and the operands of matrix units are f16.
     guarded = precision == "f16" and any(part.core or not part.writes_picture for part in parts)
     stages = []
-    for part in parts:
+    for part in kernels:
+        if isinstance(part, ChainedParts):
+            for name in part.results:
+                shape = graph.shapes[name]
+                stored[name] = Stored(name, _features(shape.channels, target, half=True), shape.grid)
+            stages.append(chained_stage(graph, part, stored, target, pick))
+            continue
         shape = graph.shapes[part.root]
         tensor: Tensor
         if part.writes_picture:
@@ -48,8 +61,7 @@ def lower(
         elif part.whole_kernel:
             tensor = Texels(channels=shape.channels, storage=precision, reports_overflow=precision == "f16")
         else:
-            is_half = precision == "f16" and not part.keeps_f32 and part.root not in in_f32
-            tensor = _features(shape.channels, target, is_half)
+            tensor = _features(shape.channels, target, part.root in in_f16)
         result = Stored(part.root, tensor, shape.grid)
         if part.whole_kernel:
             stages.append(whole_kernel_stage(graph, part.whole_kernel, stored, result, target, pick))

@@ -4,6 +4,7 @@ from collections.abc import Set
 from dataclasses import replace
 
 from d4r.compiler import pictures
+from d4r.compiler.bypassing import bypassed
 from d4r.compiler.lowering import Picker, first
 from d4r.compiler.plan import IoTypes, Plan, Precision
 from d4r.compiler.regrouping import regrouped
@@ -32,6 +33,6 @@ def make_plan(
         stages, stored = temporal.lower(graph, target, io, pick, exact)
     else:
         if target.matrix:
-            graph = regrouped(graph, target.matrix, wide)
+            graph = bypassed(regrouped(graph, target.matrix, wide), wide)
         stages, stored = pictures.lower(graph, target, precision, dict(io.samples), pick, wide)
     return Plan(graph, tuple(stages), stored)

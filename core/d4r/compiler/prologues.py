@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from d4r.compiler.chains import ChainedParts
 from d4r.compiler.fusion import Part, is_dense, most_reads
 from d4r.graph import Conv, Elementwise, Graph, LayerNorm
 from d4r_kernels.convolution import can_compute_sources
@@ -17,13 +18,13 @@ _MOST_TAPS = 9
 
 
 def with_prologues(
-    graph: Graph, parts: Sequence[Part], target: Target, in_f32: Collection[str]
-) -> list[Part]:
+    graph: Graph, kernels: Sequence[Part | ChainedParts], target: Target, in_f32: Collection[str]
+) -> list[Part | ChainedParts]:
     """Merge parts. Those that touch a tensor that is kept in f32 stay as they are."""
     if not can_compute_sources(target, _MOST_CHANNELS):
-        return list(parts)
-    readers = Counter(name for part in parts for name in part.reads)
-    merged: dict[Part, Part] = {part: part for part in parts}
+        return list(kernels)
+    readers = Counter(name for each in kernels for name in each.reads)
+    merged, parts = {each: each for each in kernels}, [each for each in kernels if isinstance(each, Part)]
     spare = {
         part.root: part
         for part in parts

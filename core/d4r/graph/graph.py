@@ -103,9 +103,13 @@ class Graph:
         """The steps are the nodes that compute."""
         return [node for node in self.nodes if not isinstance(node.op, Input)]
 
+    def readers(self, name: str) -> list[Node]:
+        """Return the nodes that read a tensor, in running order and once for each use."""
+        return self._readers.get(name, [])
+
     def only_reader(self, name: str) -> Node | None:
         """Return the node that reads a tensor, if that is its one use."""
-        readers = self._readers.get(name, [])
+        readers = self.readers(name)
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
     @cached_property

@@ -68,6 +68,17 @@ class Conv(Window):
         return self.weight.shape[:2] == (self.groups, 1) and self.groups > 1
 
     @property
+    def is_pointwise(self) -> bool:
+        """True if each pixel's channels are multiplied by one matrix, in place."""
+        return (self.groups, self.taps, self.stride, self.lead, self.trail) == (
+            1,
+            (1, 1),
+            (1, 1),
+            (0, 0),
+            (0, 0),
+        )
+
+    @property
     def pixel_flops(self) -> int:
         return 2 * self.weight.size
 

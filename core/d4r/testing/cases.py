@@ -76,6 +76,28 @@ def _growing(net: Sketch, x: str) -> str:
     return net.apply("add", net.conv(joined, 8, 1, 3), x)
 
 
+def _separable(net: Sketch, x: str, channels: int) -> str:
+    return net.conv(net.apply("add", net.conv(x, channels, 1, 1, bias=False)), channels, groups=channels)
+
+
+def _distilling(net: Sketch, x: str) -> str:
+    """With matrix units, these layers are chained, and some chains have several results."""
+    distilled = []
+    for _ in range(2):
+        distilled.append(net.apply("prelu", net.conv(x, 7, 1, 1)))
+        x = net.apply("gelu", net.apply("add", _separable(net, x, 20), x))
+    return net.conv(net.concat(*distilled, _separable(net, x, 9)), 8, 1, 1)
+
+
+def _spatial_gate(net: Sketch, x: str) -> str:
+    """With matrix units, the narrow layer reads round the first one, which joins the gate's chain."""
+    x = net.conv(x, 20, 1, 1)
+    narrow = net.conv(x, 6, 1, 1)
+    small = net.add(Pool("max", (3, 3), stride=(2, 2)), narrow)
+    mixed = net.apply("add", net.like(small, x), net.conv(narrow, 6, 1, 1))
+    return net.apply("mul", x, net.apply("sigmoid", net.conv(mixed, 20, 1, 1)))
+
+
 def _repeating(net: Sketch, x: str) -> None:
     """Convolutions read through both enlargements."""
     x = net.conv(net.resize(net.conv(net.resize(x, 3), 16, border="reflect"), 2), 16)
@@ -162,6 +184,8 @@ CASES: dict[str, Callable[[], Model]] = {
     "routes": lambda: between_convolutions(20, _routes),
     "dense-block": lambda: between_convolutions(16, _dense_block),
     "growing": lambda: between_convolutions(8, _growing),
+    "distilling": lambda: between_convolutions(20, _distilling),
+    "spatial-gate": lambda: between_convolutions(20, _spatial_gate),
     "repeating": lambda: alone(3, _repeating),
     "u-net": lambda: alone(3, _u_net),
     "pools": lambda: alone(3, _pools),

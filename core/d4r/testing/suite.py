@@ -107,6 +107,8 @@ class BackendSuite(TemporalSuite, SteppedSuite, PresetKSuite, EffectsSuite, Conv
             "bicubic-of-features",
             "u-net",
             "growing",
+            "distilling",
+            "spatial-gate",
             "repeating",
             *(each for each in TRANSFORMER_CASES if each != "places"),
         ],

@@ -99,11 +99,14 @@ def _first_wrong_stage(engine: Engine, image: Floats, y: int, x: int) -> StageDi
         engine, FrameValues(Sizes(size, size), values=extra_inputs), {graph.input: window, **inputs}
     )
     wrong: list[StageDifference] = []
+    waiting: dict[str, Floats] = {}
 
     def compare(name: str, wanted: Floats) -> Floats:
         if wrong or name not in stored:
             return wanted
-        actual = next(step.results[name] for step in steps if step.node == name)
+        while name not in waiting:  # A stage may have several results, and need not run in the graph's order.
+            waiting.update(next(steps).results)
+        actual = waiting.pop(name)
         if difference := _judge_stage(name, actual, wanted, engine.precision):
             wrong.append(difference)
         return actual
