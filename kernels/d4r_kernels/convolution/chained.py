@@ -27,6 +27,7 @@ from d4r_shaders import (
     Target,
     Tile,
     Value,
+    Variable,
     barrier,
     kernel,
     lane_index,
@@ -186,7 +187,7 @@ class Chained(Schedule):
         """Yield the rows in turn. Each row of the source is loaded once, and adds to all that it lies under."""
         taken = [(each, Index.of(at)) for each in link.sources for at in range(each.tiles)]
         steps = list(product(range(link.taps), [(link.sources[0], tile)] if link.reach else taken))
-        sums = [start] * rows
+        sums = [Variable(start).value for _ in range(rows)]
         for y in range(rows + 2 * link.reach):
             for step, (x, (plane, its_tile)) in enumerate(steps):
                 pixels = block.tile("left", plane, its_tile, top + (y - link.reach), x - link.reach)
