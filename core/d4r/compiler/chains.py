@@ -3,15 +3,16 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from d4r.compiler.fusion import Part, spread_axes
-from d4r.graph import Conv, Elementwise, Graph, LayerNorm, Resize
+from d4r.graph import Conv, Elementwise, Graph, Resize
 from d4r_kernels.convolution.chain import Chain, Link, Plane
-from d4r_kernels.convolution.chained import KNOBS, chain_cost
+from d4r_kernels.convolution.chained import KNOBS, chain_cost, suits_chains
 from d4r_kernels.elementwise import PARTIAL
 from d4r_kernels.index import ceil_div
-from d4r_shaders import Target
+from d4r_shaders import MatrixUnits, Target
 
 _MOST_CHANNELS = 64
 """A layer with more outputs waits on its products, which the other schedules do faster."""
@@ -46,26 +47,16 @@ def with_chains(
 
     Only those that read and write features `in_f16` are chained.
     """
-    if not target.matrix:
-        return list(parts)
-    tile = target.matrix.n
+    assert target.matrix
+    tile, layers = target.matrix.n, chainable(graph, parts, target.matrix, in_f16)
     last_read = {name: at for at, part in enumerate(parts) for name in part.reads}
-    # A norm costs least as the prologue of a layer that stays alone.
-    norms = {node.name for node in graph.nodes if isinstance(node.op, LayerNorm)}
-    layers = [
-        _layer(graph, part, tile)
-        if all(name in in_f16 and name not in norms for name in (part.root, *part.reads))
-        and not part.writes_picture
-        else None
-        for part in parts
-    ]
     # Each entry has the least cost of the parts before it, and the start and content of their last kernel.
     best: list[tuple[float, int, Part | ChainedParts | None]] = [(0, 0, None)]
     for stop, part in enumerate(parts, start=1):
         options: list[tuple[float, int, Part | ChainedParts | None]] = []
         run: list[_Layer] = []
         for start in range(stop - 1, max(stop - KNOBS["links"], 0) - 1, -1):
-            if not (layer := layers[start]):
+            if not (layer := layers.get(parts[start])):
                 break
             run = [layer, *run]
             kept = [each.part.root for each in reversed(run) if last_read[each.part.root] >= stop]
@@ -84,8 +75,26 @@ def with_chains(
     return chosen[::-1]
 
 
+def chainable(
+    graph: Graph, parts: Sequence[Part], units: MatrixUnits, in_f16: Collection[str]
+) -> dict[Part, _Layer]:
+    """A layer's own source may be a picture too, which any schedule on matrix units would round to f16."""
+    return {
+        part: layer
+        for part in parts
+        if part.root in in_f16
+        and not part.writes_picture
+        and suits_chains(units)
+        and (layer := _layer(graph, part, units.n))
+        and all(
+            name in in_f16 or (name == graph.input and not layer.operands and not layer.reach)
+            for name in part.reads
+        )
+    }
+
+
 def _layer(graph: Graph, part: Part, tile: int) -> _Layer | None:
-    if not (part.core and isinstance(op := part.core.op, Conv)) or part.repeats > 1:
+    if not (part.core and isinstance(op := part.core.op, Conv)) or part.repeats > 1 or part.prologue:
         return None
     shape, reach = graph.shapes[part.root], int(op.is_depthwise)
     window = op.taps, op.stride, op.dilation, op.lead, op.trail, op.border
@@ -96,7 +105,7 @@ def _layer(graph: Graph, part: Part, tile: int) -> _Layer | None:
     if shape.channels > _MOST_CHANNELS or read != sum(graph.shapes[name].channels for name in sources):
         return None
     operands = []
-    for node in part.nodes.values():
+    for node in takewhile(lambda each: each.name not in sources, part.nodes.values()):
         match node.op:
             case Elementwise(function) if function not in PARTIAL or shape.channels % tile == 0:
                 if any(any(spread_axes(graph, node, name)) for name in node.inputs):

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from d4r.compiler.chains import ChainedParts
 from d4r.compiler.fusion import Part, is_dense, most_reads
-from d4r.graph import Conv, Elementwise, Graph, LayerNorm
+from d4r.graph import Canvas, Conv, Elementwise, Graph, LayerNorm, Node
 from d4r_kernels.convolution import can_compute_sources
+from d4r_kernels.tensors import GROUP
 from d4r_shaders import Target
 
 _MOST_CHANNELS = 512
@@ -18,18 +18,19 @@ _MOST_TAPS = 9
 
 
 def with_prologues(
-    graph: Graph, kernels: Sequence[Part | ChainedParts], target: Target, in_f32: Collection[str]
-) -> list[Part | ChainedParts]:
-    """Merge parts. Those that touch a tensor that is kept in f32 stay as they are."""
+    graph: Graph, parts: Sequence[Part], target: Target, in_f32: Collection[str], chained: Collection[Part]
+) -> list[Part]:
+    """Merge parts. Those that touch a tensor in f32 stay as they are, as do filters that can be `chained`."""
     if not can_compute_sources(target, _MOST_CHANNELS):
-        return list(kernels)
-    readers = Counter(name for each in kernels for name in each.reads)
-    merged, parts = {each: each for each in kernels}, [each for each in kernels if isinstance(each, Part)]
+        return list(parts)
+    readers = Counter(name for part in parts for name in part.reads)
+    merged: dict[Part, Part] = {part: part for part in parts}
     spare = {
         part.root: part
         for part in parts
         if readers[part.root] == 1
         and _can_lead(part)
+        and part not in chained
         and not any(each in in_f32 for each in (part.root, *part.reads))
     }
     for part in parts:
@@ -59,6 +60,29 @@ def with_prologues(
                 del merged[earlier]
                 waiting += _read_in_place(graph, earlier)
         merged[part] = own
+    return list(merged.values())
+
+
+def with_input_scaled_on_read(graph: Graph, parts: Sequence[Part], in_f16: Collection[str]) -> list[Part]:
+    """A first layer pads and scales the picture as it reads it. As features, that would be five times as large."""
+    merged = {part: part for part in parts}
+    for early in parts:
+        if not (
+            early.root in in_f16
+            and early.reads == {graph.input}
+            and graph.shapes[early.root].channels <= GROUP
+            and all(isinstance(node.op, Canvas | Elementwise) for node in early.nodes.values())
+        ):
+            continue
+        match [part for part in parts if early.root in part.reads]:
+            case [Part(core=Node() as core, prologue=None, repeats=1) as part] if (
+                is_dense(core)
+                and merged[part] is part
+                and not any(early.root in node.inputs for node in part.nodes.values() if node is not core)
+            ):
+                reads = part.reads - {early.root} | early.reads
+                merged[part] = replace(part, nodes=part.nodes | early.nodes, reads=reads)
+                del merged[early]
     return list(merged.values())
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from math import gcd
 from typing import Any, ClassVar, NamedTuple
@@ -18,7 +17,7 @@ from d4r_kernels.fields import CONSTANTS, Field, PerChannel, Site, Sum, Uniform
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
 from d4r_kernels.schedule import Grid, Preparation, Schedule
-from d4r_kernels.tensors import GROUP, Features
+from d4r_kernels.tensors import GROUP, SIZES, Features
 from d4r_shaders import (
     Buffer,
     Kernel,
@@ -35,6 +34,7 @@ from d4r_shaders import (
     local_index,
     loop,
     map_tiles,
+    minimum,
     multiply_add,
     narrow_tile,
     select,
@@ -76,7 +76,10 @@ class Chained(Schedule):
     """A block stores so many."""
     subgroups: int
     deferred: int = 1
-    early: bool = True
+    _zero: ClassVar[list] = [None]
+    holds: bool = False
+    prefetch: int = 0
+    waves: int = 0
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (2, 4, 6, 8, 10, 12, 16),
@@ -124,24 +127,64 @@ class Chained(Schedule):
         return np.concatenate(packed).astype(np.float16)
 
     def grid(self, width: int, height: int) -> Grid:
-        return ceil_div(width, self.columns), ceil_div(height, self.rows), 1
+        blocks = ceil_div(width, self.columns) * ceil_div(height, self.rows)
+        workgroups = ceil_div(blocks, 4)
+        if self.target.compute_units:
+            room = (
+                2 * self.target.workgroup_memory // (16 * _block_vectors(self.chain, self.units, self.rows))
+            )
+            workgroups = min(
+                blocks, self.target.compute_units * (self.waves or min(room, 24 // self.subgroups))
+            )
+        return min(workgroups, self.target.grid_size), 1, 1
 
     def trace(self) -> Kernel:
         @kernel(self.target, workgroup_size=self.threads)
         def convolve_chained() -> None:
-            block, first_weight = _Block(self), 0
-            block.load(dict(zip(self.chain.inputs, self.inputs, strict=True)))
-            fresh = self.chain.inputs
-            for link, epilogue in zip(self.chain.links, self.epilogues, strict=True):
-                self._run(block, link, epilogue, first_weight, partial(block.settle, fresh))
-                fresh, first_weight = [link.result], first_weight + link.result.tiles * link.products
-            barrier()
-            block.store(fresh[0])
+            width, height, _ = self.results[0].extent()
+            across = (width + (self.columns - 1)) // self.columns
+            blocks, workgroups = (height + (self.rows - 1)) // self.rows * across, SIZES[0][0]
+            inputs = dict(zip(self.chain.inputs, self.inputs, strict=True))
+            stored = {plane: each for plane, each in inputs.items() if isinstance(each.value, Features)}
+            computed = {plane: each for plane, each in inputs.items() if plane not in stored}
+            links = self.chain.links
+            when_to = {
+                0: 0,
+                1: len(links) - 1,
+                2: max(range(len(links)), key=lambda at: links[at].products * links[at].result.tiles),
+            }[self.prefetch]
+
+            def block_at(number: Value) -> _Block:
+                number = minimum(number, blocks - 1)
+                return _Block(self, number % across, number // across)
+
+            ahead = [Variable(each) for each in block_at(workgroup_id()[0]).fetch(stored)]
+            for number in loop(blocks, start=workgroup_id()[0], step=workgroups):
+                block = block_at(number)
+                first_weight = self._zero[0] = Index() if self.holds else Index(number >> 31)
+                others = block.fetch(computed)
+                barrier()
+                block.stage(stored | computed, [*(each.value for each in ahead), *others])
+                fresh = self.chain.inputs
+                for at, (link, epilogue) in enumerate(zip(links, self.epilogues, strict=True)):
+
+                    def settle() -> None:
+                        if at == when_to:
+                            for held, words in zip(
+                                ahead, block_at(number + workgroups).fetch(stored), strict=True
+                            ):
+                                held.value = words
+                        block.settle(fresh, link.result)
+
+                    self._run(block, link, epilogue, first_weight, settle)
+                    fresh, first_weight = [link.result], first_weight + link.result.tiles * link.products
+                barrier()
+                block.store(fresh[0])
 
         return convolve_chained
 
     def _run(
-        self, block: "_Block", link: Link, epilogue: Epilogue, first_weight: int, settle: Callable[[], None]
+        self, block: "_Block", link: Link, epilogue: Epilogue, first_weight: Index, settle: Callable[[], None]
     ) -> None:
         """Subgroups share out the tiles of channels, as far as those divide evenly, and then the rows."""
         across, subgroup = gcd(link.result.tiles, self.subgroups), Index(subgroup_index())
@@ -153,14 +196,14 @@ class Chained(Schedule):
         overlap = bands * count - len(rows)
         first = own.at_most(len(rows) - count) if overlap else own
         top = first + rows.start
-        if turns > 1 or not self.early:
+        if turns > 1:
             settle()
         for turn in map(Index, loop(turns)) if turns > 1 else [Index()]:
             tile = turn * across + (subgroup % across if across > 1 else 0)
             weights = [self._weight(tile * link.products + first_weight + at) for at in range(link.products)]
-            start = self._constant(epilogue.bias, tile) if epilogue.bias else zero_tile()
-            finish = self._finisher(epilogue.value, tile)
-            if turns == 1 and self.early:  # The weights are on their way meanwhile.
+            start = self._constant(epilogue.bias, tile + self._zero[0]) if epilogue.bias else zero_tile()
+            finish = self._finisher(epilogue.value, tile + self._zero[0])
+            if turns == 1:  # The weights are on their way meanwhile.
                 settle()
             waiting = []
             for row, sums in enumerate(self._sums(block, link, tile, top, count, weights, start)):
@@ -227,14 +270,14 @@ class Chained(Schedule):
 class _Block:
     """A workgroup's pixels. Rows and columns count from the corner of its halo, which may wrap below 0."""
 
-    def __init__(self, schedule: Chained) -> None:
+    def __init__(self, schedule: Chained, x: Value, y: Value) -> None:
         chain, units = self._chain, self._units = schedule.chain, schedule.units
         self._schedule, self._stride = schedule, _pixel_stride(chain, units)
         self._planes = Shared("planes", u32x4, _block_vectors(chain, units, schedule.rows))
         self._results = dict(zip(chain.kept, schedule.results, strict=True))
         self._width, self._height, _ = schedule.results[0].extent()
-        self._left = Index(moved(workgroup_id()[0] * schedule.columns, -chain.halo))
-        self._top = Index(moved(workgroup_id()[1] * schedule.rows, -chain.halo))
+        self._left = Index(moved(x * schedule.columns, -chain.halo))
+        self._top = Index(moved(y * schedule.rows, -chain.halo))
 
     def rows_of(self, plane: Plane) -> range:
         margin, halo = self._chain.margins[plane], self._chain.halo
@@ -248,33 +291,43 @@ class _Block:
         at = self._at(plane, row, Index(), tile * (self._units.n // GROUP))
         store_tile(values, self._planes, at, self._stride)
 
-    def load(self, inputs: Mapping[Plane, Computed]) -> None:
-        """All loads come first, so that they wait together. What lies outside is read from an edge."""
-        loaded = []
+    def fetch(self, inputs: Mapping[Plane, Computed]) -> list[Value]:
+        """Load this thread's vectors. What lies outside the picture is read from an edge."""
+        fetched = []
         for plane, source in inputs.items():
             groups = plane.tiles * self._units.n // GROUP
-            for row, x, group, is_mine in self._share(self.rows_of(plane), groups):
-                at_x, at_y = (
-                    (self._left + x).at_most(self._width - 1),
+            for row, column, group, _ in self._share(self.rows_of(plane), groups):
+                x, y = (
+                    (self._left + column).at_most(self._width - 1),
                     (self._top + row).at_most(self._height - 1),
                 )
                 real = group.at_most(source.groups - 1) if source.groups < groups else group
                 if isinstance(source.value, Features):
-                    words = source.value.packed_group(at_x, at_y, real)
+                    fetched.append(source.value.packed_group(x, y, real))
                 else:
-                    (words,) = source.column(at_x, at_y, 1, real, self._height)
-                is_real = group.value < source.groups if source.groups < groups else None
-                loaded.append((self._at(plane, row, x, group), words, is_real, is_mine))
-        for at, words, is_real, is_mine in loaded:
-            with _when_if(is_mine is not None, is_mine):
-                self._planes[at] = words if is_real is None else select(is_real, words, 0)
+                    fetched += source.column(x, y, 1, real, self._height)
+        return fetched
 
-    def settle(self, fresh: Sequence[Plane]) -> None:
+    def stage(self, inputs: Mapping[Plane, Computed], fetched: Sequence[Value]) -> None:
+        """Groups that are all padding get a copy of the last real one, which is finite."""
+        places = [
+            (self._at(plane, row, x, group), is_mine)
+            for plane in inputs
+            for row, x, group, is_mine in self._share(
+                self.rows_of(plane), plane.tiles * self._units.n // GROUP
+            )
+        ]
+        for (at, is_mine), words in zip(places, fetched, strict=True):
+            with _when_if(is_mine is not None, is_mine):
+                self._planes[at] = words
+
+    def settle(self, fresh: Sequence[Plane], following: Plane) -> None:
         """Wait for planes that were just written, store any that is kept, and give filters their border."""
         barrier()
         for plane in filter(self._results.__contains__, fresh):
             self.store(plane)
-            barrier()
+            if -following.tiles < self._chain.places[following] - self._chain.places[plane] < plane.tiles:
+                barrier()
         if filtered := [
             each for each in fresh if any(link.reach and each in link.sources for link in self._chain.links)
         ]:
@@ -347,8 +400,13 @@ KNOBS = dict(
     work=0.06,
     halo=2,
     links=8,
-    lone=False,
+    lone=True,
+    scaled=True,
 )
+
+
+def suits_chains(units: MatrixUnits) -> bool:
+    return units.n == units.k and units.has_narrow_sums
 
 
 def block_rows(chain: Chain, target: Target) -> int:
@@ -400,6 +458,5 @@ def chained_candidates(
             rows=rows,
             subgroups=subgroups,
             deferred=KNOBS["deferred"],
-            early=KNOBS["early"],
         )
         break
