@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 from d4r.compiler.fusion import Part, spread_axes
@@ -78,18 +77,14 @@ def with_chains(
 def chainable(
     graph: Graph, parts: Sequence[Part], units: MatrixUnits, in_f16: Collection[str]
 ) -> dict[Part, _Layer]:
-    """A layer's own source may be a picture too, which any schedule on matrix units would round to f16."""
+    """Return the parts that can be links. They read and write only features `in_f16`."""
     return {
         part: layer
         for part in parts
-        if part.root in in_f16
+        if suits_chains(units)
         and not part.writes_picture
-        and suits_chains(units)
+        and all(name in in_f16 for name in (part.root, *part.reads))
         and (layer := _layer(graph, part, units.n))
-        and all(
-            name in in_f16 or (name == graph.input and not layer.operands and not layer.reach)
-            for name in part.reads
-        )
     }
 
 
@@ -105,7 +100,7 @@ def _layer(graph: Graph, part: Part, tile: int) -> _Layer | None:
     if shape.channels > _MOST_CHANNELS or read != sum(graph.shapes[name].channels for name in sources):
         return None
     operands = []
-    for node in takewhile(lambda each: each.name not in sources, part.nodes.values()):
+    for node in part.nodes.values():
         match node.op:
             case Elementwise(function) if function not in PARTIAL or shape.channels % tile == 0:
                 if any(any(spread_axes(graph, node, name)) for name in node.inputs):

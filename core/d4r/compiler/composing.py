@@ -32,7 +32,6 @@ from d4r.graph.ops import Floats
 from d4r_kernels import fields
 from d4r_kernels.borders import Window
 from d4r_kernels.conversions import Joined, Plane
-from d4r_kernels.convolution.computed import Evaluated
 from d4r_kernels.depthwise import Depthwise
 from d4r_kernels.elementwise import PASS_OVERFLOW
 from d4r_kernels.fields import Apply, Field
@@ -96,14 +95,6 @@ class Composer:
     def tensor(self, name: str) -> Tensor:
         tensor: Tensor = self._slots.bind(self._stored[name])
         return tensor
-
-    def source(self, name: str) -> Tensor:
-        """Return what a convolution reads for a tensor: that itself if it is stored."""
-        if name not in self._part.nodes:
-            return self.tensor(name)
-        shape = self._graph.shapes[name]
-        slot = self._slots.extent(shape.grid).slot
-        return Evaluated(channels=shape.channels, slot=slot, value=self.field(name))
 
     def field(self, name: str) -> Field:
         if name not in self._fields:

@@ -169,7 +169,7 @@ class FusedStage:
         for name, channel in self._part.sources:
             wanted.setdefault(name, []).append(channel // GROUP)
         runs = [
-            Run(self._composer.source(name), min(own), max(own) - min(own) + 1)
+            Run(self._composer.tensor(name), min(own), max(own) - min(own) + 1)
             for name, own in wanted.items()
         ]
         source = JoinedInput(tuple(runs), self._part.repeats)

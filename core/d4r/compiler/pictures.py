@@ -6,12 +6,12 @@ from math import lcm
 from typing import cast
 
 from d4r.compiler.chained_stage import chained_stage
-from d4r.compiler.chains import KNOBS, ChainedParts, chainable, with_chains
+from d4r.compiler.chains import ChainedParts, chainable, with_chains
 from d4r.compiler.fused_stage import FusedStage
 from d4r.compiler.fusion import Part, fuse
 from d4r.compiler.lowering import Picker
 from d4r.compiler.plan import Precision, Stage, Stored
-from d4r.compiler.prologues import with_input_scaled_on_read, with_prologues
+from d4r.compiler.prologues import with_prologues
 from d4r.compiler.whole_kernels import whole_kernel_stage
 from d4r.graph import Graph, Op
 from d4r_kernels.index import round_up
@@ -39,8 +39,6 @@ def lower(
     kernels: Sequence[Part | ChainedParts] = parts
     if target.matrix:
         parts = with_prologues(graph, parts, target, in_f32, chainable(graph, parts, target.matrix, in_f16))
-        if KNOBS["scaled"]:
-            parts = with_input_scaled_on_read(graph, parts, in_f16)
         kernels = with_chains(graph, parts, target, in_f16)
     sampled = {name for part in parts if part.whole_kernel for name in part.reads}
     stored = {

@@ -6,9 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from d4r.compiler.fusion import Part, is_dense, most_reads
-from d4r.graph import Canvas, Conv, Elementwise, Graph, LayerNorm, Node
+from d4r.graph import Conv, Elementwise, Graph, LayerNorm
 from d4r_kernels.convolution import can_compute_sources
-from d4r_kernels.tensors import GROUP
 from d4r_shaders import Target
 
 _MOST_CHANNELS = 512
@@ -60,29 +59,6 @@ def with_prologues(
                 del merged[earlier]
                 waiting += _read_in_place(graph, earlier)
         merged[part] = own
-    return list(merged.values())
-
-
-def with_input_scaled_on_read(graph: Graph, parts: Sequence[Part], in_f16: Collection[str]) -> list[Part]:
-    """A first layer pads and scales the picture as it reads it. As features, that would be five times as large."""
-    merged = {part: part for part in parts}
-    for early in parts:
-        if not (
-            early.root in in_f16
-            and early.reads == {graph.input}
-            and graph.shapes[early.root].channels <= GROUP
-            and all(isinstance(node.op, Canvas | Elementwise) for node in early.nodes.values())
-        ):
-            continue
-        match [part for part in parts if early.root in part.reads]:
-            case [Part(core=Node() as core, prologue=None, repeats=1) as part] if (
-                is_dense(core)
-                and merged[part] is part
-                and not any(early.root in node.inputs for node in part.nodes.values() if node is not core)
-            ):
-                reads = part.reads - {early.root} | early.reads
-                merged[part] = replace(part, nodes=part.nodes | early.nodes, reads=reads)
-                del merged[early]
     return list(merged.values())
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
 from math import gcd
 from typing import Any, ClassVar, NamedTuple
@@ -41,6 +42,7 @@ from d4r_shaders import (
     store_tile,
     subgroup_index,
     tile_from_words,
+    tile_words,
     typed,
     u32x4,
     when,
@@ -60,6 +62,15 @@ class Epilogue(NamedTuple):
     """It is an element-wise function of the sums, constants and the link's operands."""
 
 
+class _Turn(NamedTuple):
+    """A subgroup's work on one tile of a link's channels."""
+
+    tile: Index
+    weights: list[Tile]
+    start: Tile
+    finish: Callable[[dict[Field, Tile]], Tile]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chained(Schedule):
     """A workgroup takes a block that is one tile wide, halo included, through all the links.
@@ -76,9 +87,8 @@ class Chained(Schedule):
     """A block stores so many."""
     subgroups: int
     deferred: int = 1
-    _zero: ClassVar[list] = [None]
-    holds: bool = False
-    prefetch: int = 0
+    mode: int = 0
+    fence: int = 2
     waves: int = 0
 
     choices: ClassVar[Mapping[str, Sequence[int]]] = {
@@ -134,7 +144,7 @@ class Chained(Schedule):
                 2 * self.target.workgroup_memory // (16 * _block_vectors(self.chain, self.units, self.rows))
             )
             workgroups = min(
-                blocks, self.target.compute_units * (self.waves or min(room, 24 // self.subgroups))
+                blocks, self.target.compute_units * (self.waves or min(room, max(1, 12 // self.subgroups)))
             )
         return min(workgroups, self.target.grid_size), 1, 1
 
@@ -148,11 +158,13 @@ class Chained(Schedule):
             stored = {plane: each for plane, each in inputs.items() if isinstance(each.value, Features)}
             computed = {plane: each for plane, each in inputs.items() if plane not in stored}
             links = self.chain.links
-            when_to = {
-                0: 0,
-                1: len(links) - 1,
-                2: max(range(len(links)), key=lambda at: links[at].products * links[at].result.tiles),
-            }[self.prefetch]
+            filters = [at for at, link in enumerate(links) if link.reach]
+            heavy = filters[-1] if filters else len(links) - 1
+            last = len(links) - 1
+            when_to, held_from = [(0, 0), (last, last + 1), (heavy, heavy + 1), (0, 1), (heavy, heavy)][
+                self.mode
+            ]
+            held = {at: self._turns(at, Index()) for at in range(held_from, len(links))}
 
             def block_at(number: Value) -> _Block:
                 number = minimum(number, blocks - 1)
@@ -161,61 +173,68 @@ class Chained(Schedule):
             ahead = [Variable(each) for each in block_at(workgroup_id()[0]).fetch(stored)]
             for number in loop(blocks, start=workgroup_id()[0], step=workgroups):
                 block = block_at(number)
-                first_weight = self._zero[0] = Index() if self.holds else Index(number >> 31)
                 others = block.fetch(computed)
                 barrier()
                 block.stage(stored | computed, [*(each.value for each in ahead), *others])
                 fresh = self.chain.inputs
-                for at, (link, epilogue) in enumerate(zip(links, self.epilogues, strict=True)):
-
-                    def settle() -> None:
-                        if at == when_to:
-                            for held, words in zip(
-                                ahead, block_at(number + workgroups).fetch(stored), strict=True
-                            ):
-                                held.value = words
-                        block.settle(fresh, link.result)
-
-                    self._run(block, link, epilogue, first_weight, settle)
-                    fresh, first_weight = [link.result], first_weight + link.result.tiles * link.products
+                for at, link in enumerate(links):
+                    turns = held.get(at) or self._turns(at, Index(number >> 31))
+                    block.settle(fresh, link.result)
+                    if at == when_to:
+                        following = number + workgroups
+                        if at not in held and suits_lane_order(self.units):
+                            words = [tile_words(each)[0] for turn in turns for each in turn.weights]
+                            following += reduce(Value.__or__, words) & SIZES[0][3]
+                        with _when_if(self.fence == 1, following < blocks):
+                            for each, vector in zip(ahead, block_at(following).fetch(stored), strict=True):
+                                each.value = vector
+                        if self.fence == 2:
+                            for _ in loop(SIZES[0][3]):
+                                barrier()
+                    for turn in turns:
+                        self._run(block, link, turn)
+                    fresh = [link.result]
                 barrier()
                 block.store(fresh[0])
 
         return convolve_chained
 
-    def _run(
-        self, block: "_Block", link: Link, epilogue: Epilogue, first_weight: Index, settle: Callable[[], None]
-    ) -> None:
+    def _turns(self, at: int, zero: Index) -> list[_Turn]:
+        """Load what this subgroup needs for each of its tiles of a link."""
+        link, (bias, value) = self.chain.links[at], self.epilogues[at]
+        first = zero + sum(each.result.tiles * each.products for each in self.chain.links[:at])
+        across = gcd(link.result.tiles, self.subgroups)
+        own = Index(subgroup_index()) % across if across > 1 else Index()
+        return [
+            _Turn(
+                tile,
+                [self._weight(tile * link.products + first + step) for step in range(link.products)],
+                self._constant(bias, tile + zero) if bias else zero_tile(),
+                self._finisher(value, tile + zero),
+            )
+            for tile in (own + each for each in range(0, link.result.tiles, across))
+        ]
+
+    def _run(self, block: "_Block", link: Link, turn: _Turn) -> None:
         """Subgroups share out the tiles of channels, as far as those divide evenly, and then the rows."""
-        across, subgroup = gcd(link.result.tiles, self.subgroups), Index(subgroup_index())
-        turns, bands = link.result.tiles // across, self.subgroups // across
-        rows = block.rows_of(link.result)
+        across = gcd(link.result.tiles, self.subgroups)
+        rows, bands = block.rows_of(link.result), self.subgroups // across
         count = ceil_div(len(rows), bands)
         # Bands that would pass the end start earlier, and leave out the rows that are another's.
-        own = subgroup // across * count if bands > 1 else Index()
+        own = Index(subgroup_index()) // across * count if bands > 1 else Index()
         overlap = bands * count - len(rows)
         first = own.at_most(len(rows) - count) if overlap else own
-        top = first + rows.start
-        if turns > 1:
-            settle()
-        for turn in map(Index, loop(turns)) if turns > 1 else [Index()]:
-            tile = turn * across + (subgroup % across if across > 1 else 0)
-            weights = [self._weight(tile * link.products + first_weight + at) for at in range(link.products)]
-            start = self._constant(epilogue.bias, tile + self._zero[0]) if epilogue.bias else zero_tile()
-            finish = self._finisher(epilogue.value, tile + self._zero[0])
-            if turns == 1:  # The weights are on their way meanwhile.
-                settle()
-            waiting = []
-            for row, sums in enumerate(self._sums(block, link, tile, top, count, weights, start)):
-                operands = {
-                    each: widen_tile(block.tile("narrow", each, tile, top + row)) for each in link.operands
-                }
-                waiting.append((row, narrow_tile(finish({Sum(): sums, **operands}))))
-                if len(waiting) == self.deferred or row == count - 1:
-                    for at, result in waiting:
-                        with _when_if(at < overlap, (first + at).value >= own.value):
-                            block.put(result, link.result, tile, top + at)
-                    waiting = []
+        top, tile, waiting = first + rows.start, turn.tile, []
+        for row, sums in enumerate(self._sums(block, link, tile, top, count, turn.weights, turn.start)):
+            operands = {
+                each: widen_tile(block.tile("narrow", each, tile, top + row)) for each in link.operands
+            }
+            waiting.append((row, narrow_tile(turn.finish({Sum(): sums, **operands}))))
+            if len(waiting) == self.deferred or row == count - 1:
+                for at, result in waiting:
+                    with _when_if(at < overlap, (first + at).value >= own.value):
+                        block.put(result, link.result, tile, top + at)
+                waiting = []
 
     def _sums(
         self,
@@ -447,7 +466,7 @@ def chained_candidates(
     epilogues: Sequence[Epilogue],
     results: Sequence[Features],
 ) -> Iterator[Chained]:
-    subgroups = 2 if target.software else KNOBS["subgroups"]
+    subgroups = KNOBS["subgroups"]
     for rows in range(block_rows(chain, target), 0, -2):
         yield Chained(
             target,

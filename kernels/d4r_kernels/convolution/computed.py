@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from d4r_kernels.depthwise import Depthwise
 from d4r_kernels.fields import Field, Site
 from d4r_kernels.index import Index, ceil_div
-from d4r_kernels.tensors import GROUP, Tensor, pack_group, zero_past_end
+from d4r_kernels.tensors import GROUP, pack_group, zero_past_end
 from d4r_shaders import Value
 
 
@@ -38,21 +38,3 @@ class Computed:
             )
             vectors.append(pack_group([zero_past_end(self.value, site, self.channels) for site in sites]))
         return vectors
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluated(Tensor):
-    """Stands for a tensor that any schedule works out as it reads. Its slot has only its size."""
-
-    value: Field
-
-    @property
-    def pixel_bytes(self) -> int:
-        return 4 * self.channels
-
-    @property
-    def element(self) -> str:
-        return "float32"
-
-    def _compute(self, site: Site) -> Value:
-        return self.value.at(site)
