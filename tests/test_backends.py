@@ -65,8 +65,8 @@ class TestVulkan(Thorough):
     in_quick_runs = (
         r"^(?!.*(f32\]|random_graph\[[^12]|integer_pictures\[(?!compact-x3)|window_layer\[(?!enc1)|stages\[L"
         r"|preset_k_stages\[ldr|wide_layer\[(?!enc0|dec2)|stepped_(?!4x4\[enc2|8x8\[dec0)"
-        r"|windows-(?!shifted-f16)|keys-|channels-(?!in-windows-f16)|large-kernel|wide-norm|untiled\[(mlp|off|set)"
-        r"|fused-f16|bicubic-4|compact-x[148]|many-branches|to(1-1x1|8-3x3|6-5x5|150-1x3)|equals_untiled\[[bc]))"
+        r"|windows-(?!shifted-f16)|keys-|channels-(?!in-windows-f16)|large-kernel|wide-norm|untiled\[(mlp|off|set|dis|spa)"
+        r"|fused-f16|bicubic-4|compact-x[148]|many-branches|distilling|spatial-gate|to(1-1x1|8-3x3|6-5x5|150-1x3)|equals_untiled\[[bc]))"
     )
 
     def test_matrix_tiles_are_in_use(self):

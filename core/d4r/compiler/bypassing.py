@@ -1,8 +1,8 @@
 """Lets 1×1 layers read round another one, whose result then need not be stored.
 
-In a spatial gate such as RLFN's, a 1×1 layer's result is read twice: by a narrower 1×1 layer that starts the
-gate, and by the product at its end. With both layers' weights multiplied out, the narrow one reads the first's
-input. The first then has one reader, and runs in that one's kernel.
+In a spatial gate such as RLFN's, a 1×1 layer's result is read twice: by a narrow 1×1 layer that starts the
+gate, and by the product at its end. With both layers' weights multiplied out, the narrow one reads the
+first's input. The first then has one reader, and runs in that one's kernel.
 """
 
 from collections.abc import Set
@@ -17,7 +17,10 @@ _SAFE = (2.0**-8, 2.0**15)
 
 
 def bypassed(graph: Graph, wide: Set[Op]) -> Graph:
-    """Every tensor keeps its name and its values. `wide` stages are known by their operations, and so stay."""
+    """Every tensor keeps its name and its values.
+
+    Stages that must be `wide` are known by their operations, so a network that has any is left as it is.
+    """
     if wide:
         return graph
     replacements: dict[str, list[Node]] = {}

@@ -12,7 +12,8 @@ from d4r.compiler.weights import packed_bytes, spread
 from d4r.graph import Conv, Elementwise, Graph, Node
 from d4r.graph.ops import Floats
 from d4r_kernels.convolution import Computed
-from d4r_kernels.convolution.chained import Epilogue, chained_candidates
+from d4r_kernels.convolution.chain_choice import chained_candidates
+from d4r_kernels.convolution.chained import Epilogue
 from d4r_kernels.fields import Field, Sum
 from d4r_shaders import Target
 
@@ -21,22 +22,23 @@ def chained_stage(
     graph: Graph, chained: ChainedParts, stored: Mapping[str, Stored], target: Target, pick: Picker
 ) -> Stage:
     """`stored` already has the chain's results."""
-    chain, planes = chained.chain, chained.planes
-    names = {plane: name for name, plane in planes.items()}
+    chain, slabs = chained.chain, chained.slabs
+    names = {slab: name for name, slab in slabs.items()}
     slots, constants = Slots([stored[name] for name in chained.results]), Constants()
     inputs, epilogues, layers = {}, [], []
     for part, link in zip(chained.parts, chain.links, strict=True):
-        assert part.core and isinstance(op := part.core.op, Conv) and target.matrix
+        core = part.core
+        assert core and isinstance(core.op, Conv) and target.matrix
         outside = Composer(graph, part, stored, slots, constants, guarded=True, target=target)
-        for plane in (each for each in link.reads if each in chain.inputs):
-            inputs[plane] = Computed(outside.field(names[plane]), graph.shapes[names[plane]].channels)
-        biased, bias = _bias(graph, part, part.core.name, op)
+        for slab in (each for each in link.reads if each in chain.inputs):
+            inputs[slab] = Computed(outside.field(names[slab]), graph.shapes[names[slab]].channels)
+        biased, bias = _bias(graph, part, core.name, core.op)
         given: dict[str, Field] = {biased: Sum(), **{names[each]: each for each in link.operands}}
         inside = Composer(graph, part, stored, slots, constants, guarded=True, target=target, given=given)
         epilogues.append(Epilogue(None if bias is None else constants.add(bias), inside.field(part.root)))
         *starts, channels = accumulate((each.tiles * target.matrix.n for each in link.sources), initial=0)
-        places = [starts[link.sources.index(planes[name])] + channel for name, channel in part.sources]
-        layers.append(op.weight if link.reach else spread(part.core.name, op, places, channels))
+        places = [starts[link.sources.index(slabs[name])] + channel for name, channel in part.sources]
+        layers.append(core.op.weight if link.reach else spread(core.name, core.op, places, channels))
     last = chained.parts[-1].root
     offered = chained_candidates(
         target, chain, [inputs[each] for each in chain.inputs], epilogues, slots.results

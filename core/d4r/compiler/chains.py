@@ -1,20 +1,21 @@
-"""Gathers runs of light layers into chains, each of which becomes one kernel and stores only what others read."""
+"""Gathers runs of light layers into chains. Each becomes one kernel, which stores only what others read."""
 
-import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from d4r.compiler.fusion import Part, spread_axes
 from d4r.graph import Conv, Elementwise, Graph, Resize
-from d4r_kernels.convolution.chain import Chain, Link, Plane
-from d4r_kernels.convolution.chained import KNOBS, chain_cost, suits_chains
+from d4r_kernels.convolution.chain import Chain, Link, Slab
+from d4r_kernels.convolution.chain_choice import chain_cost, suits_chains
 from d4r_kernels.elementwise import PARTIAL
 from d4r_kernels.index import ceil_div
 from d4r_shaders import MatrixUnits, Target
 
 _MOST_CHANNELS = 64
 """A layer with more outputs waits on its products, which the other schedules do faster."""
+_MOST_LINKS = 8
 _OTHER_BINDINGS = 3
 """These are the sizes, constants and weights."""
 
@@ -24,10 +25,9 @@ class ChainedParts:
     parts: Sequence[Part]
     chain: Chain
     """It has a link for each part."""
-    planes: Mapping[str, Plane]
-    reads: Collection[str]
+    slabs: Mapping[str, Slab]
     results: Sequence[str]
-    """These are the names of the kept planes. The last part's comes first."""
+    """These are the names of the kept slabs. The last part's comes first."""
 
 
 class _Layer(NamedTuple):
@@ -39,39 +39,44 @@ class _Layer(NamedTuple):
     reach: int
 
 
+class _Choice(NamedTuple):
+    """A way to run all parts up to some one: its cost, and the start and content of its last kernel."""
+
+    cost: float
+    start: int
+    kernel: Part | ChainedParts
+
+
 def with_chains(
     graph: Graph, parts: Sequence[Part], target: Target, in_f16: Collection[str]
 ) -> list[Part | ChainedParts]:
-    """Find the quickest way to cut the parts, in their order, into chains and parts that stay alone.
-
-    Only those that read and write features `in_f16` are chained.
-    """
-    assert target.matrix
-    tile, layers = target.matrix.n, chainable(graph, parts, target.matrix, in_f16)
+    """Find the quickest way to cut the parts, in their order, into chains and parts that stay alone."""
+    units = target.matrix
+    assert units
+    layers, best = chainable(graph, parts, units, in_f16), list[_Choice]()
     last_read = {name: at for at, part in enumerate(parts) for name in part.reads}
-    # Each entry has the least cost of the parts before it, and the start and content of their last kernel.
-    best: list[tuple[float, int, Part | ChainedParts | None]] = [(0, 0, None)]
-    for stop, part in enumerate(parts, start=1):
-        options: list[tuple[float, int, Part | ChainedParts | None]] = []
-        run: list[_Layer] = []
-        for start in range(stop - 1, max(stop - KNOBS["links"], 0) - 1, -1):
-            if not (layer := layers.get(parts[start])):
-                break
-            run = [layer, *run]
-            kept = [each.part.root for each in reversed(run) if last_read[each.part.root] >= stop]
-            if chained := _chained(graph, run, kept, tile, target.bindings):
-                alone = len(run) == 1 and not layer.reach and not KNOBS["lone"]
-                cost = chain_cost(chained.chain, target)
-                if "cuts" in KNOBS and cost < math.inf:
-                    cost = KNOBS["cuts"]([each.part for each in run], cost)
-                if cost < math.inf:
-                    options.append((best[start][0] + cost, start, part if alone else chained))
-        best.append(min(options, key=lambda each: each[0], default=(best[-1][0], stop - 1, part)))
-    chosen, stop = [], len(parts)
+
+    def cost_before(at: int) -> float:
+        return best[at - 1].cost if at else 0
+
+    def choices(last: int) -> Iterator[_Choice]:
+        for start in reversed(range(last + 1)[-_MOST_LINKS:]):
+            if parts[start] not in layers:
+                return
+            run = parts[start : last + 1]
+            kept = [each.root for each in reversed(run) if last_read[each.root] > last]
+            chained = _chained(graph, [layers[each] for each in run], kept, units.n, target.bindings)
+            if chained and (cost := chain_cost(chained.chain, target)):
+                # A lone layer is about as quick in its own schedule.
+                yield _Choice(cost_before(start) + cost, start, chained if run[1:] else run[0])
+
+    for at, part in enumerate(parts):
+        best.append(min(choices(at), key=attrgetter("cost"), default=_Choice(cost_before(at), at, part)))
+    kernels, stop = [], len(parts)
     while stop:
-        _, stop, last = best[stop]
-        chosen.append(last)
-    return chosen[::-1]
+        _, stop, kernel = best[stop - 1]
+        kernels.append(kernel)
+    return kernels[::-1]
 
 
 def chainable(
@@ -112,6 +117,8 @@ def _layer(graph: Graph, part: Part, tile: int) -> _Layer | None:
                 return None
     if any(graph.shapes[name].grid != shape.grid for name in (*sources, *operands)):
         return None
+    if any(graph.shapes[name].channels != shape.channels for name in operands):
+        return None
     return _Layer(part, sources, list(dict.fromkeys(operands)), reach)
 
 
@@ -129,15 +136,15 @@ def _chained(
         or len(reads - roots) + len(kept) + _OTHER_BINDINGS > bindings
     ):
         return None
-    planes: dict[str, Plane] = {}
+    slabs: dict[str, Slab] = {}
 
-    def of(names: Iterable[str]) -> tuple[Plane, ...]:
+    def of(names: Iterable[str]) -> tuple[Slab, ...]:
         return tuple(
-            planes.setdefault(name, Plane(len(planes), ceil_div(graph.shapes[name].channels, tile)))
+            slabs.setdefault(name, Slab(len(slabs), ceil_div(graph.shapes[name].channels, tile)))
             for name in names
         )
 
     links = tuple(
         Link(of(each.sources), of(each.operands), *of([each.part.root]), each.reach) for each in run
     )
-    return ChainedParts(parts, Chain(links, of(kept)), planes, reads - roots, kept)
+    return ChainedParts(parts, Chain(links, of(kept)), slabs, kept)

@@ -64,7 +64,7 @@ class Constants:
 
 
 class Composer:
-    """If it is `guarded`, an overflow of f16 passes through its fields. `given` ones stand for their tensors."""
+    """If it is `guarded`, an overflow of f16 passes through its fields. `given` ones replace tensors."""
 
     def __init__(
         self,

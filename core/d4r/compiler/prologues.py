@@ -17,9 +17,9 @@ _MOST_TAPS = 9
 
 
 def with_prologues(
-    graph: Graph, parts: Sequence[Part], target: Target, in_f32: Collection[str], chained: Collection[Part]
+    graph: Graph, parts: Sequence[Part], target: Target, in_f32: Collection[str], chainable: Collection[Part]
 ) -> list[Part]:
-    """Merge parts. Those that touch a tensor in f32 stay as they are, as do filters that can be `chained`."""
+    """Merge parts. Those that touch a tensor in f32 stay as they are, as do filters that are `chainable`."""
     if not can_compute_sources(target, _MOST_CHANNELS):
         return list(parts)
     readers = Counter(name for part in parts for name in part.reads)
@@ -29,7 +29,7 @@ def with_prologues(
         for part in parts
         if readers[part.root] == 1
         and _can_lead(part)
-        and part not in chained
+        and part not in chainable
         and not any(each in in_f32 for each in (part.root, *part.reads))
     }
     for part in parts:

@@ -69,7 +69,11 @@ def candidates(convolution: Convolution, target: Target) -> Iterator[Convolution
             schedules += _tall(convolution, target, units)
             # A pixel shuffle scatters a tile, and the subgroups then do best to store on their own.
             scatters = convolution.output.shuffle > 1 and suits_vectors(convolution.output, units)
-            for kind in (_streamed, _resident) if is_deep else (_resident, _streamed):
+            is_flat = (
+                convolution.window.taps == (1, 1)
+                and writer_for(convolution.output, units) is not SharedWriter
+            )
+            for kind in (_streamed, _resident) if is_deep or is_flat else (_resident, _streamed):
                 schedules += (
                     replace(each, stores_vectors=scatters) for each in kind(convolution, target, units)
                 )
