@@ -53,6 +53,7 @@ def tangle(seed):
 
 def two_filters(net, x):
     """The first filter's result is read outside the chain too."""
+    x = net.apply("relu", x)
     first = net.apply("prelu", net.apply("add", net.conv(net.conv(x, 8, 1, 1), 8, groups=8), x))
     return net.concat(net.conv(net.conv(first, 5, 1, 1), 5, groups=5), first)
 
@@ -73,7 +74,8 @@ def test_slabs_that_are_needed_together_lie_apart(seed):
 
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(12))
-def test_any_chain_gives_the_reference_picture(seed, silent_validation):
+def test_any_chain_gives_the_reference_picture(seed):
+    """The validation layer sees no loads of tiles from buffers, and finds false hazards in some of these."""
     model = tangle(seed)
     with d4r.Engine(model, GuardedBackend(VulkanBackend()), "f16") as engine:
         assert_same_picture(engine, picture(model.graph, 21, 13))

@@ -1,6 +1,6 @@
 """Gathers runs of light layers into chains. Each becomes one kernel, which stores only what others read."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -138,13 +138,13 @@ def _chained(
         return None
     slabs: dict[str, Slab] = {}
 
-    def of(names: Iterable[str]) -> tuple[Slab, ...]:
-        return tuple(
-            slabs.setdefault(name, Slab(len(slabs), ceil_div(graph.shapes[name].channels, tile)))
-            for name in names
-        )
+    def slab(name: str) -> Slab:
+        return slabs.setdefault(name, Slab(len(slabs), ceil_div(graph.shapes[name].channels, tile)))
 
     links = tuple(
-        Link(of(each.sources), of(each.operands), *of([each.part.root]), each.reach) for each in run
+        Link(
+            tuple(map(slab, each.sources)), tuple(map(slab, each.operands)), slab(each.part.root), each.reach
+        )
+        for each in run
     )
-    return ChainedParts(parts, Chain(links, of(kept)), slabs, kept)
+    return ChainedParts(parts, Chain(links, tuple(map(slab, kept))), slabs, kept)
