@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 from d4r_kernels.tokens.layer import TokenLayer
-from d4r_kernels.tokens.schedule import TokenSchedule
+from d4r_kernels.tokens.own_windows import OwnWindows
+from d4r_kernels.tokens.row import RowSchedule
+from d4r_kernels.tokens.shared_windows import SharedWindows
 from d4r_kernels.tokens.tile_math import SubgroupTiles, ThreadTiles, TileMath
 from d4r_kernels.tokens.wide_layer import WideTokenLayer
 from d4r_kernels.tokens.wide_schedule import WideSchedule
@@ -14,7 +16,7 @@ from d4r_shaders import Target
 
 
 class Form(NamedTuple):
-    """These are the settings of a TokenSchedule."""
+    """These are the settings of `SharedWindows`."""
 
     windows: int
     threads: int
@@ -25,8 +27,12 @@ class Form(NamedTuple):
     unrolls_steps: bool = False
 
 
-# These are the fastest on an H200, by role and width. There, room for more workgroups counts for more than
-# fewer barriers. A lone merge has one product of few tiles, which leaves further subgroups idle.
+# Windows, threads and hidden channels on an H200, by width. The widest tokens are too few for this schedule.
+_OWN_WINDOWS = {32: (4, 64, 32), 64: (8, 128, 64), 96: (4, 64, 64)}
+_WIDEST = Form(4, 128, 2, 128, ahead=32)
+# Of the forms that any matrix units can run, these are the fastest on an H200, by role and width. There, room
+# for more workgroups counts for more than fewer barriers. A lone merge has one product of few tiles, which
+# leaves further subgroups idle.
 _FASTEST = {
     ("merge", 32): Form(8, 64),
     ("expand", 32): Form(8, 128),
@@ -65,7 +71,26 @@ def _ever_leaner(tiles: SubgroupTiles) -> list[tuple[TileMath, bool]]:
     return [(tiles, False), (hidden, False), (hidden, True)]
 
 
-def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
+def candidates(layer: TokenLayer, target: Target) -> Iterator[RowSchedule]:
+    yield from (each for each in chain(_for_nvidia(layer, target), _for_any(layer, target)) if each.fits)
+
+
+def _for_nvidia(layer: TokenLayer, target: Target) -> Iterator[RowSchedule]:
+    """Of the cards that Vulkan drives, only NVIDIA's suit lane order."""
+    if target.software or target.architecture or not (layer.heads and target.matrix):
+        return
+    if not (math := SubgroupTiles.of(target.matrix)).in_lane_order:
+        return
+    if layer.width in _OWN_WINDOWS:
+        windows, threads, hidden = _OWN_WINDOWS[layer.width]
+        yield OwnWindows(
+            target, layer=layer, math=math, windows=windows, threads=threads, hidden=hidden, scout_rows=1
+        )
+    else:
+        yield SharedWindows(target, layer=layer, math=math, **_WIDEST._asdict(), scout_rows=1)
+
+
+def _for_any(layer: TokenLayer, target: Target) -> Iterator[RowSchedule]:
     options: list[tuple[TileMath, Form]] = []
     if target.matrix:
         tiles, fastest = SubgroupTiles.of(target.matrix), _FASTEST.get((role(layer), layer.width))
@@ -76,8 +101,7 @@ def candidates(layer: TokenLayer, target: Target) -> Iterator[TokenSchedule]:
         options += [(tiles, form) for form in (*forms, *_SMALLEST_ON_MATRIX_UNITS) if form]
     options += [(ThreadTiles(), form) for form in (_IN_THREADS[layer.width], *_SMALLEST_IN_THREADS)]
     for math, form in dict.fromkeys(options):
-        if (schedule := TokenSchedule(target, layer=layer, math=math, **form._asdict())).fits:
-            yield schedule
+        yield SharedWindows(target, layer=layer, math=math, **form._asdict())
 
 
 # Threads and hidden channels, for each width of token.

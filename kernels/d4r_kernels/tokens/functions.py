@@ -1,6 +1,6 @@
 """The network's stand-ins for an exponential and for GELU. True ones give different tokens."""
 
-from d4r_shaders import Value, clamp, exp2, f16, f32, fma, u32
+from d4r_shaders import Value, clamp, exp2, f16, f32, fma, maximum, u32
 
 MERGE_LIMIT = 6.28125
 """This is 2π as f16."""
@@ -24,5 +24,6 @@ def wide_attention_weight(score: Value) -> Value:
 
 def activation(z: Value) -> Value:
     """The result is never below −0.2. In f16, each step rounds as the network's does."""
-    c = clamp(z, -2.0, 2.0)
-    return z * (0.5 + c * (0.412109375 - 0.0810546875 * abs(c)))
+    # The maximum and the clamp give exactly what clamping z to ±2 would, and cards clamp to 0..1 at no cost.
+    slope = maximum(0.412109375 - abs(z * 0.0810546875), 0.25)
+    return z * clamp(0.5 + z * slope, 0.0, 1.0)

@@ -17,6 +17,7 @@ _ROUNDINGS = 1.125
 """Rounding to FP8 adds at most a sixteenth to a value, and the steps in f16 far less."""
 HEAD = 32
 WINDOW = 16
+FINDING_VECTORS = 16
 
 
 def stays_within_fp8(arrays: Mapping[str, NDArray[Any]]) -> bool:
@@ -56,6 +57,10 @@ class TokenLayer(Layout):
     def width(self) -> int:
         return round_up(self.channels, HEAD)
 
+    @property
+    def changes_grid(self) -> bool:
+        return self.coarse is not None or self.merged is not None
+
     def matrices(self) -> Iterator[Matrix]:
         width, attended = self.width, HEAD * self.heads
         if self.coarse:
@@ -83,6 +88,11 @@ class TokenLayer(Layout):
         return {"attention_gain": end, "mlp_gain": end + self.width // GROUP} if self.heads else {}
 
     @property
+    def finding(self) -> int:
+        """The start of the last weights, which are zeros until a preparation notes there what it found."""
+        return round_up(self.gains["mlp_gain"] + self.width // GROUP, FINDING_VECTORS)
+
+    @property
     def flops(self) -> int:
         """The arithmetic for each token. A merge or an expansion serves four."""
         shares = {"expand": 1, "merge": 1, "ones": 0, "score_bias": 0, "identity": 0}
@@ -106,4 +116,6 @@ class TokenLayer(Layout):
             named |= {"score_bias": biases.reshape(-1, WINDOW).T, "identity": np.eye(WINDOW)}
         packed = self._packed(math, named)
         packed["weights"] += b"".join(arrays[name].astype("<f2").tobytes() for name in self.gains)
+        if self.heads:
+            packed["weights"] = packed["weights"].ljust(16 * (self.finding + FINDING_VECTORS), b"\0")
         return packed

@@ -64,6 +64,9 @@ class Staged(Operand):
     joined: int = 1
     is_tight: bool = False
 
+    def after(self, lines: Index | int) -> "Staged":
+        return replace(self, start=Index.of(lines) * self.stride + self.start)
+
     def in_fours(self) -> "Staged":
         return replace(self, joined=4)
 

@@ -77,19 +77,18 @@ class Windows:
         for words, line, channel in self.read(tensor, coarse=coarse, border=border):
             staged.array[staged.at(line, channel).value] = words
 
-    def scatter(
-        self,
-        staged: Staged | Quarters,
-        tensor: Features,
-        *,
-        coarse: bool = False,
-        copy: Quarters | None = None,
-    ) -> None:
+    def scatter(self, staged: Staged | Quarters, tensor: Features, *, coarse: bool = False) -> None:
+        for _ in self.scattered(staged, tensor, coarse=coarse):
+            pass
+
+    def scattered(
+        self, staged: Staged | Quarters, tensor: Features, *, coarse: bool = False
+    ) -> Iterator[tuple[Value, Index, Index]]:
+        """Store this thread's vectors, and yield each with its line and its first channel."""
         width, height, _ = tensor.extent()
         for place, line, channel in self._pieces(tensor, coarse=coarse):
             words = staged.array[staged.at(line, channel).value]
-            if copy:
-                copy.array[copy.at(line, channel).value] = words
+            yield words, line, channel
             x, y = place.to(u32)  # Left of or above the grid these wrap round.
             with when((x < width) & (y < height)):
                 at = tensor.address(tensor.pixel(Index(x), Index(y)), channel)

@@ -84,6 +84,11 @@ def _plain_type(instruction: Instruction) -> Type:
     return instruction.type
 
 
+def _pair_starts(tile: Instruction) -> tuple[int, ...]:
+    """Say where each of a tile's words starts among its values. NVIDIA's registers have this order."""
+    return (0, 4, 2, 6) if tile.type == TileType("left") else (0, 2, 4, 6)
+
+
 def _storage(memory: Memory) -> StorageClass:
     if memory.is_shared:
         return StorageClass.Workgroup
@@ -293,7 +298,7 @@ class _Emitter:
         halves = [module.value(Op.CompositeExtract, module.type(f16), tile, at) for at in range(8)]
         pairs = [
             module.value(Op.CompositeConstruct, module.type(f16x2), *halves[at : at + 2])
-            for at in range(0, 8, 2)
+            for at in _pair_starts(step.operands[0])
         ]
         words = [module.value(Op.Bitcast, module.type(u32), pair) for pair in pairs]
         return self._result(step, Op.CompositeConstruct, *words)
@@ -301,12 +306,12 @@ class _Emitter:
     def _tile_from_words(self, step: Instruction, words: int) -> int:
         module = self.module
         tile = module.declare_constant(Op.ConstantComposite, self._type(step), module.constant(f16, 0.0))
-        for word in range(4):
+        for word, at in enumerate(_pair_starts(step)):
             bits = module.value(Op.CompositeExtract, module.type(u32), words, word)
             pair = module.value(Op.Bitcast, module.type(f16x2), bits)
             for part in (0, 1):
                 half = module.value(Op.CompositeExtract, module.type(f16), pair, part)
-                tile = self._result(step, Op.CompositeInsert, half, tile, 2 * word + part)
+                tile = self._result(step, Op.CompositeInsert, half, tile, at + part)
         return tile
 
     def _tile_length(self, step: Instruction) -> int:
