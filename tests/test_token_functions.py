@@ -15,7 +15,7 @@ from d4r.reference.features import dithered_fp8
 from d4r.runtime.resources import run_now
 from d4r.testing.random_presets import random_preset
 from d4r_kernels.rounding import nearest_f16, to_fp8
-from d4r_kernels.temporal.features import _dithered
+from d4r_kernels.temporal.features import _dithered, _limited
 from d4r_kernels.temporal.stage import quotient
 from d4r_kernels.tokens.functions import activation, attention_weight
 from d4r_shaders import (
@@ -120,7 +120,7 @@ def test_rounding_to_f16(on_device, pack):
 @pytest.mark.parametrize("noise", [0, 77, 127])
 def test_dithering_rounds_at_each_step(on_device, noise):
     values = (np.random.default_rng(0).normal(size=1 << 16) * np.logspace(-4, 3, 1 << 16)).astype(np.float32)
-    found = stored_by(on_device, lambda pair: _dithered(pair, typed(noise, u32)), values)
+    found = stored_by(on_device, lambda pair: _dithered(_limited(pair), typed(noise, u32)), values)
     np.testing.assert_array_equal(found, dithered_fp8(values, np.uint16(noise)))
 
 

@@ -62,7 +62,8 @@ def is_nan(value: Value) -> Value:
 
 
 def finite_or_zero(values: Value) -> Value:
-    return vector(*(select(is_finite(lane), lane, 0.0) for lane in values))
+    first, *others = (select(is_finite(lane), lane, 0.0) for lane in lanes(values))
+    return vector(first, *others) if others else first
 
 
 def lanes(value: Value) -> list[Value]:

@@ -44,7 +44,7 @@ RUN = 4
 
 Sample = Literal["uint8", "uint16", "float32"]
 _SAMPLE_BITS = {"uint8": 8, "uint16": 16, "float32": 32}
-_WHOLE, _WHOLE_BITS = 2.0**23, 0x4B000000
+_WHOLE, WHOLE_BITS = 2.0**23, 0x4B000000
 """Floats from here on are whole numbers, which their low bits count."""
 
 
@@ -322,7 +322,7 @@ class Picture(Tensor):
             for place, code in enumerate(others, start=1):
                 word += code * (1 << place * self.bits)
             if self.sample != "float32":  # Each code came with the bits of its power of two.
-                word -= sum(_WHOLE_BITS << place * self.bits for place in range(per_word)) % (1 << 32)
+                word -= sum(WHOLE_BITS << place * self.bits for place in range(per_word)) % (1 << 32)
             Buffer(self.binding, u32, writable=True)[(first + step).value] = word
 
     def _code(self, value: Value) -> Value:
@@ -330,5 +330,5 @@ class Picture(Tensor):
 
 
 def rounded_code(value: Value, bits: int) -> Value:
-    """Clamp and round a value on the 0..1 scale. The low bits hold the code, and the rest `_WHOLE_BITS`."""
+    """Clamp and round a value on the 0..1 scale. The low bits hold the code, and the rest `WHOLE_BITS`."""
     return fma(clamp(value, 0.0, 1.0), float((1 << bits) - 1), _WHOLE).bits_as(u32)

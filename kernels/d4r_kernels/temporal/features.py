@@ -44,9 +44,13 @@ from d4r_shaders import (
 _SLOTS = (0, 1, 4, 2, 3, 6, 7, 5, 8, 9, 12, 13, 16, 17, 20, 21, 24, 25, 28, 29)
 
 
+def _limited(values: Value) -> Value:
+    return clamp(finite_or_zero(values), -1024.0, 1024.0)
+
+
 def _dithered(pair: Value, noise: Value) -> Value:
-    """Round two values to FP8 in f16: add seven bits of noise below FP8's last place, then cut them off."""
-    halves = pack_half(*clamp(finite_or_zero(pair), -1024.0, 1024.0))
+    """Round two `_limited` values to FP8: add seven bits of noise below its last place, then cut them off."""
+    halves = pack_half(*pair)
     powers = halves & 0xFC00FC00
     raised = nearest_f16(narrow_pair(halves) + narrow_pair(powers | noise * 0x10001))
     cut = pack_exact(*(raised - narrow_pair(powers))) & 0xFF80FF80
@@ -132,17 +136,16 @@ class GatherFeatures(PixelStage):
         # Each image is read whether or not it is usable, so that no load waits for the one before.
         earlier = scene + FRAME.previous_jitter + near * FRAME.inverse_ratio
         recurrent = select(FRAME.is_usable(start + near), self.previous_feature.bilinear(earlier), 0.0)
-        values = [*light.present(color), *recurrent]
+        values = [*_limited(light.present(color)), *recurrent]
 
         to_half_size = self.previous_half.size() / FRAME.reconstruction.to(f32)
-        brightening = light.exposure / light.previous_exposure
-        unseen = light.compress(finite_or_zero(rgb(color) * light.exposure))
+        unseen = _limited(light.compress(light.level(finite_or_zero(rgb(color) * light.exposure))))
         for position in (start + near, start + own, start + far, centre * FRAME.ratio + own):
-            stored = self.previous_half.bilinear(position * to_half_size) * light.range
-            history = light.compress(light.expand(stored) * brightening)
+            stored = self.previous_half.bilinear(position * to_half_size)
+            history = light.compress(light.brightened(light.expand(stored, light.range)))
             values.extend(select(FRAME.is_usable(position), history, unseen))
 
         scale = FRAME.inverse_ratio * (self.change_scale * 540 / FRAME.render[1].to(f32))
         dx, dy = (near - self.previous_near.bilinear(earlier)) * scale
         change = log2(1.0 + sqrt(dx * dx + dy * dy)) * (self.change_gain * math.log(2))
-        return [*values, select(FRAME.has_history, change, 0.0)]
+        return [*values, select(FRAME.has_history, _limited(change), 0.0)]

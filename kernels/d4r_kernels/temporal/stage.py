@@ -1,6 +1,7 @@
 """What the temporal kernels share: their images, the exposure, and the compression of HDR colour."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from d4r_kernels.frame import FRAME
@@ -23,6 +24,7 @@ from d4r_shaders import (
     typed,
     u32,
     vector,
+    when,
     workgroup_id,
 )
 
@@ -61,6 +63,10 @@ def is_within(place: Value, size: Value) -> Value:
     return (place[0] < size[0]) & (place[1] < size[1])
 
 
+def unless(condition: Value) -> AbstractContextManager[None]:
+    return when(select(condition, 0, 1).equals(1))
+
+
 def quotient(dividend: Value, divisor: Value) -> Value:
     """Divide in a third of the steps of `//`, exactly below 2¹⁸. The estimate is right or one too low."""
     estimate = (dividend.to(f32) * ((1 - 2.0**-19) / divisor.to(f32))).to(u32)
@@ -82,11 +88,15 @@ def motion_under(motion: Texels, position: Value) -> Value:
 
 
 class Light:
-    """A frame's exposure and compression. Without an exposure image (LDR), all of it changes nothing."""
+    """A frame's exposure and compression. Without an exposure image (LDR), all of it changes nothing.
+
+    Compression is the logarithm of a *level*, 1 + 100 · linear light. Levels mix as linear light does, so
+    kernels need not go further back.
+    """
 
     def __init__(self, exposure: Texels | None, previous: Texels | None = None) -> None:
-        self._is_hdr = exposure is not None
-        self.range = 2.45 if self._is_hdr else 1.0
+        self.is_hdr = exposure is not None
+        self.range = 2.45 if self.is_hdr else 1.0
         """The compressed value that integer images store as their largest code."""
         self.exposure = self._read(exposure)
         self.previous_exposure = select(FRAME.has_history, self._read(previous), 1.0)
@@ -96,14 +106,29 @@ class Light:
         stored = image.load(0, 0) if image else typed(1.0, f32)
         return select(stored.equals(0.0), 1.0, stored)
 
-    def compress(self, linear: Value) -> Value:
-        return log2(maximum(fma(linear, 100.0, 1.0), 1e-4)) * _SLOPE if self._is_hdr else linear
+    def level(self, linear: Value) -> Value:
+        return fma(linear, 100.0, 1.0) if self.is_hdr else linear
 
-    def expand(self, compressed: Value) -> Value:
-        if not self._is_hdr:
-            return compressed
-        return fma(exp2(clamp(compressed, 1e-4, 3.0) * (1 / _SLOPE)), 0.01, -0.01)
+    def unexposed(self, level: Value) -> Value:
+        """Return linear light, as it was before the exposure."""
+        return (level - 1.0) * (0.01 / self.exposure) if self.is_hdr else level
+
+    def brightened(self, level: Value) -> Value:
+        """Move a level from the previous frame's exposure to this one's."""
+        ratio = self.exposure / self.previous_exposure
+        return fma(level, ratio, 1.0 - ratio) if self.is_hdr else level
+
+    def compress(self, level: Value) -> Value:
+        return log2(maximum(level, 1e-4)) * _SLOPE if self.is_hdr else level
+
+    def expand(self, compressed: Value, factor: Value | float = 1.0) -> Value:
+        """Return the level of `compressed · factor`. Its limits are moved to 0..1, where a clamp is free."""
+        if not self.is_hdr:
+            return compressed * factor
+        least, span = 1e-4, 3.0 - 1e-4
+        share = clamp(fma(compressed, factor * (1 / span), -least / span), 0.0, 1.0)
+        return exp2(fma(share, span / _SLOPE, least / _SLOPE))
 
     def present(self, color: Value) -> Value:
         """This frame's colour as the network and the filters see it: exposed, finite and compressed."""
-        return self.compress(minimum(finite_or_zero(rgb(color) * self.exposure), 32752.0))
+        return self.compress(self.level(minimum(finite_or_zero(rgb(color) * self.exposure), 32752.0)))
