@@ -77,7 +77,7 @@ class TestRdna3(OnTheStandIn):
 class TestRdna4(OnTheStandIn):
     device = "gfx1201"
     in_quick_runs = (
-        r"(17to33-3x3|dense-block|mlp|windows-overlapping)-f16"
+        r"(17to33-3x3|dense-block|distilling|mlp|windows-overlapping)-f16"
         r"|window_layer\[enc1|wide_layer\[dec1|stepped_8x8\[enc2"
     )
 

@@ -61,7 +61,9 @@ def test_epilogues_need_no_launch_of_their_own(case):
 def test_joining_and_slicing_before_a_convolution_need_no_launch():
     graph = CASES["dense-block"]().graph
     plan = plan_for(graph, replace(TENSOR_CORES, bindings=16), "f16", "uint8")
-    assert len(plan.stages) == sum(isinstance(node.op, Conv) for node in graph.steps)
+    assert set(plan.stored) <= {
+        node.name for node in graph.nodes if not isinstance(node.op, Concat | Channels)
+    }
 
 
 def test_weights_beyond_f16_are_refused():

@@ -69,7 +69,7 @@ def _layout(chain: Chain, target: Target) -> Layout | None:
     units = target.matrix
     assert units
     weight_registers = max(link.products for link in chain.links) * units.operand_registers
-    if 4 * chain.halo > units.m or weight_registers > units.registers // 2:
+    if 4 * chain.halo > units.m or 2 * weight_registers >= units.registers:
         return None
     most = _FEWEST_ROWS if target.software else _ROWS_WITH_HALO if chain.halo else _ROWS
     layouts = (Layout(chain, units, rows) for rows in range(most, _FEWEST_ROWS - 1, -2))

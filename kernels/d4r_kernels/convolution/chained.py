@@ -234,14 +234,16 @@ class Chained(Schedule):
         own = Index(subgroup_index()) // self._across(link) * count if bands > 1 else Index()
         overlap = bands * count - len(rows)
         first = own.at_most(len(rows) - count) if overlap else own
-        top = first + rows.start
-        for row, sums in enumerate(_sums(slabs, link, turn, top, count)):
-            given: dict[Field, Tile] = {Sum(): sums}
-            for each in link.operands:
-                given[each] = widen_tile(slabs.tile("narrow", each, turn.tile, top + row))
-            result = turn.finished(value, given)
-            with when((first + row).value >= own.value) if row < overlap else nullcontext():
-                slabs.put(result, link.result, turn.tile, top + row)
+        unrolled = 1 if self.target.software else count
+        for done in map(Index, loop(count)) if unrolled < count else [Index()]:
+            top = first + done + rows.start
+            for row, sums in enumerate(_sums(slabs, link, turn, top, unrolled)):
+                given: dict[Field, Tile] = {Sum(): sums}
+                for each in link.operands:
+                    given[each] = widen_tile(slabs.tile("narrow", each, turn.tile, top + row))
+                result = turn.finished(value, given)
+                with when((first + done + row).value >= own.value) if row < overlap else nullcontext():
+                    slabs.put(result, link.result, turn.tile, top + row)
 
 
 def _sums(slabs: Slabs, link: Link, turn: _Turn, top: Index, rows: int) -> Iterator[Tile]:
