@@ -55,12 +55,12 @@ def main() -> None:
     report("start to first result, caches warm", statistics.median(warm), "s", 1)
 
     fastest = time_d4r(model, size, frames, "vulkan")
-    report("vulkan, GPU time", fastest.gpu_milliseconds, "ms", 3.1)
+    report("vulkan, GPU time", fastest.gpu_milliseconds, "ms", 2.4)
     report("vulkan, device memory", fastest.device_bytes / 1e6, "MB", 400)
     few = max(1, frames // 5)
     plain = time_d4r(model, size, few, "vulkan", matrix_units=False)
-    report("vulkan without matrix units, GPU time", plain.gpu_milliseconds, "ms", 45)
-    report("wgpu, GPU time", time_d4r(model, size, few, "wgpu").gpu_milliseconds, "ms", 30)
+    report("vulkan without matrix units, GPU time", plain.gpu_milliseconds, "ms", 16)
+    report("wgpu, GPU time", time_d4r(model, size, few, "wgpu").gpu_milliseconds, "ms", 16)
 
     ours = fastest.gpu_milliseconds
     report_peer("PyTorch compiled, GPU time", ours, peers.pytorch, model, *size, frames, compiled=True)

@@ -3,7 +3,7 @@
     python benchmarks/models.py spanx2_ch48.param rlfn_s_x2.pth bsrn_s_x4.onnx
     python benchmarks/models.py --layers
 
-The aim is to be ahead of each peer, and to run spanx2_ch48 in 2.5 ms at 1280×720 on an H100. Peers need
+The aim is to be ahead of each peer, and to run spanx2_ch48 in 1.9 ms at 1280×720 on an H100. Peers need
 `torch` with CUDA, and `ncnn`.
 """
 

@@ -16,6 +16,8 @@ from reporting import report, report_peer, time_d4r
 
 CHAIN = """(-> (rotate :angle (* t 30)) (hue_shift :degrees (* t 90))
                (ripple :amplitude 8 :phase (* t 5)) (brightness :factor "1 + 0.1 * cos(3 * t)"))"""
+TARGETS = {"vulkan": (15, 120), "wgpu": (40, 400)}
+"""In µs, for the effects and for CNN2."""
 
 
 def main() -> None:
@@ -29,14 +31,14 @@ def main() -> None:
     weights = list(np.random.default_rng(0).normal(0, 0.1, (3, 4, 12, 3, 3)).astype(np.float32))
 
     times = {}
-    for backend, allowance in (("vulkan", 1), ("wgpu", 2)):
+    for backend, (most_for_effects, most_for_cnn2) in TARGETS.items():
         effects = time_d4r(d4r.load(fx=CHAIN), size, frames, backend)
         report(
-            f"four timed effects, {backend}, GPU time", effects.gpu_milliseconds * 1e3, "µs", 20 * allowance
+            f"four timed effects, {backend}, GPU time", effects.gpu_milliseconds * 1e3, "µs", most_for_effects
         )
         report(f"four timed effects, {backend}, host to host", effects.host_milliseconds, "ms")
         times[backend] = time_d4r(cnn2.build("random", weights), size, frames, backend).gpu_milliseconds
-        report(f"CNN2, three 3×3 layers, {backend}, GPU time", times[backend] * 1e3, "µs", 200 * allowance)
+        report(f"CNN2, three 3×3 layers, {backend}, GPU time", times[backend] * 1e3, "µs", most_for_cnn2)
     report_peer("CNN2 in compiled PyTorch", times["vulkan"], peers.pytorch_cnn2, weights, *size, frames)
 
 

@@ -40,13 +40,13 @@ def main() -> None:
     medium = time_d4r(presets["M"].model("M"), size, frames, "vulkan")
     names = {layer.name for layer in LAYERS}
     layers = sum(stage.milliseconds for stage in medium.stages if stage.name in names)
-    report("the ten layers, GPU time", layers, "ms", 0.9)
-    report("M, GPU time", medium.gpu_milliseconds, "ms", 1.4)
+    report("the ten layers, GPU time", layers, "ms", 0.6)
+    report("M, GPU time", medium.gpu_milliseconds, "ms", 1.0)
     print_stages(medium)
     report("M, host to host", medium.host_milliseconds, "ms")
     report("M, device memory", medium.device_bytes / 1e6, "MB", 400)
     large = time_d4r(presets["L"].model("L"), size, frames, "vulkan")
-    report("L, GPU time", large.gpu_milliseconds, "ms", 3.0)
+    report("L, GPU time", large.gpu_milliseconds, "ms", 1.4)
     print_stages(large)
     report("L, device memory", large.device_bytes / 1e6, "MB")
     report(

@@ -100,7 +100,7 @@ def suits_blind_loads(source: JoinedInput) -> bool:
 class BlindLoader(Loader):
     """Loads one tensor of f16 with no tests, and afterwards mends the few steps that touch a zero border.
 
-    On an H100, any other instruction keeps the matrix units waiting, so a step must have as few as it can.
+    On an H200, any other instruction keeps the matrix units waiting, so a step must have as few as it can.
     """
 
     def __init__(self, schedule: Tiled, staged: Shared, left: Index, top: Value) -> None:
