@@ -92,6 +92,9 @@ class Value:
     def __or__(self, other: Operand) -> "Value":
         return _apply("or", self, other)
 
+    def __invert__(self) -> "Value":
+        return select(self, 0, 1).equals(1)
+
     def __xor__(self, other: Operand) -> "Value":
         return _apply("xor", self._require("u32"), other)
 

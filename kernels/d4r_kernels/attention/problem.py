@@ -138,7 +138,7 @@ class InWindows(Attention):
 
     def may_lack_keys(self, stop: Index) -> Value | None:
         first, last = (self.key(Index.of(each)).counts for each in (0, self.key_count - 1))
-        return None if self.margin else select(first & last, 0, 1).equals(1)
+        return None if self.margin else ~(first & last)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -161,7 +161,7 @@ class BlindLoader(Loader):
             with when(first - convolution.window.lead[0] >= self._whole_steps):
                 for (row, x, _, is_mine), place in zip(self._pieces, self._places, strict=True):
                     exists = convolution.source_pixel(self.left + x, row + first)[2]
-                    with when(is_mine & select(exists, 0, 1).equals(1)):
+                    with when(is_mine & ~exists):
                         self.staged[(place + start).value] = 0
         for held, value in zip(self._ahead, self._fetch(first + self.schedule.rows), strict=True):
             held.value = value

@@ -18,7 +18,6 @@ from d4r_shaders import (
     load_tile,
     local_index,
     loop,
-    select,
     store_tile,
     u32x4,
     when,
@@ -126,12 +125,12 @@ class Slabs:
         """Give filters the zeros round the picture. Most blocks have none, and skip the barrier too."""
         layout, width = self._layout, self._layout.units.m
         last = Index.of(width - 1), Index.of(layout.rows + 2 * self._chain.halo - 1)
-        with when(_is_false(self._exists(Index(), Index()) & self._exists(*last))):
+        with when(~(self._exists(Index(), Index()) & self._exists(*last))):
             for slab in slabs:
                 rows = layout.rows_of(slab)
                 for pixel in map(Index, loop(len(rows) * width, start=local_index(), step=self._threads)):
                     row, x = pixel // width + rows.start, pixel % width
-                    with when(_is_false(self._exists(x, row))):
+                    with when(~self._exists(x, row)):
                         for group in map(Index.of, range(layout.groups(slab.tiles))):
                             self._memory[self._at(slab, row, x, group)] = 0
             barrier()
@@ -154,7 +153,3 @@ class Slabs:
             if first + self._threads > len(rows) * line:
                 row, is_mine = row.at_most(rows.stop - 1), row.value < rows.stop
             yield _Share(row, item % line // groups, item % groups, is_mine)
-
-
-def _is_false(condition: Value) -> Value:
-    return select(condition, 0, 1).equals(1)

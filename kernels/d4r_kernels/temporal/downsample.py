@@ -7,7 +7,7 @@ from functools import reduce
 
 from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import finite_or_zero, nearest_f16
-from d4r_kernels.temporal.stage import ACROSS, DOWN, THREADS, Light, PixelStage, is_within, quotient, unless
+from d4r_kernels.temporal.stage import ACROSS, DOWN, THREADS, Light, PixelStage, is_within, quotient
 from d4r_kernels.texels import Texels
 from d4r_shaders import (
     Kernel,
@@ -90,7 +90,7 @@ class DownsamplePixels(PixelStage):
             alphas = [[self._alpha(left + half, top + step) for step in range(_RUN)] for half in _HALVES]
             with when(is_inner := is_within(origin.to(u32), size) & is_within(last.to(u32), size)):
                 self._filter_rows(light, origin, self.packed.load_from)
-            with unless(is_inner):
+            with when(~is_inner):
                 self._filter_rows(light, origin, self.packed.load_clamped_from)
             barrier()
             self._filter_columns(light, first, alphas)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import finite_or_zero, is_finite
-from d4r_kernels.temporal.stage import Light, is_within, rgb, unless
+from d4r_kernels.temporal.stage import Light, is_within, rgb
 from d4r_kernels.tensors import mix
 from d4r_kernels.texels import Texels
 from d4r_shaders import (
@@ -107,13 +107,13 @@ class Recall:
             mixed = self._mix_compressed(first, second, candidates.share)
         red, green, blue = level = self._finished(mixed)
         result = Variable(level)
-        with unless(FRAME.has_history & first.is_inner & second.is_inner & is_finite(red + green + blue)):
+        with when(~(FRAME.has_history & first.is_inner & second.is_inner & is_finite(red + green + blue))):
             result.value = self._anywhere(pixel, candidates, nearest, current)
         return result.value
 
     def _mix_levels(self, first: _Cubic, second: _Cubic, share: Value, is_single: Value) -> Value:
         mixed = Variable(self._mixable(self._inner(first, first.weights())))
-        with unless(is_single):
+        with when(~is_single):
             mixed.value = mix(mixed.value, self._mixable(self._inner(second, second.weights())), share)
         return mixed.value
 
@@ -146,7 +146,7 @@ class Recall:
                 cubic = _Cubic(pixel, motion)
                 texels = self.history.load_clamped_from(cubic.corner, _TAPS)
                 sample.value = self._mixable(_weighted(texels, cubic.weights()))
-            with unless(is_usable):
+            with when(~is_usable):
                 color = rgb(self.color.load(*self.color.inside(nearest))) * light.previous_exposure
                 is_good.value = is_finite(color)
                 level = light.level(finite_or_zero(color))

@@ -1,7 +1,6 @@
 """What the temporal kernels share: their images, the exposure, and the compression of HDR colour."""
 
 import math
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from d4r_kernels.frame import FRAME
@@ -24,7 +23,6 @@ from d4r_shaders import (
     typed,
     u32,
     vector,
-    when,
     workgroup_id,
 )
 
@@ -61,10 +59,6 @@ class PixelStage(Schedule):
 
 def is_within(place: Value, size: Value) -> Value:
     return (place[0] < size[0]) & (place[1] < size[1])
-
-
-def unless(condition: Value) -> AbstractContextManager[None]:
-    return when(select(condition, 0, 1).equals(1))
 
 
 def quotient(dividend: Value, divisor: Value) -> Value:

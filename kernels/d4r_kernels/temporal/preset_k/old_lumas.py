@@ -122,7 +122,7 @@ def old_lumas(lumas: Texels, light: Exposed, position: Value) -> Value:
     with when(is_plain):
         luma = _filtered(words, is_odd, part, is_plain=True)
         result.value = luma * light.ratio / fma(luma, light.ratio - 1.0, 1.0) if light.is_hdr else luma
-    with when(select(is_plain, 0, 1).equals(1)):
+    with when(~is_plain):
         luma = _filtered(_repeating_the_edge(words, first, last), is_odd, part, is_plain=False)
         linear = [each * light.up(each) * light.ratio for each in luma]
         result.value = vector(*(each * light.down(each) for each in linear))
