@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import gt, lt
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from d4r_shaders import Kernel, Target
+from d4r_shaders import Kernel, MatrixUnits, Target
 
 Grid = tuple[int, int, int]
 
@@ -26,6 +26,12 @@ class Schedule(ABC):
     def fits(self) -> bool:
         """True if the target has the workgroup memory, threads and registers for this schedule."""
         return True
+
+    @property
+    def units(self) -> MatrixUnits:
+        """Only schedules on matrix tiles may ask."""
+        assert self.target.matrix
+        return self.target.matrix
 
     @property
     def settings(self) -> dict[str, int]:

@@ -25,7 +25,6 @@ from d4r_kernels.tokens.tile_math import unpack_group
 from d4r_shaders import (
     Buffer,
     Kernel,
-    MatrixUnits,
     Shared,
     Tile,
     Value,
@@ -85,11 +84,6 @@ class OnTiles(AttentionSchedule):
         "strips": (1, 2),
         "chunk": (16, 32, 48, 64),
     }
-
-    @property
-    def units(self) -> MatrixUnits:
-        assert self.target.matrix
-        return self.target.matrix
 
     @property
     def threads(self) -> int:

@@ -21,7 +21,6 @@ from d4r_kernels.tensors import GROUP, SIZES, Features
 from d4r_shaders import (
     Buffer,
     Kernel,
-    MatrixUnits,
     Tile,
     Value,
     Variable,
@@ -99,11 +98,6 @@ class Chained(Schedule):
         "subgroups": (2, 3, 4, 6, 8),
         "holds_weights": (False, True),
     }
-
-    @property
-    def units(self) -> MatrixUnits:
-        assert self.target.matrix
-        return self.target.matrix
 
     @property
     def threads(self) -> int:

@@ -87,11 +87,6 @@ class Tiled(ConvolutionSchedule):
         """The numbers of weight tiles and sum tiles that a subgroup holds at once."""
 
     @property
-    def units(self) -> MatrixUnits:
-        assert self.target.matrix
-        return self.target.matrix
-
-    @property
     def threads(self) -> int:
         return self.bands * self.columns * self.channel_subgroups * self.units.subgroup_size
 
