@@ -46,16 +46,20 @@ def test_the_example_is_listed_inherits_the_suite_and_loads_its_format(with_exam
 
 
 PROBING = """
-import sys, numpy, d4r
+import sys, time, numpy, d4r
 from concurrent.futures import ThreadPoolExecutor
 backend, uses_wgpu_first = sys.argv[1:]
+searches = []
 if uses_wgpu_first:
     import wgpu
     own = wgpu.gpu.request_adapter_sync().request_device_sync()
+    search = wgpu.gpu.enumerate_adapters_sync
+    wgpu.gpu.enumerate_adapters_sync = lambda: searches.append(time.sleep(0.3)) or search()
 def run(_):
     with d4r.Engine(d4r.load("bicubic"), backend) as engine:
         return engine.run(numpy.full((4, 4, 3), 7, numpy.uint8)).tobytes()
 assert set(ThreadPoolExecutor(4).map(run, range(24))) == {bytes([7]) * 192}
+assert len(searches) <= 1
 """
 
 

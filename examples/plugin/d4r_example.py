@@ -1,5 +1,6 @@
 """A d4r plugin with a backend and a model format. The backend is slow: it waits at each step."""
 
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -107,8 +108,16 @@ class Device(plugin.Device):
         self._gpu.destroy()
 
 
-@cache
+_SEARCHING = threading.Lock()
+
+
 def _adapter() -> Any:
+    with _SEARCHING:  # A cache alone lets threads that come together each search.
+        return _search()
+
+
+@cache
+def _search() -> Any:
     import wgpu
     from wgpu.backends.wgpu_native.extras import set_instance_extras
 
