@@ -1,5 +1,6 @@
 """Light layers that share a kernel give what they give apart, and store less."""
 
+import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -74,11 +75,12 @@ def test_slabs_that_are_needed_together_lie_apart(seed):
 
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(12))
-def test_any_chain_gives_the_reference_picture(seed):
-    """The validation layer sees no loads of tiles from buffers, and finds false hazards in some of these."""
+def test_any_chain_gives_the_reference_picture(seed, capfd):
     model = tangle(seed)
     with d4r.Engine(model, GuardedBackend(VulkanBackend()), "f16") as engine:
         assert_same_picture(engine, picture(model.graph, 21, 13))
+    # The validation layer sees no loads of tiles, and takes a buffer with no access that it sees for written.
+    assert set(re.findall(r"\[ (\S+) \]", capfd.readouterr().out)) <= {"SYNC-HAZARD-WRITE-AFTER-WRITE"}
 
 
 def test_a_chain_with_two_filters_and_two_results_is_right_whole_and_in_tiles(monkeypatch, silent_validation):

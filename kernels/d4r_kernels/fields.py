@@ -11,7 +11,7 @@ from typing import NamedTuple
 from d4r_kernels.elementwise import FUNCTIONS, PASS_OVERFLOW
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.rounding import is_finite
-from d4r_shaders import Buffer, Value, f32x4, select, u32
+from d4r_shaders import Buffer, Tile, Value, f32x4, load_tile, select, u32
 
 CONSTANTS = Buffer("constants", f32x4)
 CONSTANT_PADDING = 64
@@ -63,6 +63,10 @@ class PerChannel(Field):
     def _compute(self, site: Site) -> Value:
         vector = (site.channel // 4).at_most(ceil_div(self.channels, 4) - 1)
         return CONSTANTS[(vector + self.start).value][(site.channel % 4).value]
+
+    def tile(self, channel: Index) -> Tile:
+        """Load a tile of sums whose every row has the values from that channel on."""
+        return load_tile("sum", CONSTANTS, (channel // 4 + self.start).value, 0, half=False)
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ class Schedule(ABC):
         return _traced(self)
 
     @property
+    def uses_matrix_units(self) -> bool:
+        return self.kernel.matrix is not None
+
+    @property
     def preparations(self) -> list["Preparation"]:
         return []
 

@@ -80,7 +80,7 @@ class CodeSource:
         if self._prebuilt:
             for schedule in listed:
                 # What was built for a card without matrix units must not keep this one from using its own.
-                is_peer = bool(schedule.kernel.matrix) == bool(listed[0].kernel.matrix)
+                is_peer = schedule.uses_matrix_units == listed[0].uses_matrix_units
                 if is_peer and self._name(schedule.kernel) in self._prebuilt:
                     return schedule
         if tuned and (found := tuned.among(listed)):
@@ -89,7 +89,7 @@ class CodeSource:
             return listed[0]
         spills: dict[AnySchedule, int] = {}
         for schedule in listed:
-            if listed[0].kernel.matrix and not schedule.kernel.matrix:
+            if listed[0].uses_matrix_units and not schedule.uses_matrix_units:
                 break
             spills[schedule] = self._spills(_shader(schedule.kernel, self._compile(schedule.kernel)))
             if not spills[schedule]:

@@ -49,8 +49,7 @@ class Search:
             (
                 each
                 for each in chain(kinds.values(), self.best.neighbours())
-                if each not in self.milliseconds
-                and bool(each.kernel.matrix) == bool(self.default.kernel.matrix)
+                if each not in self.milliseconds and each.uses_matrix_units == self.default.uses_matrix_units
             ),
             None,
         )

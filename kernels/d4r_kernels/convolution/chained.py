@@ -13,36 +13,29 @@ from numpy.typing import NDArray
 from d4r_kernels.convolution.chain import Chain, Link, Slab
 from d4r_kernels.convolution.computed import Computed
 from d4r_kernels.convolution.slabs import Layout, Slabs
-from d4r_kernels.fields import CONSTANTS, Field, PerChannel, Site, Sum, Uniform
+from d4r_kernels.convolution.weight_tiles import WeightTiles
+from d4r_kernels.fields import Field, PerChannel, Site, Sum, Uniform
 from d4r_kernels.index import Index, ceil_div
-from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
 from d4r_kernels.schedule import Grid, Preparation, Schedule
-from d4r_kernels.tensors import GROUP, SIZES, Features
+from d4r_kernels.tensors import SIZES, Features
 from d4r_shaders import (
-    Buffer,
     Kernel,
     Tile,
     Value,
     Variable,
     barrier,
     kernel,
-    lane_index,
-    load_tile,
     loop,
     map_tiles,
     multiply_add,
     narrow_tile,
     subgroup_index,
-    tile_from_words,
-    u32x4,
     when,
     widen_tile,
     workgroup_id,
     zero_tile,
 )
 
-_WEIGHTS = Buffer("weights", u32x4)
-"""The weights are f16, as [link][output tile][y][x][input tile][output channel][input channel]."""
 _SUBGROUPS_AT_ONCE = 12
 """A multiprocessor has the registers for about so many."""
 _SHARE_WHEN_UNKNOWN = 4
@@ -119,9 +112,13 @@ class Chained(Schedule):
         return self.threads <= target.workgroup_size and self.layout.bytes <= target.workgroup_memory
 
     @property
+    def weights(self) -> WeightTiles:
+        """They lie as [link][output tile][y][x][input tile]."""
+        return WeightTiles(self.target, self.units, sum(link.weight_tiles for link in self.chain.links))
+
+    @property
     def preparations(self) -> list[Preparation]:
-        vectors = sum(link.weight_tiles for link in self.chain.links) * self.units.subgroup_size
-        return [Preparation(IntoLaneOrder(self.target, "right"), 0, vectors)] * suits_lane_order(self.units)
+        return self.weights.preparations
 
     def pack(self, weights: Sequence[NDArray[np.float32]]) -> NDArray[Any]:
         """Each link's weights are [output][input][y][x]. A filter has one input, and others whole tiles."""
@@ -201,25 +198,17 @@ class Chained(Schedule):
         link, (bias, value) = self.chain.links[at], self.epilogues[at]
         first, across = zero + sum(each.weight_tiles for each in self.chain.links[:at]), self._across(link)
         own, fields = Index(subgroup_index()) % across if across > 1 else Index(), dict.fromkeys(value.walk())
+        n = self.units.n
         return [
             _Turn(
                 tile,
-                [self._weight(tile * link.products + first + step) for step in range(link.products)],
-                self._constant(bias, tile + zero) if bias else zero_tile(),
-                {each: self._constant(each, tile + zero) for each in fields if isinstance(each, PerChannel)},
+                [self.weights.load(tile * link.products + first + step) for step in range(link.products)],
+                bias.tile((tile + zero) * n) if bias else zero_tile(),
+                {each: each.tile((tile + zero) * n) for each in fields if isinstance(each, PerChannel)},
                 {each: each.at(_ANYWHERE) for each in fields if isinstance(each, Uniform)},
             )
             for tile in (own + each for each in range(0, link.result.tiles, across))
         ]
-
-    def _weight(self, number: Index) -> Tile:
-        at = number * (self.units.n * self.units.k // GROUP)
-        if suits_lane_order(self.units):
-            return tile_from_words("right", _WEIGHTS[(at + lane_index()).value])
-        return load_tile("right", _WEIGHTS, at.value, self.units.k // GROUP)
-
-    def _constant(self, field: PerChannel, tile: Index) -> Tile:
-        return load_tile("sum", CONSTANTS, (tile * (self.units.n // 4) + field.start).value, 0, half=False)
 
     def _run(self, slabs: Slabs, link: Link, value: Field, turn: _Turn) -> None:
         rows, bands = self.layout.rows_of(link.result), self.subgroups // self._across(link)

@@ -148,7 +148,6 @@ def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> I
     subgroups = _even_share(ceil_div(convolution.sums, units.n), 4)
     output, is_tall = convolution.output, convolution.kernel_height > 1
     in_registers, has_operands = writer_for(output, units) is not SharedWriter, bool(operands_of(output))
-    is_plain, has_bias = in_registers and not has_operands, in_registers and bias_of(output) is not None
     sparing = Resident(
         target,
         convolution,
@@ -156,45 +155,56 @@ def _resident(convolution: Convolution, target: Target, units: MatrixUnits) -> I
         columns=4 // subgroups,
         channel_subgroups=subgroups,
         channel_tiles=1,
-        stages_weights=not is_plain,
+        stages_weights=has_operands or not in_registers,
         warms_operands=in_registers and has_operands and is_tall,
     )
-    if target.software:
-        if sparing.held_tiles[0] <= _SOFTWARE_RESIDENT_TILES:
-            yield replace(sparing, rows=1, loads_blindly=suits_blind_loads(convolution.source))
-        return
-    # This one spends registers to spare instructions.
+    if not target.software:
+        yield from _forms_of(sparing)
+    elif sparing.held_tiles[0] <= _SOFTWARE_RESIDENT_TILES:
+        yield replace(sparing, rows=1, loads_blindly=suits_blind_loads(convolution.source))
+
+
+def _forms_of(sparing: Resident) -> Iterator[Resident]:
+    """Yield forms that spend registers to spare instructions, and then those that need fewer."""
+    convolution, in_registers = sparing.convolution, sparing.writer is not SharedWriter
     quick = replace(
         sparing,
-        starts_from_bias=has_bias,
+        starts_from_bias=in_registers and bias_of(convolution.output) is not None,
         holds_constants=in_registers,
         loads_blindly=suits_blind_loads(convolution.source),
     )
-    is_shallow = sparing.input_tiles == 1
-    # Workgroups of three subgroups fill a multiprocessor's quarters only if each has the registers for three.
-    is_cramped = subgroups == 3 and in_registers and sparing.occupancy == 4
-    if is_cramped and units.has_half_tiles:
-        yield replace(
-            quick,
-            target=replace(target, matrix=units.halved),
-            rows=3 if is_plain else 2,
-            columns=2,
-            channel_subgroups=2,
-            channel_tiles=3,
-            stages_weights=True,
-            holds_constants=sum(isinstance(each, PerChannel) for each in {*output.value.walk()}) < 2,
-        )
-    if in_registers and is_tall and not is_cramped:
+    # Four workgroups of three subgroups just fill a multiprocessor's quarters, with no registers to spend.
+    is_cramped = sparing.channel_subgroups == 3 and in_registers and sparing.occupancy == 4
+    if is_cramped and sparing.units.has_half_tiles:
+        yield _on_half_tiles(quick)
+    may_spend = convolution.kernel_height > 1 and not is_cramped
+    if may_spend and in_registers:
         # After as many rows as the kernel is high, the sums are back in their own registers.
-        yield from (replace(quick, rows=rows) for rows in ((6, 3) if is_shallow else (3,)))
+        yield from (replace(quick, rows=rows) for rows in ((6, 3) if sparing.input_tiles == 1 else (3,)))
     # With registers for three subgroups in each quarter of a multiprocessor, one can afford to wait.
-    is_roomy = 3 * sparing.likely_registers <= 2 * units.registers
+    is_roomy = 3 * sparing.likely_registers <= 2 * sparing.units.registers
+    waits_for_bias = is_roomy and quick.starts_from_bias and not sparing.stages_weights
     for rows in (2, 1):
-        if is_tall and not is_cramped:
+        if may_spend:
             yield replace(quick, rows=rows)
             if rows > 1 and quick.columns == 4 and not is_roomy:
                 yield replace(quick, columns=2)
-        yield replace(sparing, rows=rows, starts_from_bias=is_roomy and is_plain and has_bias)
+        yield replace(sparing, rows=rows, starts_from_bias=waits_for_bias)
+
+
+def _on_half_tiles(quick: Resident) -> Resident:
+    """Three tiles of channels are six half tiles, which four subgroups can share evenly, two by two."""
+    constants = sum(isinstance(each, PerChannel) for each in {*quick.convolution.output.value.walk()})
+    return replace(
+        quick,
+        target=replace(quick.target, matrix=quick.units.halved),
+        rows=2 if quick.stages_weights else 3,
+        columns=2,
+        channel_subgroups=2,
+        channel_tiles=3,
+        stages_weights=True,
+        holds_constants=constants < 2,
+    )
 
 
 def _streamed(convolution: Convolution, target: Target, units: MatrixUnits) -> Iterator[Streamed]:

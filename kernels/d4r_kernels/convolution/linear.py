@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r_kernels.convolution.computed import Computed
+from d4r_kernels.convolution.source import Piece
 from d4r_kernels.convolution.tile_writers import Corner, SubgroupWriter
-from d4r_kernels.convolution.tiled import Tiled, VectorPlace
+from d4r_kernels.convolution.tiled import Tiled
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.schedule import Grid
 from d4r_shaders import (
@@ -162,7 +163,7 @@ class Linear(Tiled):
                     vectors = [select(group.value < computed.groups, each, 0) for each in vectors]
             else:
                 wanted = typed(True, boolean)
-                places = [VectorPlace(left + x, top + first + row, group, wanted) for row in range(self.rows)]
+                places = [Piece(top + first + row, left + x, group, wanted) for row in range(self.rows)]
                 vectors = self.fetch(places, Index())
             for row, each in enumerate(vectors):
                 staged[self.staged_at(first + row, x, group)] = each

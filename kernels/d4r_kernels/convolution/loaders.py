@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
 
-from d4r_kernels.convolution.source import JoinedInput
-from d4r_kernels.convolution.tiled import Tiled, VectorPlace
+from d4r_kernels.convolution.source import JoinedInput, Piece
+from d4r_kernels.convolution.tiled import Tiled
 from d4r_kernels.index import Index
 from d4r_kernels.tensors import Features
 from d4r_shaders import (
@@ -26,16 +25,7 @@ from d4r_shaders import (
 )
 
 
-class _Piece(NamedTuple):
-    """One vector of a step's input, which this thread moves if `is_mine`."""
-
-    row: Index
-    x: Index
-    group: Index
-    is_mine: Value
-
-
-def _pieces(schedule: Tiled, groups: int) -> Iterator[_Piece]:
+def _pieces(schedule: Tiled, groups: int) -> Iterator[Piece]:
     """Share a step's input among the threads.
 
     As far as a row has a vector for each thread, a thread takes the same one of every row, and so needs one
@@ -45,7 +35,7 @@ def _pieces(schedule: Tiled, groups: int) -> Iterator[_Piece]:
     whole, rest = line - line % threads, line % threads
     for first, row in product(range(0, whole, threads), range(schedule.rows)):
         item = Index(local_index()) + first
-        yield _Piece(Index.of(row), item // groups, item % groups, typed(True, boolean))
+        yield Piece(Index.of(row), item // groups, item % groups, typed(True, boolean))
     for first in range(0, schedule.rows * rest, threads):
         share = Index(local_index()) + first
         item = share % rest + whole
@@ -54,7 +44,7 @@ def _pieces(schedule: Tiled, groups: int) -> Iterator[_Piece]:
             if first + threads <= schedule.rows * rest
             else share.value < schedule.rows * rest
         )
-        yield _Piece(share // rest, item // groups, item % groups, is_mine)
+        yield Piece(share // rest, item // groups, item % groups, is_mine)
 
 
 class Loader(ABC):
@@ -79,7 +69,7 @@ class CarefulLoader(Loader):
 
     def _fetch(self, first: Value) -> list[Value]:
         places = [
-            VectorPlace(self.left + x, row + first, group, is_mine) for row, x, group, is_mine in self._pieces
+            Piece(row + first, self.left + x, group, is_mine) for row, x, group, is_mine in self._pieces
         ]
         return self.schedule.fetch(places, Index())
 

@@ -17,7 +17,8 @@ from d4r_kernels.convolution.tile_writers import (
     bias_of,
     operands_of,
 )
-from d4r_kernels.convolution.tiled import WEIGHTS, Tiled
+from d4r_kernels.convolution.tiled import Tiled
+from d4r_kernels.convolution.weight_tiles import WEIGHTS, WeightTiles
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP, SIZES
@@ -89,8 +90,8 @@ class Resident(Tiled):
         return BiasedWriter if self.starts_from_bias else super().writer
 
     @property
-    def in_lane_order(self) -> bool:
-        return False
+    def weights(self) -> WeightTiles:
+        return super().weights._replace(may_reorder=False)
 
     @property
     def likely_registers(self) -> int:

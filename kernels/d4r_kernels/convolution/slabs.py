@@ -1,12 +1,12 @@
 """A chain's block of pixels in workgroup memory, and its ways from and to stored tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 from d4r_kernels.borders import moved
 from d4r_kernels.convolution.chain import Chain, Slab
 from d4r_kernels.convolution.computed import Computed
+from d4r_kernels.convolution.source import Piece
 from d4r_kernels.index import Index
 from d4r_kernels.tensors import GROUP, Features
 from d4r_shaders import (
@@ -15,10 +15,12 @@ from d4r_shaders import (
     Tile,
     Value,
     barrier,
+    boolean,
     load_tile,
     local_index,
     loop,
     store_tile,
+    typed,
     u32x4,
     when,
 )
@@ -58,15 +60,6 @@ class Layout(NamedTuple):
         return range(halo - margin, halo + self.rows + margin)
 
 
-class _Share(NamedTuple):
-    """One vector of a slab, which this thread moves. The last ones have a test for whether they exist."""
-
-    row: Index
-    x: Index
-    group: Index
-    is_mine: Value | None
-
-
 class Slabs:
     """Rows and columns count from the corner of the halo, whose place in the picture may wrap below 0."""
 
@@ -93,7 +86,7 @@ class Slabs:
         """
         fetched = []
         for slab, source in inputs.items():
-            for row, column, group, _ in self._shares(slab):
+            for row, column, group, _ in self._pieces(slab):
                 x = (self._left + column).at_most(self._width - 1)
                 y = (self._top + row).at_most(self._height - 1)
                 if source.groups < self._layout.groups(slab.tiles):
@@ -105,20 +98,20 @@ class Slabs:
         return fetched
 
     def stage(self, slabs: Sequence[Slab], fetched: Sequence[Value]) -> None:
-        shares = [(slab, share) for slab in slabs for share in self._shares(slab)]
-        for (slab, (row, x, group, is_mine)), words in zip(shares, fetched, strict=True):
-            with nullcontext() if is_mine is None else when(is_mine):
+        pieces = [(slab, piece) for slab in slabs for piece in self._pieces(slab)]
+        for (slab, (row, x, group, is_mine)), words in zip(pieces, fetched, strict=True):
+            with when(is_mine):
                 self._memory[self._at(slab, row, x, group)] = words
 
     def store(self, slab: Slab, tensor: Features) -> None:
         """Padding is stored too, so that memory is written in whole sectors."""
         halo = self._chain.halo
-        shares = list(self._shares(slab, range(halo, halo + self._layout.rows)))
-        vectors = [self._memory[self._at(slab, row, x, group)] for row, x, group, _ in shares]
-        for (row, x, group, is_mine), words in zip(shares, vectors, strict=True):
+        pieces = list(self._pieces(slab, range(halo, halo + self._layout.rows)))
+        vectors = [self._memory[self._at(slab, row, x, group)] for row, x, group, _ in pieces]
+        for (row, x, group, is_mine), words in zip(pieces, vectors, strict=True):
             is_wanted = self._exists(x, row) & (x.value - halo < self._layout.columns)
             at = tensor.address(tensor.pixel(self._left + x, self._top + row), group * GROUP)
-            with when(is_wanted if is_mine is None else is_wanted & is_mine):
+            with when(is_wanted & is_mine):
                 tensor.buffer(writable=True)[at.value] = words
 
     def clear_outside(self, slabs: Sequence[Slab]) -> None:
@@ -143,13 +136,13 @@ class Slabs:
         pixel = row * layout.units.m + x + self._chain.halo
         return (pixel * layout.stride + group + layout.groups(self._chain.places[slab])).value
 
-    def _shares(self, slab: Slab, rows: range | None = None) -> Iterator[_Share]:
+    def _pieces(self, slab: Slab, rows: range | None = None) -> Iterator[Piece]:
         rows, groups = rows or self._layout.rows_of(slab), self._layout.groups(slab.tiles)
         line = self._layout.units.m * groups
         for first in range(0, len(rows) * line, self._threads):
             # Whole rows are counted apart, so that vectors above one another share most of their address.
             item = Index(local_index()) + first % line
-            row, is_mine = item // line + (rows.start + first // line), None
+            row, is_mine = item // line + (rows.start + first // line), typed(True, boolean)
             if first + self._threads > len(rows) * line:
                 row, is_mine = row.at_most(rows.stop - 1), row.value < rows.stop
-            yield _Share(row, item % line // groups, item % groups, is_mine)
+            yield Piece(row, item % line // groups, item % groups, is_mine)

@@ -18,6 +18,15 @@ class Run(NamedTuple):
     groups: int
 
 
+class Piece(NamedTuple):
+    """One vector of eight channels, which a thread moves to or from workgroup memory if `is_mine`."""
+
+    row: Index
+    x: Index
+    group: Index
+    is_mine: Value
+
+
 @dataclass(frozen=True)
 class JoinedInput:
     runs: tuple[Run, ...]

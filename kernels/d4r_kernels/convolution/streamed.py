@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
 
+from d4r_kernels.convolution.source import Piece
 from d4r_kernels.convolution.tile_writers import Corner, SharedWriter
-from d4r_kernels.convolution.tiled import Tiled, VectorPlace
+from d4r_kernels.convolution.tiled import Tiled
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.schedule import Grid
 from d4r_shaders import (
@@ -105,8 +106,8 @@ class Streamed(Tiled):
                 pieces = []
                 for item in items:
                     row, column, group = self._place(item)
-                    is_wanted = (item.value < self._items) & (chunk.value < chunks)
-                    pieces.append(VectorPlace(left * across + column, top * down + row, group, is_wanted))
+                    is_mine = (item.value < self._items) & (chunk.value < chunks)
+                    pieces.append(Piece(top * down + row, left * across + column, group, is_mine))
                 return self.fetch(pieces, chunk * self.staged_groups) if pieces else []
 
             mine = [

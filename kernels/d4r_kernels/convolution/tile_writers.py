@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from d4r_kernels.elementwise import PARTIAL
-from d4r_kernels.fields import CONSTANTS, Apply, Concatenated, Field, Offset, PerChannel, Site, Sum, Uniform
+from d4r_kernels.fields import Apply, Concatenated, Field, Offset, PerChannel, Site, Sum, Uniform
 from d4r_kernels.index import Index, round_up
 from d4r_kernels.output import Output
 from d4r_kernels.tensors import GROUP, Features
@@ -127,8 +127,7 @@ class RegisterWriter(TileWriter):
         if held := self._held.get((field, channel)):
             return held
         last_tile = self._tensor.depth - self.block.units.n
-        at = (self.first_channel + channel).at_most(last_tile) // 4 + field.start
-        return load_tile("sum", CONSTANTS, at.value, 0, half=False)
+        return field.tile((self.first_channel + channel).at_most(last_tile))
 
     def _operand(self, operand: Operand, corner: Corner, row: int, x: Index, channel: Index) -> Tile:
         early, first = self._expected.pop((operand, row, channel), None), self.first_channel + channel

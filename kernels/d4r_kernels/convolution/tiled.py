@@ -4,50 +4,36 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from d4r_kernels.convolution.base import ConvolutionSchedule
+from d4r_kernels.convolution.source import Piece
 from d4r_kernels.convolution.tile_writers import Block, SharedWriter, SubgroupWriter, TileWriter, writer_for
+from d4r_kernels.convolution.weight_tiles import WeightTiles
 from d4r_kernels.index import Index, ceil_div, round_up
-from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
 from d4r_kernels.output import Output
 from d4r_kernels.schedule import Preparation
 from d4r_kernels.tensors import GROUP, Features
 from d4r_shaders import (
-    Buffer,
     MatrixUnits,
     Shared,
     Tile,
     Value,
     Variable,
-    lane_index,
     load_tile,
     subgroup_index,
-    tile_from_words,
     typed,
     u32x4,
     when,
 )
 
-WEIGHTS = Buffer("weights", u32x4)
-"""The weights are f16, as [output tile][y][x][input tile][output channel][input channel]."""
-
 
 def suits_vectors(output: Output, units: MatrixUnits) -> bool:
     """Tell whether a tile's groups are whole vectors of features, and as many for each lane."""
     return isinstance(output.tensor, Features) and units.m * units.n % (GROUP * units.subgroup_size) == 0
-
-
-class VectorPlace(NamedTuple):
-    """A vector to stage, by its place in the padded source."""
-
-    x: Index
-    y: Index
-    group: Index
-    is_wanted: Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,19 +94,15 @@ class Tiled(ConvolutionSchedule):
         return round_up(self.convolution.source.channels, self.staged_channels) // self.units.k
 
     @property
-    def weight_tiles(self) -> int:
+    def weights(self) -> WeightTiles:
+        """They lie as [output tile][y][x][input tile]."""
         columns = self.channel_blocks * self.channel_subgroups * self.channel_tiles
-        return columns * self.convolution.kernel_height * self.convolution.kernel_width * self.input_tiles
-
-    @property
-    def in_lane_order(self) -> bool:
-        """True if a preparation puts each weight tile into the order in which lanes hold it."""
-        return suits_lane_order(self.units) and self.weight_tiles <= self.target.grid_size
+        taps = self.convolution.kernel_height * self.convolution.kernel_width
+        return WeightTiles(self.target, self.units, columns * taps * self.input_tiles)
 
     @property
     def preparations(self) -> list[Preparation]:
-        vectors = self.weight_tiles * self.units.subgroup_size
-        return [Preparation(IntoLaneOrder(self.target, "right"), 0, vectors)] * self.in_lane_order
+        return self.weights.preparations
 
     @property
     def staged_groups(self) -> int:
@@ -189,10 +171,7 @@ class Tiled(ConvolutionSchedule):
     def weight_tile(self, channel: Index, y: int, x: Index | int, input_tile: Index | int) -> Tile:
         convolution, units = self.convolution, self.units
         tap = (channel // units.n * convolution.kernel_height + y) * convolution.kernel_width + x
-        at = (tap * self.input_tiles + input_tile) * (units.n * units.k // GROUP)
-        if self.in_lane_order:
-            return tile_from_words("right", WEIGHTS[(at + lane_index()).value])
-        return load_tile("right", WEIGHTS, at.value, units.k // GROUP)
+        return self.weights.load(tap * self.input_tiles + input_tile)
 
     def staged_at(self, row: Index, x: Index, group: Index | int) -> Value:
         return ((row * self.staged_width + x) * self.pixel_stride + group).value
@@ -201,8 +180,8 @@ class Tiled(ConvolutionSchedule):
         at = self.staged_at(row, x, Index.of(input_tile) * (self.units.k // GROUP))
         return load_tile("left", staged, at, self.pixel_stride * self.convolution.window.stride[1])
 
-    def fetch(self, pieces: Sequence[VectorPlace], first_group: Index) -> list[Value]:
-        """Load each piece's eight channels, or zeros where there are none. Groups start at `first_group`."""
+    def fetch(self, pieces: Sequence[Piece], first_group: Index) -> list[Value]:
+        """Load pieces of the padded source, or zeros where it has none. Groups start at `first_group`."""
         source = self.convolution.source
         fetched = [Variable(typed(0, u32x4)) for _ in pieces]
         for run, start in zip(source.runs, source.starts, strict=True):
@@ -215,11 +194,11 @@ class Tiled(ConvolutionSchedule):
             ).value - start < run.groups + self.staged_groups - 1
             with when(is_near) if source.runs[1:] and known is None else nullcontext():
                 for held, piece in zip(fetched, pieces, strict=True):
-                    x, y, exists = self.convolution.source_pixel(piece.x, piece.y)
+                    x, y, exists = self.convolution.source_pixel(piece.x, piece.row)
                     group = Index((first_group + piece.group).value - start)
                     if source.runs[1:] or run.groups % self.staged_groups:
                         exists &= group.value < run.groups
-                    with when(exists & piece.is_wanted):
+                    with when(exists & piece.is_mine):
                         held.value = run.tensor.packed_group(
                             x, y, (group if run.groups > 1 else Index()) + run.first
                         )
