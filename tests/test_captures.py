@@ -10,7 +10,7 @@ from hypothesis import given, settings
 
 import d4r
 from d4r.captures import Capture
-from d4r.captures.preset_k import parameter_block
+from d4r.captures.k_parameters import parameter_block
 from d4r.captures.survey import Survey
 from d4r.media.pictures import read_picture
 from helpers import d4r_command, damaged

@@ -126,7 +126,7 @@ def test_a_file_of_that_name_comes_first(server, entry):
 
 
 def test_a_mistyped_name_gets_the_nearest(entry):
-    with pytest.raises(d4r.InputError, match="did you mean tiny-x2"):
+    with pytest.raises(d4r.InputError, match="did you mean `tiny-x2`"):
         d4r.load("tinyx2")
 
 

@@ -100,7 +100,7 @@ def test_cnn2_options_reach_the_model(folder):
     [
         (
             ["--fx", "(rotate :angle frame_nun)"],
-            "`frame_nun` (line 1, column 16), which was given no value; did you mean frame_num?",
+            "`frame_nun` (line 1, column 16), which was given no value; did you mean `frame_num`?",
         ),
         (["--fx", "(zoom :amount z)", "--set", "z=0"], "`z` cannot be 0, for it is zoom's amount"),
         (["--fx", "(zoom :amount z)", "--set", "z=nan"], "must be a finite number"),

@@ -10,7 +10,9 @@ import pytest
 from PIL import Image, ImageCms, IptcImagePlugin
 from PIL.PngImagePlugin import PngInfo
 
+from d4r import InputError
 from d4r.media.pictures import Bitmap, exif, jxl, read_picture, write_picture
+from d4r.media.pictures.boxes import boxed
 from d4r.media.pictures.metadata import Metadata
 from helpers import d4r_command
 
@@ -131,19 +133,31 @@ def test_a_page_keeps_its_size_in_print(suffix):
     np.testing.assert_allclose(Image.open("c.png").info["dpi"], 1200, atol=0.1)
 
 
+def with_compressed_blocks(path, *blocks):
+    if path.suffix == ".png":
+        text = PngInfo()
+        for number, block in enumerate(blocks):
+            text.add_text(f"key{number}", block, zip=True)
+        TEAL.save(path, pnginfo=text)
+        return
+    write_picture(path, Bitmap(np.array(TEAL)))
+    compressed = (boxed(b"brob", b"xml " + brotli.compress(each)) for each in blocks)
+    path.write_bytes(jxl.padded(path.read_bytes(), 0) + b"".join(compressed))
+
+
 def test_compressed_boxes_of_jpeg_xl_are_read():
-    write_picture(Path("a.jxl"), Bitmap(np.array(TEAL)))
-    content, body = Path("a.jxl").read_bytes(), b"xml " + brotli.compress(packet(b""))
-    if not content.startswith(jxl.CONTAINER):
-        content = (
-            jxl.CONTAINER
-            + b"\0\0\0\x14ftypjxl \0\0\0\0jxl "
-            + (len(content) + 8).to_bytes(4)
-            + b"jxlc"
-            + content
-        )
-    Path("a.jxl").write_bytes(content + (len(body) + 8).to_bytes(4) + b"brob" + body)
+    with_compressed_blocks(Path("a.jxl"), packet(b""))
     assert run("a.jxl", "b.png").xmp == packet(b"")
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jxl"])
+def test_compressed_blocks_share_one_limit(name, monkeypatch):
+    monkeypatch.setattr("d4r.media.pictures.metadata._MOST_UNPACKED", 1 << 20)
+    with_compressed_blocks(path := Path(name), *[b" " * 500_000] * 2)
+    assert read_picture(path).size == TEAL.size
+    with_compressed_blocks(path, *[b" " * 500_000] * 3)
+    with pytest.raises(InputError, match=f"{name}: its metadata unpacks to more than 1 MiB"):
+        read_picture(path)
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])

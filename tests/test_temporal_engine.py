@@ -169,7 +169,7 @@ def test_a_new_render_size_resets_and_keeps_the_output_size():
         ({"jitter": (np.nan, 0)}, "within ±0.5"),
         ({"jitter": "ab"}, "two numbers"),
         ({"reset": "no"}, "True or False"),
-        ({"jiter": (0, 0)}, "no `jiter`; did you mean jitter"),
+        ({"jiter": (0, 0)}, "no `jiter`; did you mean `jitter`"),
         ({"out": np.zeros((128, 128, 4), np.float32)}, "must be a float16 array"),
         (rendered_frame(63, 64, 0), "from 64×64 up to the output's 128×128, not 63×64"),
         (rendered_frame(64, 130, 0), "not 64×130"),

@@ -109,7 +109,7 @@ def test_a_picture_in_memory_is_also_written_to_an_output():
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        ("a.png", {"scael": 2}, "no option `scael`; did you mean scale"),
+        ("a.png", {"scael": 2}, "no option `scael`; did you mean `scale`"),
         ("a.png", {"fx": "(invert)"}, "give it to d4r.load"),
         ("a.png", {"quality": 0}, "from 1 to 100"),
         ("a.png", {"values": 3}, "must be a dict"),

@@ -1,7 +1,8 @@
 """The exceptions that users see. Each message names the cause and, where there is one, the remedy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -52,3 +53,16 @@ def error_context(source: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
+
+
+def first_line(complaint: object) -> str:
+    """Shorten what a library said, to quote it in a message."""
+    return str(complaint).strip().partition("\n")[0][:200] or "no reason given"
+
+
+def did_you_mean(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """Return the end of a message: the known name that is nearest to a mistyped one, or else other advice."""
+    spellings = {each.lower(): each for each in known}
+    nearest = get_close_matches(name[:80].lower(), spellings, 1)
+    advice = f"did you mean `{spellings[nearest[0]]}`?" if nearest else otherwise
+    return advice and f"; {advice}"

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
-from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ from d4r.device.selection import DRIVER_ADVICE
 from d4r.engine.engine import Engine
 from d4r.engine.gpu import GpuExecutor
 from d4r.engine.values import NamedValues
-from d4r.errors import IncompleteError, InputError
+from d4r.errors import IncompleteError, InputError, did_you_mean
 from d4r.files import is_pipe
 from d4r.graph.output_size import Sizing, frame_rules
 from d4r.loading import DEFAULT_MODEL, DEFAULT_TEMPORAL_MODEL, load
@@ -114,8 +113,7 @@ class _Run(ExitStack):
         self._started, self._progress = time.perf_counter(), progress
         known = [*_FOR_LOADING, *(each.name for each in fields(Options))]
         for name in options.keys() - known:
-            near = "".join(f"; did you mean {each}?" for each in get_close_matches(name, known, 1))
-            raise InputError(f"there is no option `{name}`{near}")
+            raise InputError(f"there is no option `{name}`{did_you_mean(name, known)}")
         shaping = {name: each for name, each in options.items() if name in _FOR_LOADING and each is not None}
         self._options = Options(**{name: each for name, each in options.items() if name not in _FOR_LOADING})
         self._names = [] if isinstance(model, Model) else _names_of(model)

@@ -6,9 +6,9 @@ from typing import Any
 
 from d4r.captures.capture import Capture
 from d4r.captures.dumps import FORMATS, BufferDump, Dump, ImageDump
+from d4r.captures.k_parameters import parameter_block
 from d4r.captures.kernels import HANDLE
 from d4r.captures.launch import CapturedLaunch, NotRecordedError
-from d4r.captures.preset_k import parameter_block
 from d4r.captures.weights import read_model
 from d4r.errors import InputError
 

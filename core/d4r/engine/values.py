@@ -1,11 +1,10 @@
 """The numbers that a frame gives to effects, and to a network's settings."""
 
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from numbers import Real
 from typing import Any
 
-from d4r.errors import InputError
+from d4r.errors import InputError, did_you_mean
 from d4r.graph import Effects, Setting
 from d4r.graph.effects import LARGEST_NUMBER, SIZE_NAMES, TIME_NAMES
 from d4r.graph.signatures import EFFECTS
@@ -13,10 +12,6 @@ from d4r.model import Model
 
 FRAMES_A_SECOND = 30
 _SMALLEST_DIVISOR = 1.2e-38
-
-
-def _nearest(name: str, names: Collection[str]) -> str:
-    return "".join(f"; did you mean {each}?" for each in get_close_matches(name, names, 1))
 
 
 class NamedValues:
@@ -43,14 +38,14 @@ class NamedValues:
         for name in self._names:
             if name not in given and name not in TIME_NAMES:
                 place = f" ({self._places[name]})" if name in self._places else ""
-                hint = _nearest(name, [*strangers, *TIME_NAMES, *SIZE_NAMES, "pi"])
+                hint = did_you_mean(name, [*strangers, *TIME_NAMES, *SIZE_NAMES, "pi"])
                 if name in self._settings:
                     raise InputError(
                         f"the model takes `{name}`, which was given no value; set it to a number{hint}"
                     )
                 raise InputError(f"the effects use `{name}`{place}, which was given no value{hint}")
         if strangers:
-            raise InputError(f"this model takes no `{strangers[0]}`{_nearest(str(strangers[0]), known)}")
+            raise InputError(f"this model takes no `{strangers[0]}`{did_you_mean(str(strangers[0]), known)}")
         values = {name: self._number(name, given[name]) for name in given.keys() - self._others}
         if "t" not in values:
             values["t"] = values.setdefault("frame_num", count) / FRAMES_A_SECOND

@@ -1,8 +1,10 @@
 """Reads files, zips and folders that nobody has vouched for."""
 
+import hashlib
+import json
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
@@ -22,6 +24,15 @@ def check_size(size: int) -> None:
 def read_file(path: Path) -> bytes:
     check_size(path.stat().st_size)
     return path.read_bytes()
+
+
+def text_of(content: bytes) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
+def sha256_of(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
 
 class Folder:
@@ -73,3 +84,10 @@ class Zip:
 
 
 Archive = Folder | Zip
+
+
+def read_checked(archive: Archive, name: str, sha256: object) -> bytes:
+    content = archive.read(name)
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise InputError(f"{name!r:.80} fails its SHA-256 check; download, copy or write the model again")
+    return content

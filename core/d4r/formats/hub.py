@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from d4r.errors import InputError
+from d4r.errors import InputError, first_line
 from d4r.formats.archive import check_size
 from d4r.formats.companions import companions, is_plain
 
@@ -62,7 +62,7 @@ def _explained(repository: str) -> Iterator[None]:
             "there is no such repository, or it is private; `hf auth login` gives access"
         ) from None
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        raise InputError(f"the hub refused it ({_first_line(error)})") from None
+        raise InputError(f"the hub refused it ({first_line(error)})") from None
     except Exception as error:  # Each of the client's transports has errors of its own.
         if (
             isinstance(error, OSError)
@@ -72,8 +72,4 @@ def _explained(repository: str) -> Iterator[None]:
             raise InputError(
                 f"the hub's cache cannot be written ({error.strerror}); HF_HOME moves it"
             ) from None
-        raise InputError(f"the download broke off ({_first_line(error)}); try again") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise InputError(f"the download broke off ({first_line(error)}); try again") from None

@@ -1,6 +1,5 @@
 """`.d4r` packages: a zip or a folder with `model.json` and `weights.safetensors`. See docs/packages.md."""
 
-import hashlib
 import json
 import math
 import zipfile
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from d4r.errors import InputError
 from d4r.files import replacing
 from d4r.formats import safetensors
-from d4r.formats.archive import Archive
+from d4r.formats.archive import Archive, read_checked, sha256_of
 from d4r.formats.migration import from_format_1
 from d4r.graph import OPS, Canvas, Graph, Length, Node, Resize, WideLayer
 from d4r.graph.fitting import size_rules
@@ -50,7 +49,7 @@ def write(model: Model, path: Path) -> None:
         "reach": model.reach,
         "size": size_rules(model.graph)._asdict(),
         "precision": {"safe": model.safe_precision, "f16_psnr": model.f16_psnr},
-        "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        "files": sha256_of(files),
         "graph": graph,
     }
     files = {MANIFEST: json.dumps(manifest, indent=1).encode(), **files}
@@ -106,9 +105,7 @@ def read(archive: Archive) -> Model:
     weights: dict[str, Floats] = {}
     kernels, extras = {}, {}
     for name, expected in hashes.items():
-        content = archive.read(name)
-        if hashlib.sha256(content).hexdigest() != expected:
-            raise InputError(f"{name!r:.80} fails its SHA-256 check; download or pack the model again")
+        content = read_checked(archive, name, expected)
         if name == _WEIGHTS:
             weights = safetensors.read(content)
         elif name.startswith(KERNELS):

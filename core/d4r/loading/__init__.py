@@ -6,12 +6,11 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from d4r.errors import InputError
+from d4r.errors import InputError, did_you_mean
 from d4r.formats import downloads, hub
 from d4r.formats.package import MANIFEST
 from d4r.graph import Cnn2Layer, Graph
@@ -177,10 +176,10 @@ def _find(source: _Source, frame: int | None, ldr: bool) -> tuple[Model, Path | 
             path = downloads.fetch(source)
         elif not (built_in or path.exists()):
             if not (entry := catalogue.find(os.fspath(source))):
-                near = get_close_matches(os.fspath(source).lower(), [*_BUILT_IN, *catalogue.MODELS], 1)
+                known, advice = [*_BUILT_IN, *catalogue.MODELS], "`d4r models` lists those that it can fetch"
                 raise InputError(
-                    f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}; "
-                    + (f"did you mean {near[0]}?" if near else "`d4r models` lists those that it can fetch")
+                    f"there is no such file, and the built-in models are {', '.join(_BUILT_IN)}"
+                    + did_you_mean(os.fspath(source), known, advice)
                 )
             path = downloads.fetch(entry.url, entry.sha256)
         if (frame is not None or ldr) and not built_in:

@@ -28,6 +28,7 @@ CONTAINERS |= {".y4m": "y4m"}
 """The containers that can be written, with FFmpeg's names for those that it writes."""
 
 SIGNATURE_BYTES = 64
+EXR_SIGNATURE = b"v/1\x01"
 _PICTURE_SIGNATURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|II[*+]\0|MM\0[*+]|v/1\x01|"
     rb"\xff\x0a|\0\0\0\x0c(JXL |jP  )|GIF8|BM|P[1-7fF]\s|DDS |8BPS|\xff\x4f\xff\x51|qoif|icns|"

@@ -10,12 +10,12 @@ import numpy as np
 import OpenImageIO
 from numpy.typing import NDArray
 
-from d4r.errors import InputError
+from d4r.errors import InputError, first_line
 from d4r.graph.shapes import Size
+from d4r.media import EXR_SIGNATURE
 from d4r.media.pictures import Window
-from d4r.media.pictures.openimageio import complaint, first_line, windows_of
+from d4r.media.pictures.openimageio import complaint, windows_of
 
-_MAGIC = b"\x76\x2f\x31\x01"
 _SAMPLES = {"half": np.float16, "float": np.float32}
 _MAX_OVERSCAN = 2
 _MAX_LISTED = 24
@@ -87,7 +87,7 @@ def _damaged(path: Path, reason: str) -> InputError:
 
 def _open(path: Path) -> Any:
     with path.open("rb") as start:
-        if start.read(len(_MAGIC)) != _MAGIC:
+        if start.read(len(EXR_SIGNATURE)) != EXR_SIGNATURE:
             raise InputError(f"{path} is not an EXR file; a raw file's name must not end in .exr")
     file = OpenImageIO.ImageInput.open(str(path))
     if file is None:

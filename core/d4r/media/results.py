@@ -12,6 +12,7 @@ from d4r.errors import InputError
 from d4r.files import check_destination, check_folder, remove_unfinished, replacing
 from d4r.media import FrameFormat
 from d4r.media.pictures import Bitmap, write_picture
+from d4r.media.srgb import srgb_of
 
 _MIN_DIGITS = 4
 
@@ -45,8 +46,7 @@ def _png_codes(*, hdr: bool) -> NDArray[np.uint16]:
         values = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
         values = np.nan_to_num(values).clip(0, None if hdr else 1)
     if hdr:
-        light = values / (1 + values)
-        values = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+        values = srgb_of(values / (1 + values))
     codes: NDArray[np.uint16] = np.rint(values * 65535).astype(np.uint16)
     return codes
 

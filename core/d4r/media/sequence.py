@@ -1,9 +1,6 @@
-"""Reads a frames.json: rendered frames for a temporal model. docs/temporal.md lists its keys."""
+"""Rendered frames for a temporal model: finds the images that a frames.json lists, and reads them."""
 
-import difflib
-import json
 import re
-from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,21 +14,12 @@ from d4r.graph.output_size import LARGEST_OUTPUT, M_RULES, FrameRules
 from d4r.graph.shapes import Size
 from d4r.graph.temporal import IMAGES
 from d4r.media.exr import ExrImage, find_image
+from d4r.media.frames_json import JITTER, SIZE, ListedFrame, checked, read_listing, wrong
 from d4r.media.raw import RawImage
 from d4r.media.threads import overlapped
 
-_MAX_JSON_BYTES = 64 << 20
-_LARGEST_NUMBER = 1e9
 _PIXEL_BYTES = 7 * 4
-
 _ROLES = ("color", "motion", "depth")
-_TOP_KEYS = ("output", "frames")
-_FRAME_KEYS = (
-    *_ROLES,
-    *("render", "bits", "jitter", "motion_scale", "motion_offset", "depth_inverted", "reset"),
-    *(*GIVEN_EXPOSURE, "sharpness"),
-)
-_JITTER = "[x, y] in render pixels, from -0.5 to 0.5"
 _EXR_NAME = re.compile(r"(.*?\.exr)(?:#(.*))?", re.IGNORECASE | re.DOTALL)
 
 _Image = RawImage | ExrImage
@@ -84,19 +72,18 @@ def read_sequence(path: Path, rules: FrameRules = M_RULES, *, any_jitter: bool =
     With `any_jitter`, a jitter beyond half a pixel is let through, for the caller to explain.
     """
     with _reading(str(path)):
-        top = _parse(path)
-        _check_keys(top, _TOP_KEYS, required=_TOP_KEYS)
-        output = _size(top, "output", rules.smallest_output, rules.largest_output)
+        listing = read_listing(path)
+        output = _size("output", listing.output, rules.smallest_output, rules.largest_output)
         if not rules.is_k and any(side % 2 for side in output):
             raise InputError(f"`output` must be even on both axes, not {_spelled(output)}")
-        if not isinstance(top["frames"], list) or not top["frames"]:
-            raise _wrong(top, "frames", "a list of at least one frame")
     frames = []
-    for number, entry in enumerate(top["frames"]):
+    for number, given in enumerate(listing.frames):
         with _reading(f"{path}, frame {number}"):
-            frames.append(_frame(entry, path.parent, output, rules, is_first=number == 0))
-            if not any_jitter:
-                _check_jitter(entry)
+            listed = checked(given, ListedFrame)
+            frames.append(_frame(listed, path.parent, output, rules, is_first=number == 0))
+            if not any_jitter and max(map(abs, listed.jitter)) > 0.5:
+                refusal = wrong("jitter", JITTER, given["jitter"])
+                raise InputError(f"{refusal}; `d4r verify` on this file says what to change")
     return Sequence(path, output, tuple(frames))
 
 
@@ -109,98 +96,22 @@ def _reading(place: str) -> Iterator[None]:
             raise InputError(f"cannot read {error.filename or 'a file'}: {error.strerror}") from None
 
 
-def _parse(path: Path) -> Any:
-    if not path.exists():
-        raise InputError("there is no such file")
-    with path.open("rb") as file:
-        content = file.read(_MAX_JSON_BYTES + 1)
-    if len(content) > _MAX_JSON_BYTES:
-        raise InputError(f"it is larger than {_MAX_JSON_BYTES >> 20} MiB")
-    try:  # Given bytes, the parser tells UTF-8, UTF-16 and UTF-32 apart, and skips a byte-order mark.
-        return json.loads(content, object_pairs_hook=_without_repeats)
-    except UnicodeDecodeError:
-        raise InputError("it is not Unicode text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        advice = "; write / in paths" if "escape" in str(error) else ""
-        raise InputError(f"it is not valid JSON ({error}){advice}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise InputError(f"the key `{key:.40}` is given twice in one object; keep one")
-    return dict(pairs)
-
-
-def _check_keys(entry: Any, known: tuple[str, ...], required: tuple[str, ...]) -> None:
-    if not isinstance(entry, dict):
-        raise InputError(f"it must be an object with the keys {', '.join(required)}")
-    for key in entry:
-        if key in known:
-            continue
-        if key == "mvhi":
-            raise InputError(
-                "there is no key `mvhi`: motion at output size is recognised from its file's size"
-            )
-        if key in _TOP_KEYS + _FRAME_KEYS:
-            raise InputError(f"`{key}` belongs {'at the top level' if key in _TOP_KEYS else 'in each frame'}")
-        nearest = difflib.get_close_matches(key[:40].lower(), known, 1, cutoff=0.5)
-        advice = f"did you mean `{nearest[0]}`?" if nearest else f"the keys are {', '.join(known)}"
-        raise InputError(f"unknown key `{key:.40}`; {advice}")
-    for key in required:
-        if key not in entry:
-            raise InputError(f"the key `{key}` is missing")
-
-
-def _wrong(entry: dict[str, Any], key: str, expected: str) -> InputError:
-    return InputError(f"`{key}` must be {expected}, not {json.dumps(entry[key], ensure_ascii=False):.60}")
-
-
 def _spelled(size: Size) -> str:
     return f"{size[0]}×{size[1]}"
 
 
-def _is_number(value: Any, limit: float = _LARGEST_NUMBER) -> bool:
-    return type(value) in (int, float) and abs(value) <= limit
+def _size(key: str, given: Pair, least: int, most: int) -> Size:
+    size = int(given[0]), int(given[1])
+    if not all(least <= side <= most for side in size):
+        raise wrong(key, f"{SIZE} from {least} to {most}", size)
+    return size
 
 
-def _pair(entry: dict[str, Any], key: str, expected: str, limit: float = _LARGEST_NUMBER) -> Pair:
-    pair = entry.get(key, [0, 0])
-    if not isinstance(pair, list) or len(pair) != 2 or not all(_is_number(each, limit) for each in pair):
-        raise _wrong(entry, key, expected)
-    return float(pair[0]), float(pair[1])
-
-
-def _size(entry: dict[str, Any], key: str, least: int, most: int) -> Size:
-    expected = f"[width, height], whole numbers from {least} to {most}"
-    width, height = _pair(entry, key, expected, most)
-    if min(width, height) < least or width % 1 or height % 1:
-        raise _wrong(entry, key, expected)
-    return int(width), int(height)
-
-
-def _flag(entry: dict[str, Any], key: str, *, default: bool) -> bool:
-    flag = entry.get(key, default)
-    if not isinstance(flag, bool):
-        raise _wrong(entry, key, "true or false")
-    return flag
-
-
-def _frame(entry: Any, folder: Path, output: Size, rules: FrameRules, *, is_first: bool) -> Entry:
-    _check_keys(entry, _FRAME_KEYS, required=_ROLES[:2])
-    if entry.get("bits", 16) not in (16, 32):
-        raise _wrong(entry, "bits", "16 or 32")
-    for key in GIVEN_EXPOSURE:
-        if key in entry and not (_is_number(entry[key]) and entry[key] > 0):
-            raise _wrong(entry, key, "a positive number")
-        if rules.is_k and entry.get(key, 1) < 1 / LARGEST_FACTOR:
-            raise _wrong(entry, key, f"at least {1 / LARGEST_FACTOR:g}")
-    if not _is_number(entry.get("sharpness", 0)):
-        raise _wrong(entry, "sharpness", "a finite number")
-
-    images = {role: _image(entry, role, folder) for role in _ROLES if role in entry}
+def _frame(listed: ListedFrame, folder: Path, output: Size, rules: FrameRules, *, is_first: bool) -> Entry:
+    names = {role: name for role in _ROLES if (name := getattr(listed, role))}
+    images = {role: _image(role, name, int(listed.bits), folder) for role, name in names.items()}
     _check_distinct(images)
-    render = _render_size(entry, images, output, rules)
+    render = _render_size(listed, images, output, rules)
     sizes = dict.fromkeys(images, render)
     if images["motion"].covers(output) and not ("depth" in images and images["motion"].covers(render)):
         sizes = {"color": render, "motion": output}  # The depth is not read.
@@ -210,35 +121,33 @@ def _frame(entry: Any, folder: Path, output: Size, rules: FrameRules, *, is_firs
     if sizes["motion"] != output and "depth" not in images:
         raise InputError("the key `depth` is missing; only motion at output size needs none")
 
-    reset = _flag(entry, "reset", default=is_first)
-    if is_first and not reset:
+    if is_first and listed.reset is False:
         raise InputError("the first frame has no history, so its `reset` must be true or left out")
     # The file's scale leads to output pixels, and the engine's to those of the motion's image.
-    scale = _pair(entry, "motion_scale", "[x, y], finite numbers within ±1e9")
+    scale = listed.motion_scale
     to_own = tuple(
         each * own / whole for each, own, whole in zip(scale, sizes["motion"], output, strict=True)
     )
     settings = {
-        "jitter": _pair(entry, "jitter", _JITTER),
-        "reset": reset,
+        "jitter": listed.jitter,
+        "reset": is_first or bool(listed.reset),
         "motion_scale": to_own if any(scale) else (1.0, 1.0),
-        "motion_offset": _pair(entry, "motion_offset", "[x, y], finite numbers within ±1e9"),
-        "depth_inverted": _flag(entry, "depth_inverted", default=True),
+        "motion_offset": listed.motion_offset,
+        "depth_inverted": listed.depth_inverted,
     }
-    if rules.is_k:  # The file's exposure is always a given one.
-        settings |= {key: entry.get(key, 1) for key in GIVEN_EXPOSURE} | {"sharpness": entry.get("sharpness")}
-    return Entry(sizes, images, settings)
+    return Entry(sizes, images, (settings | _k_settings(listed)) if rules.is_k else settings)
 
 
-def _check_jitter(entry: dict[str, Any]) -> None:
-    if max(map(abs, _pair(entry, "jitter", _JITTER))) > 0.5:
-        raise InputError(f"{_wrong(entry, 'jitter', _JITTER)}; `d4r verify` on this file says what to change")
+def _k_settings(listed: ListedFrame) -> dict[str, Any]:
+    """The file's exposure is always a given one."""
+    exposure = {key: getattr(listed, key) for key in GIVEN_EXPOSURE}
+    for key, factor in exposure.items():
+        if factor < 1 / LARGEST_FACTOR:
+            raise wrong(key, f"at least {1 / LARGEST_FACTOR:g}", factor)
+    return exposure | {"sharpness": listed.sharpness}
 
 
-def _image(entry: dict[str, Any], role: str, folder: Path) -> _Image:
-    text = entry[role]
-    if not isinstance(text, str) or not text:
-        raise _wrong(entry, role, "a file's name")
+def _image(role: str, text: str, bits: int, folder: Path) -> _Image:
     exr = _EXR_NAME.fullmatch(text)
     name = (exr[1] if exr else text).replace("\\", "/")  # Windows writes backslashes.
     # macOS may list an accented name in another form than the one that its copy elsewhere has.
@@ -248,7 +157,7 @@ def _image(entry: dict[str, Any], role: str, folder: Path) -> _Image:
         raise InputError(f"`{role}` names {paths[0]}, but there is no such file")
     if exr:
         return find_image(path, exr[2] or "", role, LARGEST_OUTPUT)
-    return RawImage(path, IMAGES[role].channels, 32 if role == "depth" else int(entry.get("bits", 16)))
+    return RawImage(path, IMAGES[role].channels, 32 if role == "depth" else bits)
 
 
 def _check_distinct(images: dict[str, _Image]) -> None:
@@ -263,13 +172,13 @@ def _check_distinct(images: dict[str, _Image]) -> None:
                 )
 
 
-def _render_size(entry: dict[str, Any], images: dict[str, _Image], output: Size, rules: FrameRules) -> Size:
+def _render_size(listed: ListedFrame, images: dict[str, _Image], output: Size, rules: FrameRules) -> Size:
     least = rules.smallest_render
     exrs = {role: image for role, image in images.items() if isinstance(image, ExrImage)}
     # Motion may have the output's size, so it is the last to be asked.
     exr = exrs.get("color") or exrs.get("depth") or exrs.get("motion")
-    if "render" in entry:
-        render, origin = _size(entry, "render", least, rules.largest_output), "`render`"
+    if listed.render:
+        render, origin = _size("render", listed.render, least, rules.largest_output), "`render`"
     elif exr:
         render, origin = exr.size, str(exr.path)
     else:

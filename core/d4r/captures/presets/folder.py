@@ -8,12 +8,11 @@ import numpy as np
 
 from d4r.captures.kernels import layer_kernel
 from d4r.captures.presets import weight_files
-from d4r.captures.presets.hashes import check_hashes, hashes_of
 from d4r.captures.presets.hipnet import HIPNET, Hipnet, Payload, Slot
 from d4r.captures.presets.weight_files import MATRICES, OFFSETS, TAGS, VECTORS
 from d4r.errors import InputError, error_context
 from d4r.formats import raw_weights
-from d4r.formats.archive import Folder
+from d4r.formats.archive import Folder, read_checked, sha256_of
 from d4r.formats.package import MANIFEST, parse_json
 from d4r.graph import WindowLayer
 from d4r.model import Model
@@ -68,7 +67,11 @@ def write(model: Model) -> dict[str, bytes]:
         for layer, op in zip(LAYERS, preset.layers, strict=True)
     ]
     files = weight_files.write(preset) | {HIPNET: _HIPNET.write(payloads)}
-    manifest = {"format": TAGS[preset.letter], "preset": preset.letter, "files": hashes_of(files)}
+    manifest = {
+        "format": TAGS[preset.letter],
+        "preset": preset.letter,
+        "files": dict(sorted(sha256_of(files).items())),
+    }
     files[MANIFEST] = json.dumps(manifest, indent=1).encode()
     return files if preset.hdr else files | {LDR: b"1\n"}
 
@@ -77,7 +80,8 @@ def _check_manifest(folder: Folder, tag: str) -> None:
     manifest = parse_json(folder.read(MANIFEST))
     if not isinstance(manifest, dict) or not isinstance(manifest.get("files"), dict):
         raise InputError(f"its {MANIFEST} has no `files`, so it is not a preset folder's")
-    check_hashes(folder, manifest["files"])
+    for name, expected in manifest["files"].items():
+        read_checked(folder, name, expected)
     if (manifest.get("format"), manifest.get("preset")) != (tag, tag[3:4]):
         raise InputError(f"its {MANIFEST} states another format or preset than {OFFSETS}, which is {tag!r}")
 

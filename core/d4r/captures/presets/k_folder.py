@@ -11,13 +11,12 @@ import numpy as np
 
 from d4r.captures.kernels import k_layer_kernel
 from d4r.captures.presets import k_weight_files
-from d4r.captures.presets.hashes import check_hashes, hashes_of
 from d4r.captures.presets.hipnet import HIPNET, Hipnet, Payload, Slot
 from d4r.captures.presets.k_weight_files import WEIGHTS
 from d4r.captures.presets.weight_files import OFFSETS
 from d4r.errors import InputError, error_context
 from d4r.formats import raw_k_weights
-from d4r.formats.archive import Folder
+from d4r.formats.archive import Folder, read_checked, sha256_of
 from d4r.formats.package import MANIFEST, parse_json
 from d4r.formats.raw_k_weights import folded, have_same_weights
 from d4r.graph import WideLayer
@@ -79,7 +78,7 @@ def write(model: Model, *, explicit_gains: bool) -> dict[str, bytes]:
         "layers": _NAMES,
         "variant": "hdr" if preset.hdr else "ldr",
         "numerics": _EXPLICIT if explicit_gains else _FOLDED,
-        "sha256": hashes_of(files),
+        "sha256": dict(sorted(sha256_of(files).items())),
     }
     return files | {MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode()}
 
@@ -100,7 +99,8 @@ def _read_manifest(path: Path) -> Mapping[str, Any]:
     for name, expected in hashes.items():
         # Files in hip/ are listed without their folder. Unlike Path's, this test takes any name.
         present = [each for each in (name, f"hip/{name}") if os.path.isfile(path / each)]  # noqa: PTH113
-        check_hashes(folder, dict.fromkeys(present[:1], expected))
+        if present:
+            read_checked(folder, present[0], expected)
     return manifest
 
 

@@ -1,10 +1,9 @@
 """What every spelling of a chain is read into, and the words that errors share."""
 
-import difflib
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
-from d4r.errors import InputError
+from d4r.errors import InputError, did_you_mean
 from d4r.graph.effects import MAX_EFFECTS, MAX_TERMS
 
 MAX_BYTES = 1 << 20
@@ -63,9 +62,7 @@ def quoted(text: str) -> str:
 
 
 def unknown(what: str, name: str, known: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(name[:40].lower(), known, 1)
-    advice = f"did you mean `{nearest[0]}`?" if nearest else f"choose from {', '.join(known)}"
-    return f"{quoted(name)} is no {what}; {advice}"
+    return f"{quoted(name)} is no {what}" + did_you_mean(name, known, f"choose from {', '.join(known)}")
 
 
 def refuse_recipe_form(head: Form) -> None:

@@ -1,12 +1,12 @@
 """Tells text, files and lists apart."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from d4r.errors import InputError, error_context
+from d4r.formats.archive import text_of
 from d4r.formats.chains.dicts import read_dicts, read_json
 from d4r.formats.chains.forms import MAX_BYTES, TOO_LARGE
 from d4r.formats.chains.sexpressions import read_forms
@@ -49,7 +49,7 @@ def _parse(content: bytes) -> Chain:
     if len(content) > MAX_BYTES:
         raise InputError(TOO_LARGE)
     # Only comments and a recipe's own strings can be other than ASCII, so a legacy encoding does no harm.
-    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = text_of(content)
     if "\0" in text:
         raise InputError("it is not text; a chain is an s-expression or JSON")
     text = text.replace("\r\n", "\n").replace("\r", "\n")

@@ -2,19 +2,18 @@
 
 from pathlib import Path
 
+from d4r.formats.archive import text_of
 from d4r.model import Model
 
-NCNN_MAGIC = b"7767517"
+NCNN_MAGIC = "7767517"
 NCNN_BINARY_MAGIC = int(NCNN_MAGIC).to_bytes(4, "little")
 _PARAM_ENDINGS = (".param", ".param.bin")
 
 
 def read(path: Path, start: bytes) -> Model | None:
     """`start` is the file's first few bytes."""
-    # ncnn's weights have no mark of their own, and editors put one before its text.
-    is_param = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(NCNN_MAGIC) or start.startswith(
-        NCNN_BINARY_MAGIC
-    )
+    # ncnn's weights have no mark of their own.
+    is_param = text_of(start).lstrip().startswith(NCNN_MAGIC) or start.startswith(NCNN_BINARY_MAGIC)
     is_param |= path.name.lower().endswith(_PARAM_ENDINGS)
     if param := path if is_param else _param_of(path):
         from d4r.formats.graphs.ncnn import read as read_ncnn

@@ -4,10 +4,8 @@ import numpy as np
 
 from d4r.formats.onnx_export.converting import Call, convert
 from d4r.formats.onnx_export.values import Value
+from d4r.formats.onnx_names import BORDERS, MODES
 from d4r.graph import Interleave, PixelShuffle, PixelUnshuffle, Warp
-
-_MODES = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}
-_BORDERS = {"constant": "zeros", "edge": "border", "mirror": "reflection"}
 
 
 @convert.register
@@ -34,8 +32,8 @@ def sampled(op: Warp, source: Value, grid: Value) -> Value:
     return source.apply(
         "GridSample",
         grid.transpose(0, 2, 3, 1),
-        mode=_MODES[op.mode],
-        padding_mode=_BORDERS[op.border],
+        mode=MODES[op.mode],
+        padding_mode=BORDERS[op.border],
         align_corners=op.places == "centres",
     )
 

@@ -3,6 +3,8 @@
 import re
 import struct
 
+from d4r.media.pictures.boxes import boxed, boxes_in
+
 _SEARCHED = 1 << 20
 _FOR_EVER = (1 << 32) - 1
 
@@ -32,28 +34,17 @@ def with_exif(content: bytes, block: bytes) -> bytearray:
     body = bytes(4) + block
     extent = b"\0\1" + (len(content) + 8).to_bytes(offset) + len(body).to_bytes(length)
     changed[at + head : at + size] = bytes(base) + extent
-    return changed + struct.pack(">I4s", 8 + len(body), b"mdat") + body
+    return changed + boxed(b"mdat", body)
 
 
 def is_cut_off(content: bytes) -> bool:
     """Tell whether a box of pixels ends beyond the file. A HEIC has the same boxes."""
-    at = 0
-    while length := int.from_bytes(content[at : at + 4]):
-        length = int.from_bytes(content[at + 8 : at + 16]) if length == 1 else length
-        if at + length > len(content):
-            return content[at + 4 : at + 8] == b"mdat"
-        at += max(length, 8)
-    return False
+    return any(box.name == b"mdat" and box.end > len(content) for box in boxes_in(content))
 
 
 def _movie(content: bytes) -> tuple[int, int]:
     """Return the bounds of the box that describes the tracks."""
-    at = 0
-    while (length := int.from_bytes(content[at : at + 4])) >= 8:
-        if content[at + 4 : at + 8] == b"moov":
-            return at, at + length
-        at += length
-    return 0, 0
+    return next(((box.start, box.end) for box in boxes_in(content) if box.name == b"moov"), (0, 0))
 
 
 def plays(content: bytes) -> int:

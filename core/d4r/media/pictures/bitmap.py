@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from d4r.media.pictures.exif import TRANSPOSING
 from d4r.media.pictures.metadata import Metadata
 from d4r.pixels import bands
 from d4r.reference import from_unit, to_unit
@@ -85,7 +86,7 @@ def converted(pixels: NDArray[Any], sample: str) -> NDArray[Any]:
 
 
 def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
-    pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+    pixels = pixels.swapaxes(0, 1) if orientation in TRANSPOSING else pixels
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 

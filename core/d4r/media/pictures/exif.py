@@ -14,6 +14,8 @@ from typing import NamedTuple
 ORIENTATION, EXIF, GPS, INTEROP, USER_COMMENT = 274, 34665, 34853, 40965, 37510
 X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT = 282, 283, 296
 IPTC = 33723
+TRANSPOSING = range(5, 9)
+"""These orientations swap the width and the height."""
 ASCII, SHORT, LONG, RATIONAL, UNDEFINED = 2, 3, 4, 5, 7
 _UNITS = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4), 1)) | {16: 8, 17: 8, 18: 8}
 _EMPTY = b"II*\0\x08\0\0\0" + bytes(6)

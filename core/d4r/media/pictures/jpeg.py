@@ -14,7 +14,6 @@ from d4r.media.pictures.streaming import encode
 
 SIGNATURE = b"\xff\xd8\xff"
 END = b"\xff\xd9"
-LONGEST_SIDE = 65500
 _JFIF, _EXIF, _ICC = (0xE0, b"JFIF\0"), (0xE1, b"Exif\0\0"), (0xE2, b"ICC_PROFILE\0")
 _XMP = (0xE1, b"http://ns.adobe.com/xap/1.0/\0")
 _EXTENSION = (0xE1, b"http://ns.adobe.com/xmp/extension/\0")

@@ -1,24 +1,21 @@
 """JPEG XL's boxes of metadata."""
 
-import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from d4r.media.pictures.metadata import Metadata, exif_block
+from d4r.media.pictures.boxes import boxed, boxes_in
+from d4r.media.pictures.metadata import Metadata, Unpacking, exif_block
 
 CODESTREAM, CONTAINER = b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n"
 _BRANDS = b"jxl \0\0\0\0jxl "
 
 
 def _boxes(content: bytes) -> Iterator[tuple[bytes, bytes]]:
-    at = 0
-    while content.startswith(CONTAINER) and at + 8 <= len(content):
-        (length, name), start = struct.unpack_from(">I4s", content, at), at + 8
-        if length == 1:
-            length, start = int.from_bytes(content[start : start + 8]), start + 8
-        at = max(at + length, start) if length else len(content)
-        yield name, content[start:at]
+    """A bare codestream has none."""
+    for name, start, end in boxes_in(content) if content.startswith(CONTAINER) else ():
+        yield name, content[start:end]
 
 
 class _Bits:
@@ -35,10 +32,16 @@ class _Bits:
         return offset + self.take(count)
 
     def skip_size(self) -> None:
-        is_small, sides = self.take(), ((1, 9), (1, 13), (1, 18), (1, 30))
+        is_small = self.take()
         for is_width in (False, True):
             if not (is_width and self.take(3)):
-                self.take(5) if is_small else self.choice(*sides)
+                self._skip_side(is_small)
+
+    def _skip_side(self, is_small: int) -> None:
+        if is_small:
+            self.take(5)
+        else:
+            self.choice((1, 9), (1, 13), (1, 18), (1, 30))
 
     def skip_depth(self) -> None:
         is_float = self.take()
@@ -90,11 +93,16 @@ def read_metadata(file: BinaryIO) -> Metadata:
     import brotli
 
     file.seek(0)
-    content, boxes = file.read(), dict[bytes, bytes]()
+    content, boxes, unpacking = file.read(), dict[bytes, bytes](), Unpacking()
     for name, body in _boxes(content):
-        with suppress(brotli.error):
-            name, body = (body[:4], brotli.decompress(body[4:])) if name == b"brob" else (name, body)
+        if name != b"brob":
             boxes.setdefault(name, body)
+            continue
+        with suppress(brotli.error):
+            reader = brotli.Decompressor()
+            block = unpacking(partial(reader.process, body[4:]))
+            if reader.is_finished():
+                boxes.setdefault(body[:4], block)
     return Metadata(
         exif=exif_block(boxes.get(b"Exif", b"")),
         xmp=boxes.get(b"xml ", b""),
@@ -105,12 +113,8 @@ def read_metadata(file: BinaryIO) -> Metadata:
 
 def padded(encoded: bytes, length: int) -> bytes:
     """Return a file that is longer by an empty box."""
-    boxed = CONTAINER + _box(b"ftyp", _BRANDS) + _box(b"jxlc", encoded)
-    return (encoded if encoded.startswith(CONTAINER) else boxed) + _box(b"free", bytes(length))
-
-
-def _box(name: bytes, body: bytes) -> bytes:
-    return struct.pack(">I4s", 8 + len(body), name) + body
+    wrapped = CONTAINER + boxed(b"ftyp", _BRANDS) + boxed(b"jxlc", encoded)
+    return (encoded if encoded.startswith(CONTAINER) else wrapped) + boxed(b"free", bytes(length))
 
 
 def contained(encoded: bytes, metadata: Metadata) -> Iterator[bytes]:
@@ -126,4 +130,4 @@ def contained(encoded: bytes, metadata: Metadata) -> Iterator[bytes]:
     yield CONTAINER
     for name, body in ((b"ftyp", _BRANDS), *levels, *blocks, *pixels):
         if body:
-            yield _box(name, body)
+            yield boxed(name, body)

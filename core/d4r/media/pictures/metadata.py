@@ -2,11 +2,13 @@
 
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from d4r.media.pictures import exif, xmp
+from d4r.media.pictures.errors import TooLargeError
 
 COMMENT = "Comment"
 _PROMPT = "parameters"
@@ -14,9 +16,15 @@ _TEXT_TAGS = {"Description": 270, "Make": 271, "Model": 272, "Software": 305, "A
 _TEXT_TAGS |= {"ImageDescription": 270, "DateTime": 306, "Artist": 315, "Copyright": 33432}
 _LONGEST_TAG = 16_000
 """A longer text goes into XMP, since a JPEG's EXIF must fit into 64 kB."""
-_IPTC = 1028
-_OF_THE_PIXELS = (1005, 1033, 1036, 1039, 1058, 1059, 1060)
-"""Photoshop's resources for resolution and thumbnails, and its copies of the other blocks."""
+_MOST_UNPACKED = 256 << 20
+INCHES_A_METRE = 1 / 0.0254
+
+
+class Resource(IntEnum):
+    """Photoshop's resources that describe the pixels, or hold what other files have as blocks."""
+
+    RESOLUTION, IPTC, OLD_THUMBNAIL, THUMBNAIL = 1005, 1028, 1033, 1036
+    ICC, EXIF, MORE_EXIF, XMP = 1039, 1058, 1059, 1060
 
 
 class Density(NamedTuple):
@@ -62,7 +70,7 @@ class Metadata:
 
     def made_upright(self, size: tuple[int, int], orientation: int) -> "Metadata":
         """`size` is the upright picture's."""
-        return self._rewritten(size, (1, 1), is_transposed=orientation in (5, 6, 7, 8))
+        return self._rewritten(size, (1, 1), is_transposed=orientation in exif.TRANSPOSING)
 
     def _rewritten(
         self, size: tuple[int, int], ratios: tuple[float, float], *, is_transposed: bool
@@ -102,15 +110,15 @@ class Metadata:
     @property
     def resources(self) -> bytes:
         """All of Photoshop's resources, with IPTC among them."""
-        record = struct.pack(">4sH2xI", b"8BIM", _IPTC, len(self.iptc)) + self.iptc
+        record = struct.pack(">4sH2xI", b"8BIM", Resource.IPTC, len(self.iptc)) + self.iptc
         return (record + bytes(len(record) % 2) if self.iptc else b"") + self.photoshop
 
     def with_resources(self, content: bytes) -> "Metadata":
         iptc, others = self.iptc, b""
         for kind, body, record in resources_in(content):
-            if kind == _IPTC:
+            if kind == Resource.IPTC:
                 iptc = body
-            elif kind not in _OF_THE_PIXELS:
+            elif kind not in list(Resource):
                 others += record
         return replace(self, iptc=iptc, photoshop=others)
 
@@ -155,6 +163,23 @@ class Metadata:
             exif.RESOLUTION_UNIT: exif.Entry(exif.SHORT, unit),
         }
         return replace(self, exif=exif.with_entries(self.exif, entries))
+
+
+class Unpacking:
+    """Counts a file's compressed blocks as they are unpacked, since a few bytes can stand for gigabytes."""
+
+    def __init__(self) -> None:
+        self._room = _MOST_UNPACKED
+
+    def __call__(self, unpack: Callable[[int], bytes]) -> bytes:
+        """`unpack` may stop once it has so many bytes."""
+        block = unpack(self._room + 1)
+        self._room -= len(block)
+        if self._room < 0:
+            raise TooLargeError(
+                f"its metadata unpacks to more than {_MOST_UNPACKED >> 20} MiB; save it again without that"
+            )
+        return block
 
 
 def resources_in(content: bytes) -> Iterator[tuple[int, bytes, bytes]]:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import OpenImageIO
 
-from d4r.errors import Error
+from d4r.errors import first_line
 from d4r.media.pictures import jxl
 from d4r.media.pictures.bitmap import Bitmap, Window, converted
+from d4r.media.pictures.errors import DecodeError
 from d4r.media.pictures.metadata import Density, Metadata, decoded
 from d4r.pixels import bands
 
@@ -30,20 +31,12 @@ _SHORTEST_JXL = 128
 _INCHES = {"in": 1, "inch": 1, "cm": 2.54, "mm": 25.4, "m": 0.0254}
 
 
-class DecodeError(Error):
-    """A decoder could not read a file. The message is its own."""
-
-
 def complaint(source: Any) -> str:
     """Take the pending error of OpenImageIO or of one of its files. It may quote a damaged file's bytes."""
     try:
         return str(source.geterror())
     except UnicodeDecodeError as error:
         return error.object.decode(errors="replace")
-
-
-def first_line(message: str) -> str:
-    return next(iter(message.strip().splitlines()), "no reason given")
 
 
 @contextmanager

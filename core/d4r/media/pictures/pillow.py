@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 
 from d4r.media.pictures import avif, exif, gif
 from d4r.media.pictures.bitmap import Bitmap, converted
-from d4r.media.pictures.metadata import COMMENT, Density, Metadata, decoded, exif_block
-from d4r.media.pictures.openimageio import DecodeError
+from d4r.media.pictures.errors import DecodeError
+from d4r.media.pictures.metadata import COMMENT, INCHES_A_METRE, Density, Metadata, decoded, exif_block
 from d4r.pixels import bands
 
 _FORMATS = "PNG JPEG GIF WEBP AVIF TIFF BMP DIB DDS ICO CUR ICNS PSD JPEG2000 QOI PCX PPM TGA".split()  # noqa: SIM905
-_DOTS_A_METRE = 1 / 0.0254
 
 
 class _LiftedLimits:
@@ -185,7 +184,7 @@ def write_bmp(file: BinaryIO, picture: Bitmap) -> None:
     if picture.alpha is None:
         _save(file, image_of(picture, may_be_grey=True), "BMP", dpi=dots)
         return
-    length, metres = 4 * picture.alpha.size, (round(each * _DOTS_A_METRE) for each in dots)
+    length, metres = 4 * picture.alpha.size, (round(each * INCHES_A_METRE) for each in dots)
     file.write(struct.pack("<2sI4xI", b"BM", 122 + length, 122))
     file.write(struct.pack("<IiiHHIIii8x", 108, *picture.size, 1, 32, 3, length, *metres))
     file.write(struct.pack("<4I4s48x", 0xFF0000, 0xFF00, 0xFF, 0xFF000000, b"BGRs"))

@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import BinaryIO
 
 from d4r.media.pictures.bitmap import Bitmap
-from d4r.media.pictures.metadata import Density, Metadata, decoded, exif_block
+from d4r.media.pictures.metadata import INCHES_A_METRE, Density, Metadata, Unpacking, decoded, exif_block
 from d4r.media.pictures.streaming import encode
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -19,8 +19,6 @@ _TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _XMP = "XML:com.adobe.xmp"
 _RAW = "Raw profile type "
 """ImageMagick and ExifTool keep other formats' blocks under such keys, in hexadecimal."""
-_INCHES_A_METRE = 1 / 0.0254
-_LONGEST_TEXT = 256 << 20
 
 
 def _chunks(file: BinaryIO, *, with_pixels: bool = False) -> Iterator[tuple[bytes, bytes]]:
@@ -36,22 +34,23 @@ def _chunks(file: BinaryIO, *, with_pixels: bool = False) -> Iterator[tuple[byte
             yield name, file.read(length)
 
 
-def _inflated(body: bytes) -> bytes:
-    return zlib.decompressobj().decompress(body, _LONGEST_TEXT)
+def _inflated(body: bytes, unpacking: Unpacking) -> bytes:
+    return unpacking(lambda most: zlib.decompressobj().decompress(body, most))
 
 
-def _text(name: bytes, body: bytes) -> tuple[str, bytes]:
+def _text(name: bytes, body: bytes, unpacking: Unpacking) -> tuple[str, bytes]:
     key, _, value = body.partition(b"\0")
     is_packed = name == b"zTXt" or (name == b"iTXt" and value[:1] != b"\0")
     value = value[2:].split(b"\0", 2)[-1] if name == b"iTXt" else value[is_packed:]
-    return key.decode("latin-1"), _inflated(value) if is_packed else value
+    return key.decode("latin-1"), _inflated(value, unpacking) if is_packed else value
 
 
 def read_metadata(file: BinaryIO) -> Metadata:
     text, kept, blocks, density = dict[str, str](), [], dict[str, bytes](), None
+    unpacking = Unpacking()
     for name, body in _chunks(file):
         with suppress(zlib.error, struct.error, ValueError):  # Viewers pass over a damaged chunk too.
-            key, value = _text(name, body) if name in _TEXT else ("", b"")
+            key, value = _text(name, body, unpacking) if name in _TEXT else ("", b"")
             if key == _XMP:
                 blocks["xmp"] = value
             elif re.fullmatch(f"{_RAW}(exif|APP1|iptc|8bim|xmp)", key):
@@ -59,10 +58,10 @@ def read_metadata(file: BinaryIO) -> Metadata:
             elif name == b"eXIf":
                 blocks["exif"] = body
             elif name == b"iCCP":
-                blocks["icc"] = _inflated(body.partition(b"\0")[2][1:])
+                blocks["icc"] = _inflated(body.partition(b"\0")[2][1:], unpacking)
             elif name == b"pHYs":
                 x, y, has_unit = struct.unpack(">II?", body)
-                inches = _INCHES_A_METRE if has_unit else 1
+                inches = INCHES_A_METRE if has_unit else 1
                 density = Density(_dots(x, inches), _dots(y, inches), has_unit) if x and y else None
             elif name in _COLOUR or (name.isalpha() and name[:1].islower() and name[3:].islower()):
                 kept.append((name, body))
@@ -120,7 +119,7 @@ def _metadata_chunks(metadata: Metadata) -> Iterator[tuple[bytes, bytes]]:
     if metadata.exif:
         yield b"eXIf", metadata.exif
     if density := metadata.density:
-        factor = _INCHES_A_METRE if density.is_per_inch else 1000
+        factor = INCHES_A_METRE if density.is_per_inch else 1000
         x, y = (min(round(each * factor), (1 << 31) - 1) for each in density[:2])
         yield b"pHYs", struct.pack(">II?", x, y, density.is_per_inch)
     if packet := metadata.whole_xmp:

@@ -5,12 +5,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from d4r.errors import InputError
+from d4r.errors import InputError, first_line
 from d4r.media import SIGNATURE_BYTES
 from d4r.media.pictures.bitmap import Bitmap, Header
 from d4r.media.pictures.decoders.choice import Decoder, decoders_for
-from d4r.media.pictures.decoders.common import CutOffError
-from d4r.media.pictures.openimageio import DecodeError, first_line
+from d4r.media.pictures.errors import CutOffError, DecodeError, TooLargeError
 from d4r.media.pictures.windows import displayed
 
 Found = TypeVar("Found")
@@ -22,8 +21,10 @@ def _named(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot read the picture {path}: {error.strerror or error}") from None
+    except TooLargeError as error:
+        raise InputError(f"cannot read the picture {path}: {error}") from None
     except DecodeError as error:
-        cause = f"it is damaged or in an unknown format ({first_line(str(error))})"
+        cause = f"it is damaged or in an unknown format ({first_line(error)})"
         raise InputError(f"cannot read the picture {path}: {cause}") from None
 
 

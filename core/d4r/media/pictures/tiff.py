@@ -8,13 +8,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from d4r.media.pictures import exif, jpeg
+from d4r.media.pictures import exif
 from d4r.media.pictures.bitmap import Bitmap, converted
+from d4r.media.pictures.formats import WRITABLE
 from d4r.media.pictures.metadata import Metadata
 from d4r.media.pictures.streaming import encode
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_XMP, _IPTC, _PHOTOSHOP, _ICC = 700, 33723, 34377, 34675
+_XMP, _PHOTOSHOP, _ICC = 700, 34377, 34675
 _DESCRIPTIVE = {269, 270, 271, 272, 285, 305, 306, 315, 316, 18246, 18249, 33432, *range(40091, 40096)}
 _DESCRIPTIVE |= {exif.EXIF, exif.GPS}
 _GEOMETRY = {exif.ORIENTATION, exif.X_RESOLUTION, exif.Y_RESOLUTION, exif.RESOLUTION_UNIT}
@@ -45,7 +46,7 @@ def read_pages(file: BinaryIO) -> list[Page]:
                 profile=values.get(_ICC),
                 exif=exif.block_of(content, kept) if kept else b"",
                 xmp=values.get(_XMP, b""),
-                iptc=values.get(_IPTC, b""),
+                iptc=values.get(exif.IPTC, b""),
                 is_lossy=layout.number(values.get(259, b"")) in (6, _JPEG),
                 format="tiff",
             ).with_resources(values.get(_PHOTOSHOP, b""))
@@ -82,7 +83,7 @@ def _tags(writer: Any, metadata: Metadata, layout: exif.Layout) -> list[tuple[in
         file.write(bytes(start % 2) + content)
     blocks = {_XMP: metadata.whole_xmp, _PHOTOSHOP: metadata.photoshop and metadata.resources}
     entries |= {tag: exif.Entry(1, each) for tag, each in blocks.items() if each}
-    entries |= {_IPTC: exif.Entry(exif.UNDEFINED, metadata.iptc)} if metadata.iptc else {}
+    entries |= {exif.IPTC: exif.Entry(exif.UNDEFINED, metadata.iptc)} if metadata.iptc else {}
     names = {exif.EXIF: "ExifTag", exif.GPS: "GPSTag"}  # tifffile takes these two only by name.
     return [
         (names[tag], each.kind, 1, layout.number(each.value))
@@ -108,7 +109,7 @@ def write(file: BinaryIO, pages: Sequence[Bitmap], samples: Sequence[str], quali
         for page, metadata, count, sample in zip(pages, folded, counts, samples, strict=True):
             extras = ["assocalpha" if page.is_premultiplied else "unassalpha"] * (page.alpha is not None)
             extras += ["unspecified"] * len(page.further)
-            fits_jpeg = sample == "uint8" and not extras and page.size[0] <= jpeg.LONGEST_SIDE
+            fits_jpeg = sample == "uint8" and not extras and page.size[0] <= WRITABLE[".jpg"].longest_side
             lossy, density = quality if fits_jpeg else None, metadata.density
             in_jpeg.append(bool(lossy))
             is_grey = page.colour.shape[2] == 1

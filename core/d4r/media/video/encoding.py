@@ -122,10 +122,10 @@ class Encoder:
                 packets = context.encode(frame)
             for each in packets:
                 # x265 leaves it unset if it was given only a frame or two.
-                is_sound = (
+                is_plausible = (
                     each.dts is not None and 0 <= (each.pts - each.dts) * self.clip.tick < _LONGEST_DELAY
                 )
-                decoded_at = each.dts if is_sound else each.pts
+                decoded_at = each.dts if is_plausible else each.pts
                 alpha = bytes(each.get_sidedata(_ADDITION)) if each.has_sidedata(_ADDITION) else b""
                 yield Coded(
                     each.pts, decoded_at, durations.pop(each.pts, 0), each.is_keyframe, bytes(each), alpha

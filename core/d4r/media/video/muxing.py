@@ -24,14 +24,16 @@ Others = Callable[[float], Iterable[Any]]
 """A function that gives the source's further packets, up to about so many of its seconds."""
 
 
+def _misfit(encoder: Encoder) -> InputError:
+    return InputError(f"{encoder.container} cannot hold {encoder.name}; use .mkv, or another --codec")
+
+
 def _video_stream(output: Any, encoder: Encoder) -> Any:
     """Add the video stream. Its encoder is opened only for the headers that it gives."""
     try:
         stream = output.add_stream(encoder.name)
     except ValueError:
-        raise InputError(
-            f"{encoder.container} cannot hold {encoder.name}; use .mkv, or another --codec"
-        ) from None
+        raise _misfit(encoder) from None
     stream.time_base = encoder.clip.tick
     if stream.codec_context.codec.canonical_name == "hevc" and encoder.container in ("mp4", "mov"):
         stream.codec_context.codec_tag = "hvc1"  # Apple's players know no other.
@@ -113,9 +115,7 @@ def rehearse(encoder: Encoder) -> Iterator[str]:
     try:
         write_video(file, encoder, encoder.encode([Timed(frame, 0, wanted.frame_ticks, wanted)]), Stretch())
     except MuxError:
-        raise InputError(
-            f"{encoder.container} cannot hold {encoder.name}; use .mkv, or another --codec"
-        ) from None
+        raise _misfit(encoder) from None
     file.seek(0)
     with Source(Path("a trial of the result"), file) as trial:
         found = trial.clip

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import av
 import numpy as np
-from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.media.alpha import premultiply, unpremultiply
 from d4r.media.pictures import Bitmap, Format, read_picture
 from d4r.media.pictures.bitmap import converted
 from d4r.media.pictures.metadata import Density, Metadata
+from d4r.media.srgb import light_of, srgb_of
 from d4r.media.threads import overlapped
 from d4r.media.video.clip import Clip, Timed, tick_of
 from d4r.media.video.damage import Damage
@@ -30,21 +30,12 @@ _RUN, _BETWEEN_RUNS = 30, 150
 """Fields are looked at in runs of so many pictures, which start at least so many apart."""
 
 
-def _srgb_of(light: NDArray[Any]) -> NDArray[Any]:
-    light = np.nan_to_num(light).clip(0, 1)
-    return np.asarray(np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055))
-
-
-def _light_of(srgb: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(np.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4))
-
-
 def _frame_of(picture: Bitmap) -> tuple[av.VideoFrame, Storage]:
     colour, alpha, *_ = picture
     if alpha is not None and picture.is_premultiplied:
         unpremultiply(colour, alpha)
     storage = Storage(8 if colour.dtype == np.uint8 else 16, (1, 1), True, alpha is not None)
-    colour = _srgb_of(colour) if colour.dtype.kind == "f" else colour
+    colour = srgb_of(colour) if colour.dtype.kind == "f" else colour
     channels = [*np.moveaxis(np.broadcast_to(colour, (*colour.shape[:2], 3)), 2, 0)]
     frame = av.VideoFrame(*picture.size, storage.name)
     for plane, values in zip(
@@ -72,7 +63,7 @@ def picture_of(each: Timed, form: Format) -> Bitmap:
     planes, aspect = planes_of(each.frame), each.clip.pixel_aspect
     colour, alpha = np.dstack(planes[:3]), planes[3][..., None] if planes[3:] else None
     if is_linear := form.name == "openexr":
-        colour, alpha = _light_of(to_unit(colour)), None if alpha is None else to_unit(alpha)
+        colour, alpha = light_of(to_unit(colour)), None if alpha is None else to_unit(alpha)
         if alpha is not None:
             premultiply(colour, alpha)
     density = None if aspect == 1 else Density(aspect.numerator, aspect.denominator, is_per_inch=False)

@@ -7,7 +7,7 @@ from collections import deque
 from typing import NamedTuple
 
 from d4r.errors import InputError
-from d4r.formats.archive import DAMAGED
+from d4r.formats.archive import DAMAGED, text_of
 from d4r.formats.graphs import NCNN_MAGIC
 from d4r.graph.graph import MAX_NODES
 
@@ -62,14 +62,11 @@ def _whole(key: int, number: float) -> int:
 def parse(content: bytes) -> list[ParamLayer]:
     if len(content) > MAX_BYTES:
         raise InputError(f"its .param is larger than {MAX_BYTES >> 20} MiB")
-    text = content.decode(
-        "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace"
-    )
     # A line break is a space like any other. As in ncnn, what follows the last layer is not read.
-    lines = enumerate(text.partition("\0")[0].splitlines(), 1)
+    lines = enumerate(text_of(content).partition("\0")[0].splitlines(), 1)
     words = deque((number, word) for number, line in lines for word in line.split())
-    if len(words) < 3 or words.popleft()[1] != NCNN_MAGIC.decode():
-        raise InputError(f"an ncnn .param starts with the line {NCNN_MAGIC.decode()}, and this does not")
+    if len(words) < 3 or words.popleft()[1] != NCNN_MAGIC:
+        raise InputError(f"an ncnn .param starts with the line {NCNN_MAGIC}, and this does not")
     (_, count), _ = words.popleft(), words.popleft()
     if not re.fullmatch("[0-9]{1,9}", count):
         raise InputError(f"its .param announces {count:.20} layers; {DAMAGED}")

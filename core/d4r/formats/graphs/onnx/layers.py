@@ -8,13 +8,14 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.formats.graphs.onnx.importer import NodeCall, converts
 from d4r.formats.graphs.views import View
-from d4r.formats.onnx_names import ALIGNMENTS, ROUNDINGS
+from d4r.formats.onnx_names import ALIGNMENTS, BORDERS, MODES, ROUNDINGS
 from d4r.graph import Conv, Length, Pool, Warp
 from d4r.graph.windows import Window
 
 AnyWindow = TypeVar("AnyWindow", bound=Window)
 
-_MODES = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}
+_MODES = {name: own for own, name in MODES.items()}
+_BORDERS = {name: own for own, name in BORDERS.items()}
 _ALIGNMENTS = {name: own for own, name in ALIGNMENTS.items()} | {"pytorch_half_pixel": "centres"}
 _ROUNDINGS = {name: own for own, name in ROUNDINGS.items()}
 
@@ -169,9 +170,7 @@ def _grid_sample(call: NodeCall) -> View:
     if not grid or grid.rank != 4 or [grid.picture_axis(axis) for axis in (1, 2)] != [0, 1]:
         raise InputError("its grid is neither computed from the picture nor a plain ramp")
     mode = _setting(call, "mode", "linear", _MODES | {"bilinear": "bilinear", "bicubic": "bicubic"})
-    border = _setting(
-        call, "padding_mode", "zeros", {"zeros": "constant", "border": "edge", "reflection": "mirror"}
-    )
+    border = _setting(call, "padding_mode", "zeros", _BORDERS)
     is_aligned = bool(call.attribute("align_corners"))
     op, factor, term = (
         Warp("centres" if is_aligned else "edges", mode=mode, border=border),

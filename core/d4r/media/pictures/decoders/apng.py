@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from d4r.media.pictures import pillow, png
 from d4r.media.pictures.bitmap import Bitmap, Header, split, upright
 from d4r.media.pictures.decoders.frames import PillowDecoder
-from d4r.media.pictures.openimageio import DecodeError
+from d4r.media.pictures.errors import DecodeError
 from d4r.reference import from_unit, to_unit
 
 _CONTROL = struct.Struct(">4x4I2H2B")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from d4r.media import heif_brand
+from d4r.media import EXR_SIGNATURE, heif_brand
 from d4r.media.pictures import avif, bmp, dds, pillow, png
 from d4r.media.pictures.bitmap import Bitmap, Header
 from d4r.media.pictures.decoders.apng import DeepApngDecoder
@@ -13,9 +13,9 @@ from d4r.media.pictures.decoders.chroma import ChromaDecoder
 from d4r.media.pictures.decoders.frames import PillowDecoder, TextureDecoder
 from d4r.media.pictures.decoders.heif import AvifDecoder, HeifDecoder
 from d4r.media.pictures.decoders.stills import StillDecoder
-from d4r.media.pictures.openimageio import DecodeError
+from d4r.media.pictures.errors import DecodeError
 
-_FOR_PILLOW = (b"GIF8", b"\0\0\1\0", b"\0\0\2\0", b"icns", b"qoif")
+_FOR_PILLOW = (b"\0\0\1\0", b"\0\0\2\0", b"icns", b"qoif")
 
 
 class Decoder(Protocol):
@@ -38,16 +38,14 @@ def decoders_for(path: Path, head: bytes) -> Sequence[Decoder]:
         return TextureDecoder(path), StillDecoder(path)
     if head.startswith(b"BM"):
         return PillowDecoder(path), PillowDecoder(path, bmp.plain), StillDecoder(path)
-    if head.startswith(b"v/1\x01"):
+    if head.startswith(EXR_SIGNATURE):
         return StillDecoder(path), ChromaDecoder(path)
-    if head.startswith(b"GIF8"):
+    if head.startswith((b"GIF8", b"RIFF")):
         return (PillowDecoder(path),)
     if head.startswith(png.SIGNATURE):
         with suppress(DecodeError), pillow.opened(path) as image:
             if image.is_animated:
                 return (DeepApngDecoder(path) if png.is_deep(head) else PillowDecoder(path),)
-    elif head.startswith(b"RIFF"):
-        return (PillowDecoder(path),)
     elif head.startswith(_FOR_PILLOW) or path.suffix.lower() == ".tga":
         return PillowDecoder(path), StillDecoder(path)
     return StillDecoder(path), PillowDecoder(path)

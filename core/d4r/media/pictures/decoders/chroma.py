@@ -8,7 +8,7 @@ import numpy as np
 
 from d4r.media.pictures.bitmap import Bitmap, Header, Window
 from d4r.media.pictures.decoders.common import check_size
-from d4r.media.pictures.openimageio import DecodeError
+from d4r.media.pictures.errors import DecodeError
 from d4r.media.pictures.windows import around
 from d4r.pixels import nearest
 

@@ -10,15 +10,10 @@ from numpy.typing import NDArray
 
 from d4r.errors import InputError
 from d4r.graph.output_size import MAX_OUTPUT_PIXELS
-from d4r.media.pictures import avif, jpeg, jxl, png, psd, tiff
+from d4r.media.pictures import avif, exif, jpeg, jxl, png, psd, tiff
 from d4r.media.pictures.metadata import Metadata
-from d4r.media.pictures.openimageio import DecodeError
 
 CUT_OFF = re.compile("premature end|truncated|not enough image data", re.IGNORECASE)
-
-
-class CutOffError(DecodeError):
-    """No other decoder is asked, since it might make up what is missing."""
 
 
 def check_size(path: Path, width: int, height: int) -> None:
@@ -55,7 +50,7 @@ def unread_of_heif(content: bytes) -> tuple[str, ...]:
 
 
 def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
-    return size[::-1] if orientation in (5, 6, 7, 8) else size
+    return size[::-1] if orientation in exif.TRANSPOSING else size
 
 
 def has_inks(metadata: Metadata) -> bool:

@@ -13,7 +13,6 @@ from d4r.media.pictures import avif, dds, exif, pillow
 from d4r.media.pictures.bitmap import Bitmap, Header, split, upright
 from d4r.media.pictures.decoders.common import (
     CUT_OFF,
-    CutOffError,
     check_size,
     has_inks,
     read_blocks,
@@ -22,8 +21,8 @@ from d4r.media.pictures.decoders.common import (
     turned,
     unread_of_heif,
 )
+from d4r.media.pictures.errors import CutOffError, DecodeError
 from d4r.media.pictures.metadata import Metadata
-from d4r.media.pictures.openimageio import DecodeError
 
 
 def _orientation(image: Any, metadata: Metadata) -> int:
@@ -81,7 +80,8 @@ class PillowDecoder:
             pages = {page.number: page.metadata for page in tiff_pages(self.path)}
             is_animated = len(numbers) > 1 and not pages
             for number in numbers:
-                image.seek(number) if number else None
+                if number:
+                    image.seek(number)
                 check_size(self.path, *image.size)
                 image.load()
                 metadata, pixels = pages.get(number, metadata), None

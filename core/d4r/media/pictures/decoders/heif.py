@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from d4r.media.pictures.bitmap import Bitmap, Header, split
 from d4r.media.pictures.decoders.common import check_size, unread_of_heif
+from d4r.media.pictures.errors import DecodeError
 from d4r.media.pictures.metadata import Metadata, exif_block
-from d4r.media.pictures.openimageio import DecodeError
 
 _BLOCKS = {"icc_profile": "icc-profile-data", "exif": "exif-data", "xmp": "xmp-data"}
 

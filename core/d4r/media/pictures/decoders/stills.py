@@ -15,7 +15,6 @@ from d4r.media.pictures import jpeg, jxl, openimageio, pillow, tiff
 from d4r.media.pictures.bitmap import Bitmap, Channel, Header, upright
 from d4r.media.pictures.decoders.common import (
     CUT_OFF,
-    CutOffError,
     check_size,
     has_inks,
     read_blocks,
@@ -23,7 +22,8 @@ from d4r.media.pictures.decoders.common import (
     tiff_pages,
     turned,
 )
-from d4r.media.pictures.openimageio import DecodeError, complaint
+from d4r.media.pictures.errors import CutOffError, DecodeError
+from d4r.media.pictures.openimageio import complaint
 from d4r.media.pictures.windows import around
 
 _COLOUR_NAMES = (("r", "g", "b"), ("red", "green", "blue"), ("y",))

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from d4r.captures import CapturedLaunch, NotRecordedError, weights
-from d4r.captures.replay_builder import Gate, TrialBuilder, halved
-from d4r.captures.replay_recording import Recorded
+from d4r.captures.replay.builder import Gate, TrialBuilder, halved
+from d4r.captures.replay.recording import Recorded
 from d4r.graph import (
     Downsample,
     FrameValues,

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from d4r.captures import CapturedLaunch, NotRecordedError
-from d4r.captures.replay_recording import LaunchRecording, Recorded
+from d4r.captures.replay.recording import LaunchRecording, Recorded
 from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Input, Node, Op, Shape, Sizes
 from d4r.graph.ops import Floats

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from d4r.captures import CapturedLaunch, NotRecordedError
+from d4r.captures.k_parameters import exposure_factors, table_index, unusual_constants
 from d4r.captures.k_weights import K_KINDS, launch_k_layer, launch_tables
-from d4r.captures.preset_k import exposure_factors, table_index, unusual_constants
-from d4r.captures.replay_builder import TrialBuilder, halved
-from d4r.captures.replay_recording import Recorded
+from d4r.captures.replay.builder import TrialBuilder, halved
+from d4r.captures.replay.recording import Recorded
 from d4r.errors import InputError
 from d4r.graph import FrameValues, KInput, KOutput, Sizes
 from d4r.graph.frame import LARGEST_FACTOR

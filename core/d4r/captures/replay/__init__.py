@@ -9,10 +9,10 @@ import numpy as np
 
 from d4r.captures import Capture, CapturedLaunch, NotRecordedError
 from d4r.captures.kernels import K_STAGES, STAGES
-from d4r.captures.replay_builder import Check, Trial, TrialBuilder
-from d4r.captures.replay_k_trials import add_k_launch
-from d4r.captures.replay_recording import LaunchRecording
-from d4r.captures.replay_trials import add_launch
+from d4r.captures.replay.builder import Check, Trial, TrialBuilder
+from d4r.captures.replay.k_trials import add_k_launch
+from d4r.captures.replay.recording import LaunchRecording
+from d4r.captures.replay.trials import add_launch
 from d4r.device.selection import HOST_BACKENDS
 from d4r.engine.engine import Engine
 from d4r.errors import InputError
