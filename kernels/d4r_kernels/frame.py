@@ -77,42 +77,50 @@ def pack_frame(
     return (fixed + struct.pack(f"<{len(values)}f", *values)).ljust(frame_bytes(len(values)), b"\0")
 
 
-def _pair(entry: int, first: int) -> Value:
-    return vector(_BUFFER[entry][first], _BUFFER[entry][first + 1])
+def _read(name: str) -> Value:
+    ((offset, form),) = [(offset, form) for own, offset, form in frame_fields(()) if own == name]
+    count, kind = (int(form[0]), form[1]) if form[0].isdigit() else (1, form[0])
+    words = [_BUFFER[at // 4][at % 4] for at in range(offset // 4, offset // 4 + count)]
+    value = vector(*words) if count > 1 else words[0]
+    return value if kind == "I" else value.bits_as(f32 if kind == "f" else i32)
+
+
+def _field(name: str, doc: str | None = None) -> property:
+    return property(lambda _: _read(name), doc=doc)
 
 
 class _Frame:
     """Pairs are x, then y."""
 
-    render = property(lambda _: _pair(0, 0))
-    output = property(lambda _: _pair(0, 2))
-    reconstruction = property(lambda _: _pair(1, 0))
-    number = property(lambda _: _BUFFER[1][2], doc="It counts modulo 8.")
-    has_history = property(lambda _: _BUFFER[1][3].equals(0))
-    jitter = property(lambda _: _pair(2, 0).bits_as(f32))
-    previous_jitter = property(lambda _: _pair(2, 2).bits_as(f32))
-    motion_scale = property(lambda _: _pair(3, 0).bits_as(f32), doc="It gives reconstruction pixels.")
-    motion_offset = property(lambda _: _pair(3, 2).bits_as(f32))
-    ratio = property(lambda _: _pair(4, 0).bits_as(f32), doc="It is reconstruction over render size.")
-    inverse_ratio = property(lambda _: _pair(4, 2).bits_as(f32))
+    render = _field("render")
+    output = _field("output")
+    reconstruction = _field("reconstruction")
+    number = _field("number", "It counts modulo 8.")
+    has_history = property(lambda _: _read("reset").equals(0))
+    jitter = _field("jitter")
+    previous_jitter = _field("previous_jitter")
+    motion_scale = _field("motion_scale", "It gives reconstruction pixels.")
+    motion_offset = _field("motion_offset")
+    ratio = _field("ratio", "It is reconstruction over render size.")
+    inverse_ratio = _field("inverse_ratio")
     # Which texel a pixel falls into must not depend on a driver's rounding, so it is found in integers,
     # in steps of a texel over twice the size. The jitter is given in whole steps and the rest of one.
-    reconstruction_steps = property(lambda _: _pair(5, 0).bits_as(i32))
-    output_steps = property(lambda _: _pair(5, 2).bits_as(i32))
-    reconstruction_rest = property(lambda _: _pair(6, 0).bits_as(f32))
-    depth_inverted = property(lambda _: _BUFFER[6][2].equals(1))
-    given_motion_scale = property(lambda _: _pair(7, 0).bits_as(f32), doc="It gives the motion's pixels.")
-    output_ratio = property(lambda _: _pair(7, 2).bits_as(f32), doc="It is output over render size.")
-    inverse_reconstruction = property(lambda _: _pair(8, 0).bits_as(f32))
-    render_step = property(lambda _: _pair(9, 0).bits_as(f32), doc="It is render over output size.")
-    inverse_output = property(lambda _: _pair(9, 2).bits_as(f32))
+    reconstruction_steps = _field("reconstruction_steps")
+    output_steps = _field("output_steps")
+    reconstruction_rest = _field("reconstruction_rest")
+    depth_inverted = property(lambda _: _read("depth_inverted").equals(1))
+    given_motion_scale = _field("given_motion_scale", "It gives the motion's pixels.")
+    output_ratio = _field("output_ratio", "It is output over render size.")
+    inverse_reconstruction = _field("inverse_reconstruction")
+    render_step = _field("render_step", "It is render over output size.")
+    inverse_output = _field("inverse_output")
     # Preset K measures its exposure if the first two of these are 0.
-    given_exposure = property(lambda _: vector(*_pair(10, 0), _BUFFER[10][2]).bits_as(f32))
-    own_exposure = property(lambda _: _BUFFER[10][3].bits_as(f32))
-    pre_exposure = property(lambda _: _BUFFER[11][0].bits_as(f32))
-    exposure_factor = property(lambda _: _BUFFER[11][1].bits_as(f32))
-    sharpness = property(lambda _: _BUFFER[11][2].bits_as(f32))
-    table = property(lambda _: _BUFFER[11][3])
+    given_exposure = _field("given_exposure")
+    own_exposure = _field("own_exposure")
+    pre_exposure = _field("pre_exposure")
+    exposure_factor = _field("exposure_factor")
+    sharpness = _field("sharpness")
+    table = _field("table")
 
     def value(self, place: int) -> Value:
         """Read one of the graph's named values."""
