@@ -1,7 +1,8 @@
 /* Times the C host for c_host.py:
  *
- *     c_host MODEL own|images|views FRAMES JITTER_X JITTER_Y COLOR MOTION DEPTH OTHER OUTPUT OUTPUT_BYTES
+ *     c_host MODEL PLACE FRAMES JITTER_X JITTER_Y COLOR MOTION DEPTH OTHER OUTPUT OUTPUT_BYTES
  *
+ * The place is own, views or images; or computing, which is own on a queue that does not draw.
  * The ports are given as VkFormats, and the inputs' texels are in files named 0, 1 and so on. The first
  * frame's result goes into the file "result". It prints the target, and then each frame's milliseconds on the
  * GPU and in d4r_record. */
@@ -102,6 +103,7 @@ int main(int count, char **arguments) {
     d4r_context *context;
     require(!d4r_load(bytes, length, &model, &error) && !d4r_query(model, &config, &needs, &error),
             error.message);
+    gpu.only_computes = strcmp(arguments[2], "computing") == 0;
     gpu_open(&gpu, &needs);
     require(!d4r_create(model, &config, gpu.device, &context, &error), error.message);
     printf("%s\n", needs.target);
@@ -113,7 +115,7 @@ int main(int count, char **arguments) {
     for (int port = 0; port < D4R_PORT_COUNT; port++) {
         d4r_resource *place = &frame.ports[port];
         if (!config.formats[port]) continue;
-        if (strcmp(arguments[2], "own") == 0) {
+        if (gpu.only_computes || strcmp(arguments[2], "own") == 0) {
             *place = d4r_own_buffer(context, (d4r_port)port);
         } else {
             place->layout =

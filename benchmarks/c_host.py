@@ -25,6 +25,12 @@ from reporting import report
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples/c"
 MOST_OVERHEAD, MOST_RECORDING_MICROSECONDS = 1.05, 100
+PLACES = {
+    "computing": "own buffers, compute queue",
+    "own": "own buffers",
+    "views": "views",
+    "images": "images",
+}
 RENDERED = {
     **dict.fromkeys(("color", "output"), "R16G16B16A16_SFLOAT"),
     **{"motion": "R16G16_SFLOAT", "depth": "D32_SFLOAT"},
@@ -74,20 +80,19 @@ def compare(name: str, size: tuple[int, int], frames: int, headers: Path | None,
         own = measure(engine, *size, frames, wall_time=False).gpu_milliseconds
         report(f"{model.name}: d4r's GPU time", own, "ms", note=engine.device_name)
     if model.is_temporal:
-        cases = [(place, RENDERED, given, expected) for place in ("own", "views", "images")]
+        cases = [(place, RENDERED, given, expected) for place in PLACES]
     else:
         rgb, rgba = (dict.fromkeys(("color", "output"), each) for each in ("R8G8B8_UNORM", "R8G8B8A8_UNORM"))
         cases = [("own", rgb, {"color": given["image"]}, expected)]
         cases += [
-            (place, rgba, {"color": with_alpha(given["image"])}, with_alpha(expected))
-            for place in ("own", "views", "images")
+            (place, rgba, {"color": with_alpha(given["image"])}, with_alpha(expected)) for place in PLACES
         ]
     with tempfile.TemporaryDirectory() as scratch:
         write_folder(folder := Path(scratch), c.files(c.compile_model(model, size, targets=targets)))
         build(folder, headers)
         for place, formats, *arrays in cases:
             gpu, recording, note = time_host(folder, place, 2 * frames, formats, *arrays)
-            what = f"  {formats['color']}, {'own buffers' if place == 'own' else place}"
+            what = f"  {formats['color']}, {PLACES[place]}"
             report(what, gpu, "ms", round(own * MOST_OVERHEAD, 3), f"{gpu / own:.3f}× d4r's; {note}")
             report("    recording a frame", recording * 1e3, "µs", MOST_RECORDING_MICROSECONDS)
 

@@ -62,6 +62,9 @@ void gpu_open(Gpu *gpu, const d4r_needs *needs) {
     uint32_t count = MOST_LISTED, family = 0;
     vkGetPhysicalDeviceQueueFamilyProperties(gpu->physical_device, &count, families);
     while (family < count && !(families[family].queueFlags & VK_QUEUE_COMPUTE_BIT)) family++;
+    for (uint32_t i = family; i < count && gpu->only_computes; i++)
+        if ((families[i].queueFlags & (VK_QUEUE_COMPUTE_BIT | VK_QUEUE_GRAPHICS_BIT)) == VK_QUEUE_COMPUTE_BIT)
+            family = i;
     require(family < count, "the device cannot compute");
     const float priority = 1;
     const VkDeviceQueueCreateInfo queue = {

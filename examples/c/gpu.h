@@ -8,6 +8,8 @@
 enum { GPU_MOST_OBJECTS = 512 };
 
 typedef struct Gpu {
+    /* Set this to take a queue that does not draw, if there is one. It cannot copy depth images. */
+    bool only_computes;
     VkInstance instance;
     VkPhysicalDevice physical_device;
     VkDevice device;
