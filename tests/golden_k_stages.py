@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4r.graph import FrameValues, Graph, KExposure, KInput, KOutput, Node, Sizes
+from d4r.graph import FrameValues, Graph, Input, KExposure, KInput, KOutput, Node, Sizes
 from d4r.graph.frame import Exposing
 from d4r.graph.preset_k import k_image
 from d4r.graph.shapes import GRIDS
 from d4r.graph.temporal import MOTION_AT_OUTPUT_SIZE
-from d4r.networks.temporal import input_for
 from golden_k import noise, rand
 
 SEEDS = {"hdr": 70, "ldr": 72, "mvhi": 74}
@@ -38,7 +37,7 @@ def lone_stage(op):
     if getattr(op, "motion_at_output_size", False):
         shapes["motion"] = MOTION_AT_OUTPUT_SIZE
     return Graph(
-        [*(Node(role, input_for(each)) for role, each in shapes.items()), Node("stage", op, op.roles)]
+        [*(Node(role, Input.like(each)) for role, each in shapes.items()), Node("stage", op, op.roles)]
     )
 
 

@@ -26,7 +26,7 @@ from d4r.graph import (
 )
 from d4r.graph.shapes import CODE_LIMITS
 from d4r.graph.temporal import IMAGES
-from d4r.networks.temporal import Constants, input_for
+from d4r.networks.temporal import Constants
 
 _COMMON_KINDS = ("enc1", "enc2", "tube", "dec2", "dec1")
 LAYERS = [
@@ -168,7 +168,7 @@ def _stage_input(data, preset, number, role):
     image = _stage_image(data, preset, number, role)
     if role == "values":
         return Input(image.shape[2], "render", "fp8" if preset == "M" else "f16"), image
-    return input_for(IMAGES[role.removeprefix("previous_")]), image
+    return Input.like(IMAGES[role.removeprefix("previous_")]), image
 
 
 def stage_case(shared, preset, light, number, stage):

@@ -14,7 +14,7 @@ from d4r.captures import presets
 from d4r.captures.presets.packed_layer import pack_layer
 from d4r.files import write_folder
 from d4r.formats import package, raw_weights
-from d4r.networks.temporal import KINDS, plain_settings, preset_of
+from d4r.networks.temporal import KINDS, preset_of
 from d4r.testing.random_presets import random_layer, random_preset
 from helpers import d4r_command, damaged
 from recorder import assert_same_graph, golden_capture, record
@@ -84,7 +84,7 @@ def test_a_model_survives_its_folder(tmp_path, letter, tag, sizes):
     for without in ([], ["hipnet.bin", "model.json"]):
         loaded = load_files(tmp_path / str(len(without)), files, *without).graph
         for ours, theirs in zip(loaded.nodes, graph.nodes, strict=True):
-            assert plain_settings(ours.op) == plain_settings(theirs.op)
+            assert ours.op.settings == theirs.op.settings
             assert all(np.array_equal(ours.op.arrays[name], each) for name, each in theirs.op.arrays.items())
 
 

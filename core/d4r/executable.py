@@ -151,6 +151,10 @@ class Executable:
         return tuple(each[:2] if each.role == "constants" else each for each in self.buffers)
 
     @cached_property
+    def twin_of(self) -> dict[int, int]:
+        return {a: b for pair in self.twins for a, b in (pair, pair[::-1])}
+
+    @cached_property
     def roles(self) -> dict[Role, int]:
         """This gives the last buffer of each role that there is."""
         return {each.role: number for number, each in enumerate(self.buffers)}

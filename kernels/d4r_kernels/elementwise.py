@@ -6,12 +6,12 @@ from collections.abc import Callable
 from d4r_kernels.trigonometry import polynomial, sine_and_cosine
 from d4r_shaders import Value, exp2, floor, fma, log2, maximum, minimum, select, sqrt
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 
 
 def _exp(x: Value, factor: float = 1.0) -> Value:
     # The cap keeps the power finite: WGSL and Vulkan promise nothing about infinities.
-    return exp2(minimum(x * (factor * _LOG2_E), 120.0))
+    return exp2(minimum(x * (factor * LOG2_E), 120.0))
 
 
 def sigmoid(x: Value, steepness: float = 1.0) -> Value:
@@ -22,7 +22,7 @@ def _erfc(size: Value) -> Value:
     """This is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 for sizes from 0 on."""
     t = 1.0 / fma(size, 0.3275911, 1.0)
     series = polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
-    return series * t * exp2(size * size * -_LOG2_E)
+    return series * t * exp2(size * size * -LOG2_E)
 
 
 def _gelu(x: Value) -> Value:

@@ -17,6 +17,7 @@ nested list. The operations, with their operands and `detail`:
     variable              first value
     get, set              variable; variable, value
     load, store           index; index, value. detail: the Memory
+    load_now              index: a load that may not be moved down to its use
     image_load            x, y → f32x4. Only SPIR-V has an image: one at most, which is binding 0 of set 1
     image_store           x, y, f32x4
     barrier, subgroup_barrier

@@ -20,7 +20,6 @@ from d4r.graph import OPS, Canvas, Graph, Length, Node, Resize, WideLayer
 from d4r.graph.fitting import size_rules
 from d4r.graph.ops import Floats, PictureOp
 from d4r.model import KERNELS, Model
-from d4r.networks.temporal import plain_settings
 
 MANIFEST = "model.json"
 FORMAT_VERSION = 2
@@ -71,7 +70,7 @@ def _describe_node(node: Node, weights: dict[str, Floats]) -> dict[str, Any]:
     """A node as JSON. Its arrays go into `weights`."""
     tensors = {name: f"{node.name}.{name}" for name in node.op.arrays}
     weights.update((tensors[name], array) for name, array in node.op.arrays.items())
-    settings = {name: value for name, value in plain_settings(node.op).items() if value is not None}
+    settings = {name: value for name, value in node.op.settings.items() if value is not None}
     if isinstance(node.op, Canvas | Resize) and node.op.size:
         settings["size"] = [_describe_length(each) for each in node.op.size]
     described = {

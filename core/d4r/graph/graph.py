@@ -26,6 +26,11 @@ class Node:
     inputs: tuple[str, ...] = ()
 
 
+def outline(nodes: Iterable[Node]) -> dict[str, object]:
+    """Return what is equal for two networks that differ only in their weights."""
+    return {node.name: (node.op.kind, node.inputs, node.op.settings) for node in nodes}
+
+
 class Graph:
     """Nodes in running order: the first is the input, and by default the last gives the output.
 

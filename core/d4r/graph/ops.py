@@ -5,7 +5,7 @@ Each checks its settings and infers its result's shape; `reference` gives its me
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields, replace
-from typing import ClassVar, get_args
+from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +68,12 @@ class Op(ABC):
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """These are all its fields but the arrays."""
+        arrays = self.arrays
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name not in arrays}
+
 
 def check_per_channel(name: str, array: Floats, channels: int) -> None:
     check_array(name, array, 1)
@@ -86,6 +92,12 @@ class Input(Op):
     """A picture network's extra input is so many times as large as the first."""
     optional: bool | None = None
     """The user may leave an optional input out. It is then 1 everywhere."""
+
+    @classmethod
+    def like(cls, shape: Shape, **others: Any) -> Self:
+        """Make a temporal graph's input, or its state, of this shape."""
+        (grid,) = (name for name, each in GRIDS.items() if each == shape.grid)
+        return cls(shape.channels, grid, shape.storage, **others)
 
     @property
     def arity(self) -> int:

@@ -6,6 +6,7 @@ docs/temporal-network.md gives the maths.
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,18 @@ def check_exact(name: str, array: Any, form: str, *shape: int) -> None:
             raise InputError(f"its {name} holds values that {form} cannot")
 
 
-def _check_product(name: str, weight: Any, bias: Any, inputs: int, outputs: int) -> None:
-    check_exact(name, weight, "FP8", inputs, outputs)
+def check_product(form: str, name: str, weight: Any, bias: Any, inputs: int, outputs: int) -> None:
+    check_exact(name, weight, form, inputs, outputs)
     check_exact(f"{name} bias", bias, "f16", outputs)
+
+
+_check_product = partial(check_product, "FP8")
+
+
+def check_optional_products(op: Op, *names: str) -> None:
+    for name in names:
+        if (getattr(op, name) is None) != (getattr(op, f"{name}_bias") is None):
+            raise InputError(f"its {name} and {name}_bias go together")
 
 
 def _columns(name: str, weight: Any) -> int:
@@ -145,9 +155,7 @@ class WindowLayer(Op):
     def results(self, *inputs: Shape) -> dict[str, Shape]:
         channels, grid = inputs[-1].channels, _grid_of(inputs[-1], 0 if self.embed is None else 2)
         self._check_block(channels)
-        for name in ("expand", "embed", "merge"):
-            if (getattr(self, name) is None) != (getattr(self, f"{name}_bias") is None):
-                raise InputError(f"its {name} and {name}_bias go together")
+        check_optional_products(self, "expand", "embed", "merge")
         if self.expand is not None:
             if self.embed is not None or _tokens(channels, _grid_of(inputs[0]), Fraction(2)) != inputs[1]:
                 raise InputError("a decoder takes tokens, and a skip on a grid twice as fine")

@@ -4,13 +4,13 @@ A token is a row vector, so a matrix is [input][output]. Every array holds f16 v
 """
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from d4r.errors import InputError
 from d4r.graph.checks import check_array, check_choice, check_count, check_numbers
 from d4r.graph.ops import Floats, Op
 from d4r.graph.shapes import Grid, Shape
-from d4r.graph.tokens import HEAD_WIDTH, check_exact
+from d4r.graph.tokens import HEAD_WIDTH, check_exact, check_optional_products, check_product
 
 WIDE_SIDE = 8
 WIDE_TOKENS = WIDE_SIDE**2
@@ -32,9 +32,7 @@ def _halved(grid: Grid) -> Grid:
     return Grid.square(grid.across // 2)
 
 
-def _check_product(name: str, weight: Any, bias: Any, inputs: int, outputs: int) -> None:
-    check_exact(name, weight, "f16", inputs, outputs)
-    check_exact(f"{name} bias", bias, "f16", outputs)
+_check_product = partial(check_product, "f16")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -120,9 +118,7 @@ class WideLayer(Op):
         return results
 
     def _check_block(self) -> None:
-        for name in ("embed", "expand", "merge", "head"):
-            if (getattr(self, name) is None) != (getattr(self, f"{name}_bias") is None):
-                raise InputError(f"its {name} and {name}_bias go together")
+        check_optional_products(self, "embed", "expand", "merge", "head")
         check_numbers("shifts", self.shifts, 2 * SHIFT_CYCLE, 0, WIDE_SIDE - 1)
         if (self.merge is not None or self.expand is not None) and any(each % 2 for each in self.shifts):
             raise InputError("its shifts must be even, since it merges or expands tokens")

@@ -11,7 +11,7 @@ from d4r.errors import InputError
 from d4r.formats.cnn2 import CONFIG_KEYS, from_checkpoint
 from d4r.formats.elements import as_floats
 from d4r.loading.asking import first_model
-from d4r.loading.unsupported import refusal
+from d4r.loading.unsupported import ATTENDS, refusal
 from d4r.loading.wrappers import candidates
 from d4r.model import Model
 from d4r.networks import (
@@ -71,7 +71,7 @@ def model_from_weights(name: str, weights: Mapping[str, NDArray[Any]]) -> Model:
     examples = ", ".join(f"{key!r:.60}" for key in sorted(weights)[:3])
     known = ", ".join(architecture.NAME for architecture in (*ARCHITECTURES, cnn2))
     if any(re.search(r"qkv|relative_position|in_proj", key) for key in weights):
-        advice = "It has attention, so an ONNX export would not run either"
+        advice = ATTENDS
     else:
         advice = "Export it to ONNX, which holds the network as well as the weights"
     raise InputError(

@@ -8,6 +8,8 @@ from d4r.errors import InputError
 from d4r.graph import Canvas, GraphBuilder, Length, Pool, Setting
 from d4r.networks.layers import Layers
 
+MEAN_COLOUR = np.array([0.4488, 0.4371, 0.4040], np.float32)
+"""This is the mean of DIV2K, the set that most upscalers were first trained on."""
 NOISE, USUAL_NOISE = "noise", 15
 """Denoisers that are told their noise take its standard deviation by this name, in levels of 255."""
 
@@ -27,6 +29,11 @@ def cropped(net: Layers, result: str) -> str:
     """Take off what grew out of the padding."""
     size = (Length() * net.shapes[result].scale,) * 2
     return result if net.shapes[result].grid == size else net.add(Canvas(size), result)
+
+
+def unshuffle_factor(inputs: int, outputs: int) -> int:
+    """A first layer that takes 4 or 16 times the picture's channels follows a pixel unshuffle."""
+    return {4 * outputs: 2, 16 * outputs: 4}.get(inputs, 1)
 
 
 def with_noise_level(net: GraphBuilder, picture: str) -> str:

@@ -9,9 +9,9 @@ from d4r.errors import InputError
 from d4r.graph import Cnn2Inputs, Cnn2Layer, Effects, Graph, Input, Node
 from d4r.graph.checks import check_choice, check_count
 from d4r.graph.cnn2 import BORDERS, MIP_LEVELS, WAVES
+from d4r.graph.graph import outline
 from d4r.graph.ops import Floats
 from d4r.model import Model
-from d4r.networks.temporal import plain_settings
 
 NAME = "CNN2"
 MAX_LAYERS = 64
@@ -103,13 +103,9 @@ def take_apart(model: Model) -> tuple[Network, list[Node]]:
         last.channels == 4,
     )
     # A package may join these operations in any way, and settings can describe only the usual one.
-    usual = {node.name: _outline(node) for node in network.nodes()}
-    found = {node.name: _outline(node) for node in nodes if node.name in usual}
+    usual = outline(network.nodes())
+    found = outline(node for node in nodes if node.name in usual)
     following = [node for node in nodes if node.name not in usual]
     if found != usual or not all(isinstance(node.op, Effects | Input) for node in following):
         raise InputError(f"its graph is not that of a {NAME} network")
     return network, following
-
-
-def _outline(node: Node) -> tuple[object, ...]:
-    return node.op.kind, node.inputs, plain_settings(node.op)

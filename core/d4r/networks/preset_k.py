@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from d4r.errors import InputError
-from d4r.graph import Graph, KExposure, KInput, KOutput, Node, Previous, WideLayer
+from d4r.graph import Graph, Input, KExposure, KInput, KOutput, Node, Previous, WideLayer
+from d4r.graph.graph import outline
 from d4r.graph.ops import Floats
 from d4r.graph.preset_k import ENTRY_WORDS, TABLE_ENTRIES, TABLES, KStage, k_image
 from d4r.graph.shapes import GRIDS, Grid
 from d4r.model import Model
 from d4r.networks.preset_k_layers import K_LAYERS, layer_nodes
-from d4r.networks.temporal import input_for, plain_settings
 
 TABLE_BYTES = 2 * TABLE_ENTRIES * ENTRY_WORDS
 
@@ -33,10 +33,9 @@ def frame_nodes(
     hdr: bool, tables: Floats, network: Sequence[Node], tokens: Grid = GRIDS["tokens"]
 ) -> list[Node]:
     """Put the stages round a network that reads `features` and gives `dec0`."""
-    nodes = [Node(role, input_for(k_image(role))) for role in ("color", "motion", "depth")]
+    nodes = [Node(role, Input.like(k_image(role))) for role in ("color", "motion", "depth")]
     for role in ("history", "lumas", "feature", *(["exposure"] if hdr else [])):
-        like = input_for(k_image(role, tokens))
-        state = Previous(like.channels, like.grid, like.storage, source=_SOURCES.get(role, role))
+        state = Previous.like(k_image(role, tokens), source=_SOURCES.get(role, role))
         nodes.append(Node(f"previous_{role}", state))
 
     def stage(name: str, op: KStage) -> Node:
@@ -76,10 +75,6 @@ class PresetK:
 
 def preset_k_of(model: Model) -> PresetK:
     """The preset that a model was made from."""
-
-    def outline(nodes: Sequence[Node]) -> dict[str, object]:
-        return {node.name: (type(node.op), node.inputs, plain_settings(node.op)) for node in nodes}
-
     ops = {node.name: node.op for node in model.graph.nodes}
     layers = [op for kind in K_LAYERS if isinstance(op := ops.get(kind.name), WideLayer)]
     if isinstance(last := ops.get("reconstruction"), KOutput) and len(layers) == len(K_LAYERS):

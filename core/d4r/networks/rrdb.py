@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from d4r.graph.ops import Floats
 from d4r.model import Model
-from d4r.networks.blocks import leaky
+from d4r.networks.blocks import leaky, unshuffle_factor
 from d4r.networks.layers import Layers, count, kernel_of
 
 NAME = "RRDBNet"
@@ -61,7 +61,7 @@ def build(weights: Mapping[str, Floats]) -> Model | None:
         return None
     inputs, outputs = kernel_of(weights, "conv_first").shape[1], len(kernel_of(weights, "conv_last"))
     # Real-ESRGAN's ×2 and ×1 are the ×4 network after a pixel unshuffle.
-    factor = {4 * outputs: 2, 16 * outputs: 4}.get(inputs, 1)
+    factor = unshuffle_factor(inputs, outputs)
     net = Layers(weights, inputs // factor**2)
     x = first = net.conv(net.unshuffle(net.input, factor) if factor > 1 else net.input, "conv_first")
     for block in range(count(weights, r"body\.\d+\.rdb1\.conv1\.weight")):

@@ -7,11 +7,12 @@ import numpy as np
 from d4r.errors import InputError
 from d4r.graph.ops import Floats
 from d4r.model import Model
+from d4r.networks.blocks import MEAN_COLOUR
 from d4r.networks.layers import Layers, count, kernel_of
 
 NAME = "SPAN"
 
-_MEAN, _RANGE = (0.4488, 0.4371, 0.4040), 255
+_RANGE = 255
 _UNSHIFTED = "no_norm"
 """A marker that trainers leave where the input goes in as it is."""
 _BRANCHES = ("conv.0", "conv.1", "conv.2", "sk")
@@ -29,10 +30,10 @@ def build(weights: Mapping[str, Floats]) -> Model | None:
     net = Layers(folded, channels)
     x = net.input
     if is_shifted:
-        if channels != len(_MEAN):
+        if channels != len(MEAN_COLOUR):
             raise InputError(f"it looks like {NAME}, whose mean is for RGB, but takes {channels} channels")
         # The zero padding comes after this, so it cannot be folded into a bias.
-        x = net.apply("mul", net.apply("sub", x, constant=_MEAN), constant=_RANGE)
+        x = net.apply("mul", net.apply("sub", x, constant=MEAN_COLOUR), constant=_RANGE)
     features = [net.conv(x, "conv_1")]
     for block in (f"block_{number}" for number in range(1, blocks + 1)):
         inner = net.apply("silu", net.conv(features[-1], f"{block}.c1_r"))

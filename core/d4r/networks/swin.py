@@ -9,12 +9,10 @@ from d4r.errors import InputError
 from d4r.graph import WindowAttention
 from d4r.graph.ops import Floats
 from d4r.model import Model
-from d4r.networks.blocks import cropped, leaky, padded, shuffles
+from d4r.networks.blocks import MEAN_COLOUR, cropped, leaky, padded, shuffles
 from d4r.networks.layers import Layers
 from d4r.networks.transformer import from_heads, into_heads, looked_up, offset_places, table_window
 
-_MEAN_COLOUR = np.array([0.4488, 0.4371, 0.4040], np.float32)
-"""This is the mean of DIV2K, the set that these networks were first trained on."""
 _SMALLEST = 16
 
 
@@ -98,7 +96,7 @@ def restorer(
         raise InputError(
             f"this {name} has learnt a value for each place, so it suits only one size of picture"
         )
-    mean = _MEAN_COLOUR if net.channels(net.input) == 3 else np.zeros(1, np.float32)
+    mean = MEAN_COLOUR if net.channels(net.input) == 3 else np.zeros(1, np.float32)
     picture = padded(net, padded(net, net.input, unshuffles**2, _SMALLEST), multiple * unshuffles)
     picture = net.affine(picture, value_range, -mean * value_range)
     x = first = net.conv(net.unshuffle(picture, unshuffles) if unshuffles > 1 else picture, "conv_first")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from d4r.graph.ops import Floats
 from d4r.model import Model
 from d4r.networks import swin
+from d4r.networks.blocks import unshuffle_factor
 from d4r.networks.layers import Layers, kernel_of
 
 NAME = "SwinIR"
@@ -21,7 +22,7 @@ def build(weights: Mapping[str, Floats]) -> Model | None:
         return None
     inputs = kernel_of(weights, "conv_first").shape[1]
     outputs = len(kernel_of(weights, "conv_last")) if "conv_last.weight" in weights else inputs
-    unshuffles = {4 * outputs: 2, 16 * outputs: 4}.get(inputs, 1)
+    unshuffles = unshuffle_factor(inputs, outputs)
     net = Layers(weights, inputs // unshuffles**2)
     window = swin.window_of(net, _FIRST)
 

@@ -1,7 +1,7 @@
 """The temporal upscaler: one frame of preset M or L as a graph with state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from d4r.errors import InputError
@@ -16,13 +16,12 @@ from d4r.graph import (
     Op,
     Previous,
     Reconstruct,
-    Shape,
     TokenExpand,
     TokenMerge,
     WindowLayer,
 )
+from d4r.graph.graph import outline
 from d4r.graph.ops import Floats
-from d4r.graph.shapes import GRIDS
 from d4r.graph.temporal import IMAGES, TemporalStage
 from d4r.model import Model
 
@@ -93,11 +92,6 @@ _SOURCES = {
 }
 
 
-def input_for(shape: Shape) -> Input:
-    (grid,) = (name for name, each in GRIDS.items() if each == shape.grid)
-    return Input(shape.channels, grid, shape.storage)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Preset:
     """A temporal model's weights and settings. M has products round its layers, and L two more layers."""
@@ -121,10 +115,9 @@ class Preset:
 
     def nodes(self) -> list[Node]:
         constants, letter, hdr = self.constants, self.letter, self.hdr
-        nodes = [Node(role, input_for(IMAGES[role])) for role in ("color", "motion", "depth")]
+        nodes = [Node(role, Input.like(IMAGES[role])) for role in ("color", "motion", "depth")]
         for role in ("near", "feature", "history", "half", *(["exposure"] if hdr else [])):
-            like = input_for(IMAGES[role])
-            state = Previous(like.channels, like.grid, like.storage, source=_SOURCES.get(role, role))
+            state = Previous.like(IMAGES[role], source=_SOURCES.get(role, role))
             nodes.append(Node(f"previous_{role}", state))
 
         def add(name: str, op: Op, *inputs: str) -> None:
@@ -156,18 +149,8 @@ class Preset:
         return nodes
 
 
-def plain_settings(op: Op) -> dict[str, Any]:
-    """Return all of an operation's settings but its arrays."""
-    arrays = op.arrays
-    return {each.name: getattr(op, each.name) for each in fields(op) if each.name not in arrays}
-
-
 def preset_of(model: Model) -> Preset:
     """The preset that a model was made from."""
-
-    def outline(nodes: Sequence[Node]) -> dict[str, object]:
-        return {node.name: (type(node.op), node.inputs, plain_settings(node.op)) for node in nodes}
-
     ops = {node.name: node.op for node in model.graph.nodes}
     features, heads, blend = (ops.get(name) for name in ("features", "heads", "reconstruction"))
     first, last = ops.get(L_INPUT.name), ops.get(L_OUTPUT.name)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r.graph.ops import Floats
-from d4r.reference.rounding import Reals
+from d4r.reference.rounding import Doubles, Reals
 
 Indices = NDArray[np.intp]
 
@@ -29,3 +29,8 @@ def assemble(height: int, row_values: int, band: Callable[[Indices], Sequence[Re
 def reflect(positions: Indices, length: int) -> Indices:
     """Mirror positions about the first and the last, which are not repeated."""
     return np.asarray(np.minimum(np.abs(positions), 2 * length - 2 - np.abs(positions)).clip(min=0))
+
+
+def reflected(image: Floats, x: Indices, y: Indices) -> Doubles:
+    height, width, _ = image.shape
+    return image[reflect(y, height), reflect(x, width)].astype(np.float64)

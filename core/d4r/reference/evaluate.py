@@ -112,13 +112,8 @@ def run_node(
             case Warp():
                 return (warp(op, *inputs),)
             case Setting():
-                return (
-                    np.full(
-                        (*(inputs[0].shape[:2] if op.is_plane else (1, 1)), 1),
-                        frame.values[op.name],
-                        np.float32,
-                    ),
-                )
+                size = inputs[0].shape[:2] if op.is_plane else (1, 1)
+                return (np.full((*size, 1), frame.values[op.name], np.float32),)
             case Canvas():
                 return (canvas(op, inputs[0], frame.sizes),)
             case Resize():

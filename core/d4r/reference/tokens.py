@@ -82,11 +82,6 @@ def _block(op: WindowLayer, tokens: Doubles, exact: bool) -> Doubles:
     return _product(hidden, op.output, tokens + op.output_bias, exact)
 
 
-def _reflected(image: Floats, x: bands.Indices, y: bands.Indices) -> Doubles:
-    height, width, _ = image.shape
-    return image[bands.reflect(y, height), bands.reflect(x, width)].astype(np.float64)
-
-
 def _spread(rows: Doubles) -> Doubles:
     """[...][y][x][4 C] → [...][2 y][2 x][C]."""
     *outer, height, width, _ = rows.shape
@@ -101,11 +96,11 @@ def _block_input(
     if op.embed is not None and op.embed_bias is not None:
         inner = _product(inputs[0][y + 2, x + 2], op.embed[0], op.embed_bias[0], exact)
         return round_f16(_product(round_fp8(inner.clip(min=0)), op.embed[1], op.embed_bias[1], exact))
-    tokens = _reflected(inputs[-1], x, y)
+    tokens = bands.reflected(inputs[-1], x, y)
     if op.expand is None:
         return tokens
     # Shifts are even, so a window is the expansion of 2×2 coarse tokens. These are reflected, not it.
-    coarse = _reflected(inputs[0], x[:, :, ::2] // 2, y[:, ::2] // 2)
+    coarse = bands.reflected(inputs[0], x[:, :, ::2] // 2, y[:, ::2] // 2)
     return round_f16(_spread(round_fp8(_product(coarse, op.expand, op.expand_bias, exact))) + tokens)
 
 

@@ -58,22 +58,17 @@ def _block(op: WideLayer, tokens: Doubles, exact: bool) -> Doubles:
     return _product(hidden, op.output, round_f16(tokens + op.output_bias), exact)
 
 
-def _reflected(image: Floats, x: bands.Indices, y: bands.Indices) -> Doubles:
-    height, width, _ = image.shape
-    return image[bands.reflect(y, height), bands.reflect(x, width)].astype(np.float64)
-
-
 def _block_input(
     op: WideLayer, inputs: tuple[Floats, ...], x: bands.Indices, y: bands.Indices, exact: bool
 ) -> Doubles:
     """Gather [window][y][x][channel] tokens, at positions that may lie outside the grid."""
-    tokens = _reflected(inputs[-1], x, y)
+    tokens = bands.reflected(inputs[-1], x, y)
     if op.embed is not None:
         return _product(tokens, op.embed, op.embed_bias, exact).clip(min=0)
     if op.expand is None:
         return tokens
     # Shifts are even, so a window is the expansion of 4×4 coarse tokens. These are reflected, not it.
-    coarse = _reflected(inputs[0], x[:, :, ::2] // 2, y[:, ::2] // 2)
+    coarse = bands.reflected(inputs[0], x[:, :, ::2] // 2, y[:, ::2] // 2)
     quarters = _product(coarse, op.expand, op.expand_bias, exact).reshape(*coarse.shape[:3], 2, 2, -1)
     return round_f16(quarters.swapaxes(2, 3).reshape(tokens.shape) + tokens)
 

@@ -89,7 +89,7 @@ class Instance:
         self._recordings[executable] = self._recordings.pop(executable, (ExitStack(), {}))
         if len(self._recordings) > MOST_EXECUTABLES:
             self._recordings.pop(next(iter(self._recordings)))[0].close()
-        self._twins = {a: b for pair in executable.twins for a, b in (pair, pair[::-1])}
+        self._twins = executable.twin_of
         # What a frame does first and last goes into segments that run only once.
         segments = executable.segments
         self._segments = (

@@ -25,6 +25,15 @@ class Agreement(NamedTuple):
     is_same: bool
 
 
+def _without_worst(actual: Floats, expected: Floats, share: float) -> tuple[Floats, Floats]:
+    """Leave out that share of the pixels. A value that is not finite is never excused."""
+    if not np.isfinite(actual).all():
+        return actual, expected
+    errors = pixel_errors(actual, expected)
+    kept = errors <= np.quantile(errors, 1 - share, method="higher")
+    return actual[kept], expected[kept]
+
+
 def agreement(
     actual: NDArray[Any], expected: Floats, precision: Precision, *, has_edges: bool = False
 ) -> Agreement:
@@ -35,10 +44,8 @@ def agreement(
     """
     values, wanted = to_unit(actual), to_unit(from_unit(expected, actual.dtype))
     code = 1 / np.iinfo(actual.dtype).max if actual.dtype.kind == "u" else 0.0
-    if has_edges and np.isfinite(values).all():
-        errors = pixel_errors(values, wanted)
-        kept = errors <= np.quantile(errors, 1 - _EDGE_SHARE[precision], method="higher")
-        values, wanted = values[kept], wanted[kept]
+    if has_edges:
+        values, wanted = _without_worst(values, wanted, _EDGE_SHARE[precision])
     with np.errstate(all="ignore"):
         largest, decibels = float(np.abs(values - wanted).max()), psnr(values, wanted)
     is_same = largest <= _LARGEST_ERROR[precision] + code and decibels >= _LOWEST_PSNR[precision]
@@ -113,9 +120,7 @@ def k_stage_agreement(
 
     with np.errstate(all="ignore"):
         actual, expected = compressed(actual), compressed(expected)
-        if spared and np.isfinite(actual).all():
-            errors = pixel_errors(actual, expected)
-            kept = errors <= np.quantile(errors, 1 - spared, method="higher")
-            actual, expected = actual[kept], expected[kept]
+        if spared:
+            actual, expected = _without_worst(actual, expected, spared)
     found = stage_agreement(actual, expected, "f16")
     return found._replace(is_same=found.psnr >= 62.0)

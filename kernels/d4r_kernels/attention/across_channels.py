@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar
 
-from d4r_kernels.attention.problem import LOG2_E, Heads
+from d4r_kernels.attention.problem import Heads
+from d4r_kernels.elementwise import LOG2_E
 from d4r_kernels.fields import Field, Site
 from d4r_kernels.index import Index, ceil_div
 from d4r_kernels.output import Output

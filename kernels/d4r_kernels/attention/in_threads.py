@@ -6,7 +6,8 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from d4r_kernels.attention.problem import LOG2_E, AttentionSchedule, Heads, InWindows, Token
+from d4r_kernels.attention.problem import AttentionSchedule, Heads, InWindows, Token
+from d4r_kernels.elementwise import LOG2_E
 from d4r_kernels.index import Index
 from d4r_kernels.schedule import Grid
 from d4r_kernels.tensors import GROUP

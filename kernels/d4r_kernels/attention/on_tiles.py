@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from d4r_kernels.attention.bias import distinct_tiles, is_added_by_product
-from d4r_kernels.attention.problem import LOG2_E, NO_KEY, AttentionSchedule, Heads, InWindows, Token
+from d4r_kernels.attention.problem import NO_KEY, AttentionSchedule, Heads, InWindows, Token
+from d4r_kernels.elementwise import LOG2_E
 from d4r_kernels.index import Index, ceil_div, round_up
 from d4r_kernels.lane_order import IntoLaneOrder, suits_lane_order
 from d4r_kernels.schedule import Grid, Preparation

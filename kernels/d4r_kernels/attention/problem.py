@@ -15,7 +15,6 @@ from d4r_kernels.schedule import Grid, Schedule
 from d4r_kernels.tensors import GROUP, Anchor, Tensor
 from d4r_shaders import Value, boolean, maximum, minimum, select, typed, u32, vector, workgroup_id
 
-LOG2_E = math.log2(math.e)
 NO_KEY = -30_000.0
 """This score, which f16 holds, gives a key no weight."""
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from d4r_kernels.elementwise import LOG2_E
 from d4r_kernels.frame import FRAME
 from d4r_kernels.rounding import is_finite
 from d4r_kernels.trigonometry import sine_and_cosine
@@ -55,7 +56,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "neg": lambda x: -x,
     "abs": lambda x: abs(x),
     "sqrt": lambda x: select(x < 0.0, _not_a_number(), sqrt(x)),
-    "exp": lambda x: exp2(x * math.log2(math.e)),
+    "exp": lambda x: exp2(x * LOG2_E),
     "log": lambda x: select(x > 0.0, log2(x) * math.log(2), _not_a_number()),
     "sin": lambda x: sine_and_cosine(x)[0],
     "cos": lambda x: sine_and_cosine(x)[1],

@@ -3,6 +3,7 @@
 import math
 
 from d4r_kernels.effects.registry import EFFECTS, Affine, Pixel, effect
+from d4r_kernels.elementwise import LOG2_E
 from d4r_kernels.tensors import mix
 from d4r_kernels.trigonometry import quick_sine, sine_and_cosine
 from d4r_shaders import (
@@ -61,7 +62,7 @@ def ripple(
     distance = square * closeness
     turns = phase * (0.5 / math.pi)
     wave = quick_sine(fma(distance, (0.5 / math.pi) / frequency, floor(turns) - turns), amplitude)
-    fading = exp2(distance * (decay * -math.log2(math.e) / maximum(*pixel.size)))
+    fading = exp2(distance * (decay * -LOG2_E / maximum(*pixel.size)))
     return away * (wave * fading * closeness)
 
 

@@ -1,9 +1,8 @@
 """The network's values for a pixel → its gates, mixing weights, filter shape and recurrent feature."""
 
-import math
 from dataclasses import dataclass
 
-from d4r_kernels.elementwise import sigmoid
+from d4r_kernels.elementwise import LOG2_E, sigmoid
 from d4r_kernels.fields import Site
 from d4r_kernels.frame import FRAME
 from d4r_kernels.index import Index
@@ -47,7 +46,7 @@ class ApplyHeads(PixelStage):
                 self.gates.store(x, y, sigmoid(vector(*gates)))
 
                 largest = maximum(maximum(choices[0], choices[1]), choices[2])
-                odds = exp2((vector(*choices) - largest) * math.log2(math.e))
+                odds = exp2((vector(*choices) - largest) * LOG2_E)
                 self.mix.store(x, y, odds / (odds[0] + odds[1] + odds[2]))
 
                 across, down = sigmoid(vector(*shape[:2])) * self.sharpness_limit

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
+from d4r_kernels.elementwise import LOG2_E
 from d4r_kernels.frame import FRAME
 from d4r_kernels.temporal.recall import Candidates, Recall
 from d4r_kernels.temporal.stage import (
@@ -176,7 +177,7 @@ class ReconstructPixels(PixelStage):
             column = item - row * width
             x, y = self.color.inside(origin + vector(column, row).to(i32))
             # The exponent's coefficients, for a power of two.
-            shape = self.shape.load(x, y) * (vector(-0.5, -0.5, -1.0) * math.log2(math.e))
+            shape = self.shape.load(x, y) * (vector(-0.5, -0.5, -1.0) * LOG2_E)
             planes = (light.present(self.color.load(x, y)), self.mix.load(x, y), self.gates.load(x, y))
             at = row * staged.width + column + self._draw_history(item)
             for plane, values in enumerate(planes):

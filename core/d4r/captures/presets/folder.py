@@ -16,7 +16,7 @@ from d4r.formats.archive import Folder, read_checked, sha256_of
 from d4r.formats.package import MANIFEST, parse_json
 from d4r.graph import WindowLayer
 from d4r.model import Model
-from d4r.networks.temporal import KINDS, L_INPUT, L_OUTPUT, LAYERS, Preset, plain_settings, preset_of
+from d4r.networks.temporal import KINDS, L_INPUT, L_OUTPUT, LAYERS, Preset, preset_of
 
 LDR = "ldr"
 """Only this file's existence counts."""
@@ -50,7 +50,7 @@ def _check_fits(preset: Preset) -> None:
             isinstance(op, WindowLayer) and op.storage != KINDS[layer.kind].storage
         ):
             raise InputError(f"its layer {layer.name} does not have the shape that preset folders hold")
-        if plain_settings(op) != plain_settings(again):
+        if op.settings != again.settings:
             raise InputError(f"its layer {layer.name} has unusual shifts, which a preset folder cannot hold")
 
 

@@ -13,7 +13,6 @@ from d4r.errors import InputError
 from d4r.graph import FrameValues, Graph, Input, Node, Op, Shape, Sizes
 from d4r.graph.ops import Floats
 from d4r.graph.shapes import GRIDS, Size
-from d4r.networks.temporal import input_for
 from d4r.tools.agreement import StageAgreement
 
 Gate = Callable[[Floats, Recorded], StageAgreement]
@@ -76,7 +75,7 @@ class TrialBuilder:
 
     def add_input(self, name: str, shape: Shape, values: Floats) -> None:
         self._inputs[name] = values
-        self.add(name, input_for(shape))
+        self.add(name, Input.like(shape))
 
     def tokens(self, argument: str, grid: str, sizes: Sizes, channels: int) -> str:
         self._inputs[argument] = self.recording.tokens(argument, GRIDS[grid].size(sizes), channels)

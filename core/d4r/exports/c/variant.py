@@ -82,7 +82,7 @@ class _Builder:
         setup = [self._launch(self._first, each, {}) for each in self._first.setup]
         ports = tuple(map(self._port, PORTS))
         self._sizes["constants"] = len(self._constants)
-        twins: dict[Hashable, int] = {a: b for pair in self._first.twins for a, b in (pair, pair[::-1])}
+        twins: dict[Hashable, int] = dict(self._first.twin_of.items())
         keys = list(self._sizes)
         buffers = [
             Buffer(size, keys.index(twins.get(key, key)), key in self._optional)

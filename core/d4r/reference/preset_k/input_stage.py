@@ -8,11 +8,9 @@ import numpy as np
 from d4r.graph import FrameValues, KInput
 from d4r.graph.ops import Floats
 from d4r.reference.bands import Indices, assemble
-from d4r.reference.preset_k.scene import Scene, single
+from d4r.reference.preset_k.scene import SQUARE, Scene, single
 from d4r.reference.rounding import Doubles, stored
 from d4r.reference.sampling import Texture, centres, channels_last, pair
-
-_SQUARE = ((0, 0), (1, 0), (0, 1), (1, 1))
 
 
 def _contrasted(scene: Scene, colour: Doubles) -> Doubles:
@@ -51,12 +49,12 @@ def k_input(op: KInput, images: Mapping[str, Floats], frame: FrameValues) -> Flo
 
     def quad(tokens: Doubles, a: int, b: int) -> tuple[Doubles, Doubles, Doubles, Doubles]:
         corner = 4 * tokens + pair((2 * a - 2, 2 * b - 2))
-        pixels = [corner + pair(step) + 0.5 for step in _SQUARE]
+        pixels = [corner + pair(step) + 0.5 for step in SQUARE]
         motions = [scene.motion(each) for each in pixels]
         earlier = [single(pixel + motion) for pixel, motion in zip(pixels, motions, strict=True)]
         is_valid = np.all([scene.is_usable(each) for each in earlier], axis=0)
         olds = [old_colour(np.where(is_valid, each, 0)) for each in earlier]
-        chosen = _SQUARE.index((1 - b, a))
+        chosen = SQUARE.index((1 - b, a))
         now = scene.present(scene.texel_at(pixels[chosen]))[0]
         recurrent = feature.linear(np.where(is_valid, tokens + motions[chosen] / 4, 0))
         return (
@@ -68,7 +66,7 @@ def k_input(op: KInput, images: Mapping[str, Floats], frame: FrameValues) -> Flo
 
     def band(rows: Indices) -> list[Floats]:
         tokens = centres(np.arange(feature.size[0]), rows)
-        now, before, recurrent, mismatch = zip(*(quad(tokens, *each) for each in _SQUARE), strict=True)
+        now, before, recurrent, mismatch = zip(*(quad(tokens, *each) for each in SQUARE), strict=True)
         values = np.stack([now, before, np.mean(recurrent, axis=0), mismatch], axis=1)
         values = np.where(np.isfinite(values), values, 0).reshape(16, len(rows), -1)
         return [stored(channels_last(values), "f16")]

@@ -8,8 +8,8 @@ from d4r.graph import FrameValues, KOutput
 from d4r.graph.ops import Floats
 from d4r.graph.preset_k import table_number
 from d4r.reference.bands import Indices, assemble
-from d4r.reference.preset_k.present import SUB_PIXELS, Present
-from d4r.reference.preset_k.scene import Scene, single
+from d4r.reference.preset_k.present import Present
+from d4r.reference.preset_k.scene import SQUARE, Scene, single
 from d4r.reference.rounding import Doubles, cut_f16, round_f16, stored
 from d4r.reference.sampling import Texture, centres, channels_last
 
@@ -37,7 +37,7 @@ def _old_lumas(scene: Scene, lumas: Texture, positions: Doubles, sharpness: floa
     taps = np.array([[lumas.texel(first[0] + x, first[1] + y)[0] for x in steps] for y in steps])
     taps = np.where(taps < _HIGHLIGHT, taps, _HIGHLIGHT + (taps - _HIGHLIGHT) / _STRETCH)
     results = []
-    for a, b in SUB_PIXELS:
+    for a, b in SQUARE:
         rows = [_cubic(list(row[a : a + 4]), across, sharpness) for row in taps[b : b + 4]]
         middle = taps[b + 1 : b + 3, a + 1 : a + 3]
         luma = _cubic(rows, down, sharpness).clip(middle.min(axis=(0, 1)), middle.max(axis=(0, 1)))

@@ -3,11 +3,10 @@
 import numpy as np
 
 from d4r.graph import FrameValues
-from d4r.reference.preset_k.scene import Scene, away, single
+from d4r.reference.preset_k.scene import SQUARE, Scene, away, single
 from d4r.reference.rounding import Doubles, round_f16
 from d4r.reference.sampling import pair
 
-SUB_PIXELS = ((0, 0), (1, 0), (0, 1), (1, 1))
 _BLOCK = 16
 _LEAST_EXPONENT = -12
 
@@ -27,7 +26,7 @@ class Present:
         self._corner = away(in_texels(pixels // _BLOCK * _BLOCK + 0.5)) - 4
         self._pixel, *self._sub_pixels = (
             h(single(in_texels(pixels + pair(place)) - self._corner))
-            for place in [(0.5, 0.5), *((0.25 + a / 2, 0.25 + b / 2) for a, b in SUB_PIXELS)]
+            for place in [(0.5, 0.5), *((0.25 + a / 2, 0.25 + b / 2) for a, b in SQUARE)]
         )
         first, last = self._corner.min(axis=(1, 2)) - 4, self._corner.max(axis=(1, 2)) + _BLOCK + 12
         colours = scene.present(np.stack(np.meshgrid(*map(np.arange, first, last))))
@@ -46,7 +45,7 @@ class Present:
         first = np.floor(self._pixel)
         shares = (h(1 - (self._pixel - first)), self._pixel - first)
         colour = np.zeros((4, *first.shape[1:]))
-        for a, b in SUB_PIXELS:
+        for a, b in SQUARE:
             texel = self._read(first + pair((a, b)), slice(None))
             colour = self.add_product(h(shares[a][0] * shares[b][1]), texel, colour)
         return colour

@@ -10,6 +10,8 @@ from d4r.graph.ops import Floats
 from d4r.reference.rounding import Doubles, Reals
 from d4r.reference.sampling import Texture, pair
 
+SQUARE = ((0, 0), (1, 0), (0, 1), (1, 1))
+"""A quad's pixels, and a pixel's sub-pixels, come in this order."""
 _KNEE, _LIFT = 0.999001026153564453125, 0.012675800360739231
 _DIAGONALS = ((-1, -1), (1, -1), (-1, 1), (1, 1))
 
