@@ -1,5 +1,6 @@
 """An engine survives what the program round it does: Ctrl-C at any moment, and forks."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -9,8 +10,10 @@ import numpy as np
 import pytest
 
 import d4r
+from d4r.runtime.arrays import Pool
 from d4r.testing.temporal_suite import without_layers
 from d4r.tools.probes import rendered_frame
+from d4r.worker import Worker
 from faulty_backend import FaultyBackend
 
 MODEL = d4r.load("bicubic")
@@ -41,6 +44,15 @@ def interrupted(work, line):
     finally:
         sys.settrace(None)
     return count
+
+
+@pytest.mark.parametrize("make", [Worker, lambda: Pool().allocate((4,), np.uint8)])
+def test_what_an_interrupt_left_half_made_goes_without_a_traceback(make, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (complaints := []).append)
+    for line in range(interrupted(make, 0)):
+        interrupted(make, line + 1)
+    gc.collect()
+    assert not complaints
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,8 @@ class Worker:
         return call
 
     def __del__(self) -> None:
-        self._calls.put(None)
+        if hasattr(self, "_calls"):  # Ctrl-C may have cut its making short.
+            self._calls.put(None)
 
 
 def _serve(calls: SimpleQueue[Call[Any] | None]) -> None:

@@ -50,7 +50,8 @@ class Lease:
         }
 
     def __del__(self) -> None:
-        self._pool.give_back(self.block, self._size)
+        if hasattr(self, "_size"):  # Ctrl-C may have cut its making short.
+            self._pool.give_back(self.block, self._size)
 
 
 class Pool:
