@@ -89,7 +89,6 @@ class Instance:
         self._recordings[executable] = self._recordings.pop(executable, (ExitStack(), {}))
         if len(self._recordings) > MOST_EXECUTABLES:
             self._recordings.pop(next(iter(self._recordings)))[0].close()
-        self._twins = executable.twin_of
         # What a frame does first and last goes into segments that run only once.
         segments = executable.segments
         self._segments = (
@@ -282,9 +281,8 @@ class Instance:
         return Launch(self._programs[self.executable.shaders[dispatch.shader].key], bindings, dispatch.grid)
 
     def _buffer(self, number: int, slot: FrameSlot, parity: int) -> Buffer:
-        return (
-            slot.buffers.get(number) or self._buffers[self._twins.get(number, number) if parity else number]
-        )
+        own = self.executable.twin_of.get(number, number) if parity else number
+        return slot.buffers.get(number) or self._buffers[own]
 
     def _staging(self, purpose: Hashable, size: int, direction: Direction) -> Staging:
         if (key := (purpose, size, direction)) not in self._stagings:
